@@ -1,0 +1,34 @@
+"""The `serrate` command. Each module here holds one command, as a function of the same name."""
+
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from serrate.errors import SerrateError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="From a raw click log to a trained, sharded, served recommendation model.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    bench = typer.Typer(help="Measure Serrate beside its peers.", no_args_is_help=True)
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        command = getattr(import_module(f"serrate.cli.{name}"), name, None)
+        if command:
+            group = bench if name.startswith("bench_") else app
+            group.command(name.removeprefix("bench_"))(command)
+    app.add_typer(bench, name="bench")
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="serrate")
+    except (SerrateError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data sets, which may not be redistributed."""
+    folder = os.environ.get("SERRATE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set SERRATE_DATA to the folder of real data sets")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Run `serrate ...` in a real process."""
+
+    def run(*arguments, **options):
+        line = [sys.executable, "-m", "serrate", *map(str, arguments)]
+        return subprocess.run(line, capture_output=True, text=True, timeout=600, **options)
+
+    return run
