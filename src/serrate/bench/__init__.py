@@ -1,0 +1,1 @@
+"""The work behind `serrate bench`: workloads, peers, timing and reports."""
