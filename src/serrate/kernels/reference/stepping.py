@@ -1,0 +1,70 @@
+"""Optimizer steps: gather, apply the rule, scatter."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from serrate.kernels.reference.pooling import sum_rows
+from serrate.kernels.reference.rows import round_stochastically
+from serrate.kernels.request import RowSum, Target
+from serrate.kernels.rules import RULES, Dense, Settings
+
+
+def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
+    for target, (rows, values) in zip(targets, sum_rows(targets), strict=True):
+        update_rows(target, rows, values, rule, settings, lambda sums: sums, values.shape[1])
+
+
+def update_rows(
+    target: Target,
+    rows: Tensor,
+    gradient: Tensor,
+    rule: str,
+    settings: Settings,
+    row_sum: RowSum,
+    row_width: int,
+) -> None:
+    """Update distinct rows, which may be some columns only of rows `row_width` wide."""
+
+    def mean_square(values: Tensor) -> Tensor:
+        return row_sum(values.square().sum(1, keepdim=True)) / row_width
+
+    weight = target.weight.detach()
+    moments = [s if s is None or s.ndim == 2 else s[:, None] for s in (target.first, target.second)]
+    w = weight[rows].float()
+    m, v = (w if moment is None else moment[rows] for moment in moments)
+    change, m, v = RULES[rule].change(w, gradient, m, v, settings, mean_square)
+    w = w * settings.shrink - change
+    if settings.max_norm:
+        w = w * (settings.max_norm / (mean_square(w) * row_width).sqrt()).clamp(max=1)
+    if weight.dtype != torch.float32:
+        names = rows if target.row_ids is None else target.row_ids[rows]
+        w = round_stochastically(w, weight.dtype, names, target.seed)
+    for stored, new in zip((weight, *moments), (w, m, v), strict=True):
+        if stored is not None:
+            stored[rows] = new
+
+
+def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> None:
+    # Joined, many parameters cost an accelerator few launches. Norms need each one apart.
+    apart = RULES[rule].norms or len({p.weight.dtype for p in parameters}) > 1
+    for joined in [[p] for p in parameters] if apart else [parameters]:
+        weights, gradients, firsts, seconds = zip(*joined, strict=True)
+        w = _join(weights)
+        m, v = (w if moments[0] is None else _join(moments) for moments in (firsts, seconds))
+        change, m, v = RULES[rule].change(w, _join(gradients), m, v, settings, _mean_square)
+        sizes = [weight.numel() for weight in weights]
+        for stored, new in ((weights, w * settings.shrink - change), (firsts, m), (seconds, v)):
+            if stored[0] is not None:
+                parts = [p.view(t.shape) for p, t in zip(new.split(sizes), stored, strict=True)]
+                torch._foreach_copy_([tensor.detach() for tensor in stored], parts)
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return flat.to(torch.promote_types(flat.dtype, torch.float32))
+
+
+def _mean_square(values: Tensor) -> Tensor:
+    return values.square().mean()

@@ -1,0 +1,114 @@
+"""What a kernel is asked to do. Every back end takes these records."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Slot(NamedTuple):
+    """One feature's bags, read from one table.
+
+    Bag `b` holds `ids[offsets[first + b] : offsets[first + b + 1]]`, and its pooled row starts at
+    element `start + b * stride` of the flattened output. A mean divides by the bag's length.
+    """
+
+    table: int
+    first: int
+    bags: int
+    mean: bool
+    start: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where one launch reads and writes. Its slots fill the output, without overlap.
+
+    Layouts are reused from batch to batch and hash by identity, so a back end may cache on them.
+    """
+
+    slots: tuple[Slot, ...]
+    shape: tuple[int, ...]  # of the output
+    widths: tuple[int, ...]  # one a table
+    bits: tuple[int, ...]  # one a table: 8, 4 or 2 if its rows are quantized, else 0
+    table_names: tuple[str, ...]  # names serve error messages only
+    feature_names: tuple[str, ...]  # one a slot
+
+    @cached_property
+    def slots_of(self) -> tuple[tuple[int, ...], ...]:
+        """For each table, the indices of the slots that read it."""
+        found: list[list[int]] = [[] for _ in self.widths]
+        for index, slot in enumerate(self.slots):
+            found[slot.table].append(index)
+        return tuple(map(tuple, found))
+
+    @cached_property
+    def bag_count(self) -> int:
+        """How many bags a request must hold at the least."""
+        return max((slot.first + slot.bags for slot in self.slots), default=0)
+
+
+class Request(NamedTuple):
+    """One batch of ids. The tensors are one-dimensional, contiguous and on the tables' device.
+
+    Their sizes are known to fit the layout. Their contents are not trusted.
+    """
+
+    layout: Layout
+    ids: Tensor  # int64
+    offsets: Tensor | None  # int64; without them, id `p` alone is bag `p`
+    weights: Tensor | None  # float32, one an id
+
+
+class Piece(NamedTuple):
+    """What one backward pass owes one table: the slots `request.layout.slots_of[table]`."""
+
+    request: Request
+    gradient: Tensor  # of the whole output: float32, contiguous
+    table: int
+
+    @staticmethod
+    def from_rows(rows: Tensor, values: Tensor) -> "Piece":
+        """Owe `values[i]` to row `rows[i]`."""
+        count, width = values.shape
+        slot = Slot(0, 0, count, False, 0, width)
+        layout = Layout((slot,), (count, width), (width,), (0,), ("",), ("",))
+        request = Request(layout, rows.long().contiguous(), None, None)
+        return Piece(request, values.float().contiguous(), 0)
+
+
+class Target(NamedTuple):
+    """A table and its gradient. Ids outside the table are passed over."""
+
+    weight: Tensor  # [rows, width], contiguous: float32, float16 or bfloat16
+    pieces: Sequence[Piece]
+    first: Tensor | None = None  # float32 [rows, width], if the rule has a first moment
+    second: Tensor | None = None  # float32 [rows, width] or [rows], if it has a second
+    seed: int = 0  # for stochastic rounding: below 2**63, and new at each step
+    row_ids: Tensor | None = None  # int64 [rows]: seeds a row's rounding in place of its position
+
+
+# Turns a column shard's per-row sums, [rows, 1], into the whole rows'.
+RowSum = Callable[[Tensor], Tensor]
+
+
+def scale_dtype(bits: int) -> torch.dtype:
+    """The type of a quantized row's scale and bias."""
+    return torch.float32 if bits == 8 else torch.float16
+
+
+def code_bytes(width: int, bits: int) -> int:
+    return (width * bits + 7) // 8
+
+
+def row_bytes(width: int, bits: int) -> int:
+    """The size of a quantized row: its codes, then its scale, then its bias, with no padding.
+
+    A quantized table is uint8 [rows, row_bytes]. A byte's first column is in its low bits, and a
+    column's value is `code * scale + bias`.
+    """
+    return code_bytes(width, bits) + 2 * scale_dtype(bits).itemsize
