@@ -1,0 +1,73 @@
+"""What every sparse type shares: it is a few named tensors and a little static data."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+Device = torch.device | str | int
+
+
+class Bundle:
+    """Tensors that travel together. A subclass that names its attributes becomes a pytree.
+
+    Its leaves are the tensors that are not None, so `tree_map` sees only tensors. The static
+    attributes must survive JSON, which is how `torch.export` stores them.
+    """
+
+    _tensor_names: ClassVar[tuple[str, ...]]
+    _static_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "_tensor_names"):
+            pytree.register_pytree_node(
+                cls,
+                cls._flatten,
+                cls._unflatten,
+                serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
+                flatten_with_keys_fn=cls._flatten_with_keys,
+            )
+
+    def to(self, device: Device, non_blocking: bool = False) -> Self:
+        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(lambda part: part.pin_memory())
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in self._flatten()[0]:
+            part.record_stream(stream)
+
+    def size_in_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in pytree.tree_leaves(self))
+
+    def _map(self, function: Callable[[Any], Any]) -> Self:
+        parts, context = self._flatten()
+        return self._unflatten([function(part) for part in parts], context)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        names = [name for name in self._tensor_names if getattr(self, name) is not None]
+        static = [getattr(self, name) for name in self._static_names]
+        return [getattr(self, name) for name in names], [names, static]
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        parts, context = self._flatten()
+        return list(zip(map(pytree.GetAttrKey, context[0]), parts, strict=True)), context
+
+    @classmethod
+    def _unflatten(cls, parts: Any, context: Any) -> Self:
+        # No constructor and so no checks: a pytree's leaves may be mapped to anything.
+        bundle = object.__new__(cls)
+        present = dict(zip(context[0], parts, strict=True))
+        for name in cls._tensor_names:
+            setattr(bundle, name, present.get(name))
+        for name, value in zip(cls._static_names, context[1], strict=True):
+            setattr(bundle, name, value)
+        return bundle
+
+
+def describe(tensor: Tensor) -> str:
+    """A tensor's type and shape, for messages."""
+    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {list(tensor.shape)}"

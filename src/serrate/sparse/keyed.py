@@ -1,0 +1,113 @@
+"""Dense features side by side in one tensor: what a pooled lookup returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from serrate.errors import SerrateError
+from serrate.sparse.bundle import Bundle, describe
+
+
+class KeyedTensor(Bundle):
+    """Key `i` owns the next `length_per_key[i]` entries of `values` along `key_dim`.
+
+    >>> KeyedTensor(["a", "b"], [1, 2], tensor([[1, 2, 3]]))["b"]
+    tensor([[2, 3]])
+    """
+
+    _tensor_names = ("_values",)
+    _static_names = ("_keys", "_length_per_key", "_key_dim")
+
+    def __init__(
+        self,
+        keys: Sequence[str],
+        length_per_key: Sequence[int],
+        values: Tensor,
+        key_dim: int = 1,
+        offset_per_key: Sequence[int] | None = None,
+        index_per_key: Mapping[str, int] | None = None,
+    ) -> None:
+        self._keys = list(keys)
+        self._length_per_key = list(length_per_key)
+        self._values = values
+        self._key_dim = key_dim
+        fits = -values.dim() <= key_dim < values.dim() and len(keys) == len(length_per_key)
+        if keys and not (fits and sum(length_per_key) == values.shape[key_dim]):
+            raise SerrateError(
+                f"length_per_key must share dimension {key_dim} of the values among the keys, but"
+                f" is {self._length_per_key} for {len(keys)} keys and {describe(values)}."
+            )
+
+    @staticmethod
+    def from_tensor_list(
+        keys: Sequence[str], tensors: Sequence[Tensor], key_dim: int = 1, cat_dim: int = 1
+    ) -> KeyedTensor:
+        lengths = [tensor.shape[key_dim] for tensor in tensors]
+        return KeyedTensor(keys, lengths, torch.cat(list(tensors), cat_dim), key_dim)
+
+    @staticmethod
+    def regroup(
+        keyed_tensors: Sequence[KeyedTensor], groups: Sequence[Sequence[str]]
+    ) -> list[Tensor]:
+        """For each group, its keys side by side, whichever of `keyed_tensors` holds them."""
+        parts = {key: part for keyed in keyed_tensors for key, part in keyed.to_dict().items()}
+        keys, tensors = list(parts), list(parts.values())
+        return [
+            torch.cat([tensors[position_of(key, keys)] for key in group], keyed_tensors[0]._key_dim)
+            for group in groups
+        ]
+
+    @staticmethod
+    def regroup_as_dict(
+        keyed_tensors: Sequence[KeyedTensor], groups: Sequence[Sequence[str]], keys: Sequence[str]
+    ) -> dict[str, Tensor]:
+        if len(groups) != len(keys):
+            raise SerrateError(f"{len(groups)} groups need as many names, not {len(keys)}.")
+        return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups), strict=True))
+
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def key_dim(self) -> int:
+        return self._key_dim
+
+    def device(self) -> torch.device:
+        return self._values.device
+
+    def length_per_key(self) -> list[int]:
+        return self._length_per_key
+
+    def offset_per_key(self) -> list[int]:
+        return [0, *accumulate(self._length_per_key)]
+
+    def __getitem__(self, key: str) -> Tensor:
+        index = position_of(key, self._keys)
+        start = sum(self._length_per_key[:index])
+        return self._values.narrow(self._key_dim, start, self._length_per_key[index])
+
+    def to_dict(self) -> dict[str, Tensor]:
+        parts = self._values.split(self._length_per_key, self._key_dim) if self._keys else ()
+        return dict(zip(self._keys, parts, strict=True))
+
+    def __repr__(self) -> str:
+        lengths = dict(zip(self._keys, self._length_per_key, strict=True))
+        return f"KeyedTensor({lengths}, values={self._values})"
+
+
+class MissingKey(SerrateError, KeyError):
+    """Also a KeyError, which is what code written for dictionaries or TorchRec catches."""
+
+    __str__ = SerrateError.__str__  # KeyError's would put the message in quotes.
+
+
+def position_of(key: str, keys: list[str]) -> int:
+    if key not in keys:
+        raise MissingKey(f"there is no feature {key!r}. The features here are {keys}.")
+    return keys.index(key)
