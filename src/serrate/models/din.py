@@ -1,0 +1,81 @@
+"""Deep Interest Network (Zhou et al. 2018), over histories of any length with no padding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
+from serrate.errors import SerrateError
+from serrate.models.layers import MLP, Fields, Linear, join
+from serrate.sparse import JaggedTensor, KeyedJaggedTensor
+
+
+class DIN(nn.Module):
+    """Pools the `history` feature with weights that depend on the `target` feature.
+
+    `sequences` looks up those two, usually in one table, and `tables` pools any other features.
+    With `attention=False` the same model takes the history's plain mean.
+    """
+
+    def __init__(
+        self,
+        tables: EmbeddingBagCollection,
+        dense_in_features: int,
+        out_features: int = 1,
+        *,
+        sequences: EmbeddingCollection,
+        target: str,
+        history: str,
+        attention: bool = True,
+        attention_layer_sizes: Sequence[int] = (32,),
+        layer_sizes: Sequence[int] = (128, 64),
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        configs = sequences.embedding_configs()
+        widths = {name: table.embedding_dim for table in configs for name in table.feature_names}
+        if {target, history} != set(widths) or widths[target] != widths[history]:
+            raise SerrateError(
+                f"DIN's unpooled tables must look up {target!r} and {history!r} at one width, and"
+                f" nothing else; they hold {widths}. Give the two features one shared table."
+            )
+        self.fields, self.sequences = Fields(tables), sequences
+        self.target, self.history = target, history
+        width = widths[target]
+        self.attention = None
+        if attention:
+            hidden = MLP(3 * width, attention_layer_sizes)
+            self.attention = nn.Sequential(hidden, Linear(hidden.out_size, 1))
+        size = self.fields.size + dense_in_features + 3 * width
+        self.deep = MLP(size, layer_sizes, dropout=dropout, batch_norm=batch_norm)
+        self.head = Linear(self.deep.out_size, out_features)
+
+    def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
+        looked_up = self.sequences(sparse_features)
+        targets, history = looked_up[self.target], looked_up[self.history]
+        target_BD = _mean(targets.values(), _rows(targets), targets.lengths())
+        seen_ND, rows_N = history.values(), _rows(history)
+        if self.attention is not None:
+            target_ND = target_BD.index_select(0, rows_N)
+            # The weights need not sum to 1, so that they can say how strong the interest is.
+            seen_ND = seen_ND * (1 + self.attention(join(seen_ND, target_ND, seen_ND * target_ND)))
+        interest_BD = _mean(seen_ND, rows_N, history.lengths())
+        match_BD = target_BD * interest_BD
+        others = self.fields(dense_features, sparse_features)
+        hidden = self.deep(join(target_BD, interest_BD, match_BD, others, dense_features))
+        logits: Tensor = self.head(hidden) + match_BD.sum(1, keepdim=True)
+        return logits
+
+
+def _rows(jagged: JaggedTensor) -> Tensor:
+    """The row of each value: lengths 2, 0, 1 give 0, 0, 2. Unlike `repeat_interleave`, exports."""
+    ends, count = jagged.lengths().cumsum(0), jagged.values().shape[0]
+    marks = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends))
+    return marks.cumsum(0)[:count]
+
+
+def _mean(values: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+    sums = values.new_zeros(lengths.shape[0], values.shape[1]).index_add(0, rows, values)
+    return sums / lengths.clamp(min=1).unsqueeze(1)

@@ -1,0 +1,69 @@
+"""A model with its loss, in the form that the pipeline and the Trainer call."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from serrate.errors import SerrateError
+from serrate.metrics.scored import Scored
+from serrate.sparse import Batch
+
+LabelKind = Literal["binary", "regression"]
+
+
+class WithLoss(nn.Module):
+    """Maps a Batch to `(loss, scored)`: the loss, and the detached logits and labels for metrics.
+
+    `kinds` is one kind for all labels, or one each. A binary label takes log loss, and a
+    regression label half the squared error, in units of its entry in `scales`. The loss is the
+    mean over rows and labels, each row times its weight, and 0 for an empty batch. It divides by
+    the rows, not by their weights, so that batches and ranks add up exactly.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        kinds: LabelKind | Sequence[LabelKind] = "binary",
+        scales: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.kinds = [kinds] if isinstance(kinds, str) else list(kinds)
+        self.scales = [1.0] * len(self.kinds) if scales is None else list(scales)
+        if not self.kinds or not set(self.kinds) <= {"binary", "regression"}:
+            raise SerrateError(f"kinds is {kinds!r}. A label is 'binary' or 'regression'.")
+        if len(self.scales) != len(self.kinds) or not all(scale > 0 for scale in self.scales):
+            raise SerrateError(f"scales is {scales}. Give a positive one for each of {self.kinds}.")
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Scored]:
+        if batch.labels is None:
+            raise SerrateError("this batch has no labels. To score it, call the model inside.")
+        logits = _columns(self.model(batch.dense_features, batch.sparse_features))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        labels = _columns(batch.labels).to(logits.dtype)
+        if logits.shape != labels.shape or len(self.kinds) not in (1, labels.shape[1]):
+            raise SerrateError(
+                f"the model gave logits of shape {tuple(logits.shape)} for labels of shape"
+                f" {tuple(labels.shape)} and kinds {self.kinds}. Give each label one logit."
+            )
+        if len(self.kinds) == 1:
+            losses = self._losses(0, logits, labels)
+        else:
+            columns = range(len(self.kinds))
+            losses = torch.stack([self._losses(k, logits[:, k], labels[:, k]) for k in columns], 1)
+        if batch.weights is not None:
+            losses = losses * batch.weights.unsqueeze(1)
+        loss = losses.sum() / torch.sym_max(losses.numel(), 1)
+        return loss, Scored(logits.detach(), labels, batch.weights, batch.groups)
+
+    def _losses(self, label: int, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.kinds[label] == "binary":
+            return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        return ((logits - labels) / self.scales[label]).square() / 2
+
+
+def _columns(values: Tensor) -> Tensor:
+    return values.unsqueeze(1) if values.dim() == 1 else values
