@@ -1,1 +1,7 @@
 """Metrics over a whole set of rows, and over ranks."""
+
+from serrate.metrics.meter import Means, Meter
+from serrate.metrics.metrics import Metrics
+from serrate.metrics.scored import Scored
+
+__all__ = ["Means", "Meter", "Metrics", "Scored"]
