@@ -92,8 +92,7 @@ class Bags(Bundle):
             )
         return self
 
-    def copy_(self, source: Self, non_blocking: bool = False) -> Self:
-        """Overwrite these tensors with those of `source`, which must have the same sizes."""
+    def _overwrite(self, source: Self, non_blocking: bool) -> Self:
         self._values.copy_(source.values(), non_blocking)
         if self._weights is not None:
             self._weights.copy_(source.weights(), non_blocking)

@@ -37,10 +37,10 @@ class Batch(Bundle):
         return self.dense_features.shape[0]
 
     @staticmethod
-    def concat(batches: Sequence[Batch]) -> Batch:
+    def collate(batches: Sequence[Batch]) -> Batch:
         """Join batches row after row. A DataLoader does this with a dataset of small batches."""
         fields: dict[str, Any] = {
-            "sparse_features": KeyedJaggedTensor.concat(
+            "sparse_features": KeyedJaggedTensor.collate(
                 [maybe_td_to_kjt(batch.sparse_features) for batch in batches]
             )
         }
@@ -63,5 +63,5 @@ class Batch(Bundle):
         )
 
 
-default_collate_fn_map[Batch] = lambda batches, **_: Batch.concat(batches)
-default_collate_fn_map[KeyedJaggedTensor] = lambda batches, **_: KeyedJaggedTensor.concat(batches)
+default_collate_fn_map[Batch] = lambda batches, **_: Batch.collate(batches)
+default_collate_fn_map[KeyedJaggedTensor] = lambda batches, **_: KeyedJaggedTensor.collate(batches)

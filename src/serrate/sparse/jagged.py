@@ -86,6 +86,10 @@ class JaggedTensor(Bags):
         """The bags picked by indices (which may repeat), a mask or a slice."""
         return JaggedTensor(*self._take(row_numbers(rows, self._bag_count(), self.device())))
 
+    def copy_(self, jt: JaggedTensor, non_blocking: bool = False) -> JaggedTensor:
+        """Overwrite these tensors with those of `jt`, which must have the same sizes."""
+        return self._overwrite(jt, non_blocking)
+
     def __repr__(self) -> str:
         return f"JaggedTensor({self._contents()})"
 
@@ -112,6 +116,17 @@ class JaggedTensor(Bags):
         inside = steps < self.lengths().unsqueeze(1)
         positions = torch.where(inside, self.offsets()[:-1].unsqueeze(1) + steps, tensor.shape[0])
         return torch.cat([tensor, tensor.new_full((1, *tensor.shape[1:]), padding)])[positions]
+
+
+def join_bags(runs: Sequence[Bags]) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The joined values, weights and lengths. If only some runs have weights, the rest get 1."""
+    given = [run._weights for run in runs if run._weights is not None]
+    weights = [
+        given[0].new_ones(run._values.shape[0]) if run._weights is None else run._weights
+        for run in (runs if given else ())
+    ]
+    values, lengths = join([run._values for run in runs]), join([run.lengths() for run in runs])
+    return values, join(weights) if given else None, lengths
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

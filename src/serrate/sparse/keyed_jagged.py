@@ -13,7 +13,7 @@ from torch import Tensor
 from serrate.errors import SerrateError
 from serrate.sparse.bags import Bags, Rows, row_numbers
 from serrate.sparse.bundle import Device, describe
-from serrate.sparse.jagged import JaggedTensor, join
+from serrate.sparse.jagged import JaggedTensor, join_bags
 from serrate.sparse.keyed import position_of
 
 if TYPE_CHECKING:
@@ -126,7 +126,30 @@ class KeyedJaggedTensor(Bags):
 
     @staticmethod
     def concat(kjt_list: Sequence[KeyedJaggedTensor]) -> KeyedJaggedTensor:
-        """Join batches that have the same keys, in the first one's order of keys."""
+        """Join keys: the features of one batch, one after another. To join rows, use `collate`."""
+        if any(kjt._inverse is not None for kjt in kjt_list):
+            kjt_list = [kjt.expanded() for kjt in kjt_list]
+        strides = None
+        if any(kjt.variable_stride_per_key() for kjt in kjt_list):
+            strides = [
+                sizes
+                for kjt in kjt_list
+                for sizes in kjt._strides or [[kjt.stride()]] * len(kjt._keys)
+            ]
+        elif len({kjt.stride() for kjt in kjt_list if kjt._keys}) > 1:
+            raise SerrateError(
+                f"concat joins the keys of one batch, but the batch sizes are"
+                f" {[kjt.stride() for kjt in kjt_list]}. To join rows, use collate."
+            )
+        return KeyedJaggedTensor(
+            [key for kjt in kjt_list for key in kjt._keys],
+            *join_bags(kjt_list),
+            stride_per_key_per_rank=strides,
+        )
+
+    @staticmethod
+    def collate(kjt_list: Sequence[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+        """Join rows: batches with the same keys, in the first one's order of keys."""
         if not kjt_list:
             raise SerrateError("there is nothing to join. Pass at least one KeyedJaggedTensor.")
         keys = kjt_list[0].keys()
@@ -323,12 +346,12 @@ class KeyedJaggedTensor(Bags):
     def pin_memory(self) -> KeyedJaggedTensor:
         return self._synced_like(super().pin_memory())
 
-    def copy_(self, source: KeyedJaggedTensor, non_blocking: bool = False) -> KeyedJaggedTensor:
-        if source.keys() != self._keys or source.stride_per_key() != self.stride_per_key():
+    def copy_(self, kjt: KeyedJaggedTensor, non_blocking: bool = False) -> KeyedJaggedTensor:
+        if kjt.keys() != self._keys or kjt.stride_per_key() != self.stride_per_key():
             raise SerrateError("copy_ needs the same keys and batch sizes on both sides.")
         if self._inverse is not None:
-            self._inverse.copy_(source.inverse_indices()[1], non_blocking)
-        return source._synced_like(super().copy_(source, non_blocking))
+            self._inverse.copy_(kjt.inverse_indices()[1], non_blocking)
+        return kjt._synced_like(self._overwrite(kjt, non_blocking))
 
     def validate(self) -> KeyedJaggedTensor:
         super().validate()
@@ -431,23 +454,11 @@ def from_features(
     variable: bool = False,
 ) -> KeyedJaggedTensor:
     """Join each key's runs of bags. `stride` is kept only if there are no keys to tell it."""
-    runs = [run for feature in features for run in feature]
-    given = [run._weights for run in runs if run._weights is not None]
-    weights = None
-    if given:
-        weights = join(
-            [
-                given[0].new_ones(run._values.shape[0]) if run._weights is None else run._weights
-                for run in runs
-            ]
-        )
     strides = [sum(run._bag_count() for run in feature) for feature in features]
     variable = variable or any(size != strides[0] for size in strides)
     return KeyedJaggedTensor(
         keys,
-        join([run.values() for run in runs]),
-        weights,
-        join([run.lengths() for run in runs]),
+        *join_bags([run for feature in features for run in feature]),
         stride=None if keys else stride,
         stride_per_key_per_rank=[[size] for size in strides] if variable else None,
         length_per_key=[sum(run._values.shape[0] for run in feature) for feature in features],

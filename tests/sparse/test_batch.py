@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import tensor
+from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader
+
+from serrate import Batch, KeyedJaggedTensor, SerrateError
+from serrate.sparse.pytrees import count_rows, to_device
+
+
+def row(ids, label):
+    features = KeyedJaggedTensor.from_rows([{"a": ids}])
+    return Batch(torch.full((1, 2), label), features, tensor([label]))
+
+
+ROWS = [row([1], 0.0), row([], 1.0), row([7, 8], 2.0)]
+
+
+def test_a_data_loader_collates_rows_that_can_then_be_selected():
+    (batch,) = DataLoader(ROWS, batch_size=3)
+    assert batch.sparse_features.lengths().tolist() == [1, 0, 2]
+    picked = batch.select_rows([2, 0])
+    assert [bag.tolist() for bag in picked.sparse_features["a"].to_dense()] == [[7, 8], [1]]
+    assert picked.labels.tolist() == picked.dense_features[:, 0].tolist() == [2, 0]
+    assert picked.weights is None
+
+
+def test_labels_in_only_some_batches_are_refused():
+    with pytest.raises(SerrateError, match="only some batches have labels"):
+        Batch.collate([ROWS[0], Batch(ROWS[1].dense_features, ROWS[1].sparse_features)])
+
+
+@dataclass(frozen=True)
+class Own:
+    name: str
+    inner: Batch
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda batch: batch, lambda batch: batch),
+        (lambda batch: {"id": 7, "x": ("text", batch)}, lambda tree: tree["x"][1]),
+        (lambda batch: [Own("text", batch)], lambda tree: tree[0].inner),
+    ],
+)
+def test_any_nesting_of_a_batch_is_moved_and_counted(wrap, unwrap):
+    batch = wrap(Batch.collate(ROWS))
+    leaves = pytree.tree_leaves(unwrap(to_device(batch, "meta")))
+    assert [leaf.device.type for leaf in leaves] == ["meta"] * 4
+    assert unwrap(batch).labels.is_cpu
+    assert count_rows(batch) == 3
