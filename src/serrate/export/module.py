@@ -1,0 +1,168 @@
+"""Trace a module, write it, and check what was written before anyone can use it."""
+
+import inspect
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from serrate.errors import SerrateError
+from serrate.export.examples import Arguments, Example
+from serrate.export.formats import Format, Graph, Names, writable_format
+from serrate.export.tables import with_standard_tables
+from serrate.storage import atomic
+
+LARGE_BATCH = 67
+
+
+def export_module(
+    module: nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    format: str = "onnx",
+    *,
+    other: Any = None,
+    batch_size: int | None = None,
+) -> Path:
+    """Write `module`, in eval mode, as a "pt2", "onnx" or "aoti" graph that takes any batch size.
+
+    `example_inputs` is a tuple of its arguments, which may be nested and jagged. If their shapes
+    leave the batch in doubt, pass its `batch_size`, or the same inputs at another size as `other`;
+    any further size that differs in `other`, such as a sequence's length, is left free too.
+
+    Nothing is written unless the graph agrees with the module at batch 1, 2 and a large size.
+    """
+    chosen = writable_format(format)
+    write_graph(module, Example.of(example_inputs, other, batch_size), Path(path), chosen)
+    return Path(path)
+
+
+def write_graph(
+    module: nn.Module,
+    example: Example,
+    path: Path,
+    format: Format,
+    names: Names | None = None,
+    oracle: Callable[..., Any] | None = None,
+) -> None:
+    """`oracle`, by default the module itself, gives the results that the graph must match."""
+    if path.is_dir():
+        raise SerrateError(f"{path} is a folder. Give the name of a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sizes = 1, 2, max(LARGE_BATCH, example.batch_size + 1)
+    trials = {f"batch {size}": example.resized(size) for size in sizes}
+    if example.other is not None:
+        trials["the other example"] = example.other
+    # A folder, since ONNX may add a file of weights, which the graph refers to by its final name.
+    with (
+        _evaluating(module),
+        torch.no_grad(),
+        _quiet(),
+        TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder,
+    ):
+        expected = {name: _run(oracle or module, inputs, name) for name, inputs in trials.items()}
+        draft = Path(folder, path.name)
+        names = names or _names(module, example.inputs, expected["batch 1"])
+        # Torch takes a size of 0 or 1 in the example for a constant.
+        inputs = example.resized(2 * example.batch_size)
+        try:
+            program = torch.export.export(
+                with_standard_tables(module), inputs, dynamic_shapes=example.dynamic_shapes(inputs)
+            )
+            format.files().write(program, draft, names)
+            graph = format.files().load(draft)
+        except (SerrateError, OSError):
+            raise
+        except Exception as error:
+            raise SerrateError(
+                f"the model cannot be exported: {_summary(error)}\nIts forward must use torch"
+                " operators only, and not branch on a tensor's values or on the batch size."
+            ) from error
+        for name, inputs in trials.items():
+            _check(graph, inputs, expected[name], name)
+        for written in [*set(Path(folder).iterdir()) - {draft}, draft]:
+            with atomic(path.with_name(written.name)) as place:
+                written.rename(place)
+
+
+def _run(module: Callable[..., Any], inputs: Arguments, trial: str) -> Any:
+    try:
+        return module(*pytree.tree_map_only(Tensor, torch.clone, inputs))  # It may edit them.
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        raise SerrateError(
+            f"the module fails at {trial}: {_summary(error)}\nIf it runs on the example itself, the"
+            " batch axis was mistaken: pass batch_size=, or other= at another batch size."
+        ) from error
+
+
+def _check(graph: Graph, inputs: Arguments, result: Any, trial: str) -> None:
+    expected = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+    try:
+        for got, wanted in zip(graph(pytree.tree_leaves(inputs)), expected, strict=True):
+            # Rounding errors follow the size of the terms, not that of a sum in which they cancel.
+            limit = 0.0
+            if wanted.is_floating_point() and wanted.numel():
+                largest = max(1.0, float(wanted.nan_to_num(0, 0, 0).abs().max()))
+                limit = largest * max(1e-5, 4 * torch.finfo(wanted.dtype).eps)
+            torch.testing.assert_close(
+                got, wanted, rtol=0, atol=limit, equal_nan=True, check_device=False
+            )
+    except Exception as error:
+        raise SerrateError(
+            f"the graph differs from the module at {trial}, so nothing was written:"
+            f" {_summary(error)}\nLook in forward for random numbers, or for a size or a value that"
+            " is taken out of a tensor and so became a constant."
+        ) from error
+
+
+def _names(module: nn.Module, inputs: Arguments, result: Any) -> Names:
+    """Paths such as `dense_features`, `sparse_features.values` and `output.0`."""
+
+    def paths(tree: Any) -> list[str]:
+        return [
+            ".".join(str(key).strip("[]._'") for key in keys)
+            for keys, leaf in pytree.tree_leaves_with_path(tree)
+            if isinstance(leaf, Tensor)
+        ]
+
+    arguments = inspect.signature(module.forward).bind(*inputs).arguments
+    return Names(paths(dict(arguments)), paths({"output": result}))
+
+
+def _summary(error: BaseException) -> str:
+    """The start of the innermost message: torch's exporters wrap theirs in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines: Sequence[str] = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return " ".join(lines[:3])[:500] or type(error).__name__
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals; the check is what says whether a graph is good."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,52 @@
+"""ONNX, in standard operators and with no loop over bags, for onnxruntime in any language."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from serrate.export.formats import Graph, Names
+from serrate.export.loop_free import without_loops
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+OPSET = 18
+# From here on, weights go to `<file>.data`: onnxruntime maps that, and it may pass protobuf's 2 GB.
+EXTERNAL_BYTES = 64 << 20
+
+
+def write(program: "ExportedProgram", path: Path, names: Names) -> None:
+    converted = torch.onnx.export(
+        without_loops(program),
+        input_names=names.inputs,
+        output_names=names.outputs,
+        opset_version=OPSET,
+        dynamo=True,
+        verbose=False,
+    )
+    assert converted is not None
+    for node in converted.model.graph:
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    size = sum(tensor.nbytes for tensor in program.state_dict.values())
+    converted.save(path, external_data=size >= EXTERNAL_BYTES)
+
+
+def load(path: Path) -> Graph:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Errors are raised anyway.
+    # Threads that spin between runs take the cores from whatever encodes the next request.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+
+    def run(leaves: Sequence[Any]) -> list[Tensor]:
+        arrays = [leaf.numpy(force=True) for leaf in leaves if isinstance(leaf, Tensor)]
+        outputs = session.run(None, dict(zip(names, arrays, strict=True)))
+        return [torch.from_numpy(output) for output in outputs]
+
+    return run
