@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.kernels.dense.linear import linear
+from serrate.kernels.dense.linear import linear, relu_dropout
 from serrate.sparse import KeyedJaggedTensor
 
 Device = torch.device | str | None
@@ -36,13 +36,14 @@ class Perceptron(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if self.norm is None:
-            return self._linear.forward(x, relu=True, dropout=dropout)
+            fused: Tensor = self._linear(x, relu=True, dropout=dropout)
+            return fused
         x, norm = self._linear(x), self.norm
         if self.training and x.shape[0] < 2:  # Too few rows to have a variance of their own.
             x = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias)
         else:
             x = norm(x)
-        return F.dropout(x.relu(), dropout)
+        return relu_dropout(x, dropout)
 
 
 class MLP(nn.Module):

@@ -79,6 +79,7 @@ class ModelSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     numeric_bins: int = 0
     init_std: float = 0.01
+    weighted: bool = False  # whether ids come with weights, for the pooled tables to apply
 
     @property
     def runs_user_code(self) -> bool:
@@ -151,7 +152,7 @@ def build_model(spec: ModelSpec, device: Device = None, folder: Path = Path()) -
     if unpooled:
         options["sequences"] = EmbeddingCollection(sequences, device=place)
     dense_width = spec.dense_width * (1 + spec.numeric_bins)
-    arguments = EmbeddingBagCollection(bags, device=place), dense_width, len(spec.labels)
+    arguments = EmbeddingBagCollection(bags, spec.weighted, place), dense_width, len(spec.labels)
     try:
         model = make(*arguments, **options)
     except TypeError as error:

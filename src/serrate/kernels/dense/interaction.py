@@ -1,11 +1,57 @@
+"""DLRM's dot interaction, on our kernels wherever they apply."""
+
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from serrate.kernels.dense.route import differentiates_on_kernels, runs_on_kernels
+
 
 def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
-    vectors = torch.cat([dense.unsqueeze(1), fields], dim=1)
+    """`dense` [B, D], followed by the dot product of each pair among it and `fields` [B, F, D].
+
+    With `dense` as vector 0, the pairs run (0, 1), (0, 2), ..., (1, 2), ...
+    """
+    if runs_on_kernels(fields.shape[1], fields, dense) and dense.shape == fields.shape[::2]:
+        fused: Tensor = _DotInteraction.apply(
+            dense.float().contiguous(), fields.float().contiguous()
+        )
+        return fused
+    vectors = _stack(dense, fields)
+    products = torch.bmm(vectors, vectors.mT).flatten(1)
+    return torch.cat([dense, products.index_select(1, _pair_positions(vectors))], dim=1)
+
+
+class _DotInteraction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dense: Tensor, fields: Tensor) -> Tensor:
+        from serrate.kernels.dense.pairs import dot_pairs
+
+        ctx.save_for_backward(dense, fields)
+        return dot_pairs(dense, fields)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        from serrate.kernels.dense.pairs import dot_pairs_gradient
+
+        dense, fields = ctx.saved_tensors
+        if differentiates_on_kernels(gradient, dense, fields):
+            return dot_pairs_gradient(*(t.contiguous() for t in (gradient, dense, fields)))
+        vectors = _stack(dense, fields)
+        rows, count, width = vectors.shape
+        upper = gradient.new_zeros(rows, count * count)
+        upper = upper.index_add(1, _pair_positions(vectors), gradient[:, width:])
+        upper = upper.view(rows, count, count)
+        result = (upper + upper.mT) @ vectors
+        return result[:, 0] + gradient[:, :width], result[:, 1:]
+
+
+def _stack(dense: Tensor, fields: Tensor) -> Tensor:
+    return torch.cat([dense.unsqueeze(1), fields], dim=1)
+
+
+def _pair_positions(vectors: Tensor) -> Tensor:
     count = vectors.shape[1]
-    pairs = [i * count + j for i in range(count) for j in range(i + 1, count)]
-    products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1)
-    index = torch.tensor(pairs, dtype=torch.int64, device=dense.device)
-    return torch.cat([dense, products.index_select(1, index)], dim=1)
+    positions = [i * count + j for i in range(count) for j in range(i + 1, count)]
+    return torch.tensor(positions, dtype=torch.int64, device=vectors.device)

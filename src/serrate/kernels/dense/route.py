@@ -1,0 +1,70 @@
+"""Which dense work runs on our own kernels. The choice never rests on a timing, so runs repeat."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+# Multiply-adds below which torch is as quick. Scoring a few rows thus never loads these kernels.
+_LEAST_WORK = 1 << 18
+_LEAST_ROWS = 64
+
+
+def runs_on_kernels(uses: int, *tensors: Tensor) -> bool:
+    """Whether to run work that makes `uses` multiply-adds of each value of the first tensor."""
+    return (
+        _are_plain(*tensors)
+        and tensors[0].shape[0] >= _LEAST_ROWS
+        and tensors[0].numel() * uses >= _LEAST_WORK
+        and {"avx2", "fma"} <= processor_features()
+    )
+
+
+def differentiates_on_kernels(*tensors: Tensor) -> bool:
+    """Not if this backward pass is itself to be differentiated, mapped or traced."""
+    exact = all(tensor.dtype == torch.float32 for tensor in tensors)
+    return exact and not torch.is_grad_enabled() and _are_plain(*tensors)
+
+
+def wants_bfloat16(*tensors: Tensor) -> bool:
+    """Whether a product should go to torch in 16 bits.
+
+    Under autocast, a processor with no bf16 instructions stays in float32: torch's emulation is
+    ten times slower, as well as less exact.
+    """
+    if torch.is_autocast_enabled("cpu") and has_bfloat16_units():
+        return True
+    # Under autocast an earlier operation may have narrowed the input, which is cheap to widen.
+    exact = tensors[1:] if torch.is_autocast_enabled("cpu") else tensors
+    return any(tensor.dtype != torch.float32 for tensor in exact)
+
+
+def has_bfloat16_units() -> bool:
+    return bool({"avx512bf16", "amx-bf16", "bf16"} & processor_features())
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """What Numba compiles for: this processor, unless NUMBA_CPU_NAME or _FEATURES say otherwise."""
+    from numba.core import codegen, config
+
+    listed = config.CPU_FEATURES
+    listed = codegen.get_host_cpu_features() if listed is None else listed
+    return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    """Ordinary CPU tensors, with nothing recording or transforming the operations on them."""
+    return (
+        not torch.compiler.is_compiling()  # Also true while exporting.
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and all(
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype in (torch.float32, torch.bfloat16)
+            and torch._C._has_storage(tensor)
+            for tensor in tensors
+        )
+    )

@@ -1,0 +1,195 @@
+"""The dense kernels against torch's own operations in float64."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serrate.kernels.dense.buffers import new_floats
+from serrate.kernels.dense.interaction import dot_interaction
+from serrate.kernels.dense.linear import linear, relu_dropout
+from serrate.kernels.dense.product import product
+from serrate.kernels.dense.route import processor_features
+
+on_kernels = pytest.mark.skipif(
+    not {"avx2", "fma"} <= processor_features(), reason="the kernels need AVX2"
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_same_with_gradients(function, oracle, *inputs):
+    ours = [tensor.clone().requires_grad_() for tensor in inputs]
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    out, expected = function(*ours), oracle(*exact)
+    upstream = torch.randn(out.shape)
+    found = out, *torch.autograd.grad(out, ours, upstream)
+    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-4, check_dtype=False)
+
+
+def pairwise(dense, fields):
+    vectors = torch.cat([dense[:, None], fields], 1)
+    first, second = torch.triu_indices(vectors.shape[1], vectors.shape[1], 1)
+    return torch.cat([dense, (vectors[:, first] * vectors[:, second]).sum(2)], 1)
+
+
+sizes = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 256, 257, 530])
+
+
+@given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.booleans())
+def test_a_product_of_any_shape_and_layout_is_right(rows, depth, columns, turn_a, turn_b, relu):
+    left = torch.randn(depth, rows + 3).T[3:] if turn_a else torch.randn(rows, depth + 1)[:, 1:]
+    right = torch.randn(columns, depth).T if turn_b else torch.randn(depth, columns)
+    bias = torch.randn(columns)
+    expected = left.double() @ right.double() + bias
+    found = product(left, right, bias, relu).double()
+    torch.testing.assert_close(found, expected.relu() if relu else expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_product_takes_expanded_and_strided_matrices():
+    left, right = torch.ones(()).expand(70, 40), torch.randn(80, 60)[::2, ::3]
+    torch.testing.assert_close(product(left, right), left @ right)
+    left, right = torch.randn(40).expand(70, 40), torch.randn(40, 1).expand(40, 9)
+    torch.testing.assert_close(product(left, right), left @ right)
+
+
+@on_kernels
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(200, 13, 130), (1100, 300, 1)])
+def test_a_layer_and_its_gradients_equal_torchs(rows, inputs, outputs, relu):
+    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    assert "_Linear" in linear(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.name()
+    assert_same_with_gradients(
+        lambda *given: linear(*given, relu),
+        lambda *given: F.linear(*given).relu() if relu else F.linear(*given),
+        *(tensor.detach() for tensor in tensors),
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "width"), [(70, 26, 16), (65, 40, 3), (300, 5, 70), (2100, 1, 130), (3, 4, 8)]
+)
+def test_the_interaction_and_its_gradients_equal_the_pairwise_products(rows, count, width):
+    inputs = torch.randn(rows, width), torch.randn(rows, count, width)
+    assert_same_with_gradients(dot_interaction, pairwise, *inputs)
+
+
+def test_second_derivatives_and_torch_func_work():
+    inputs = torch.randn(80, 16) / 4, torch.randn(80, 20, 16) / 4, torch.randn(40, 226) / 8
+
+    def penalty(layer, interact):
+        def run(dense, fields, weight):
+            total = layer(interact(dense, fields), weight).square().sum()
+            return torch.autograd.grad(total, fields, create_graph=True)[0]
+
+        return run
+
+    assert_same_with_gradients(
+        penalty(lambda x, w: linear(x, w, None, relu=True), dot_interaction),
+        penalty(lambda x, w: F.linear(x, w).relu(), pairwise),
+        *inputs,
+    )
+    x, weight = torch.randn(100, 226), inputs[2]
+    found = torch.func.grad(lambda w: linear(x, w, None).sum())(weight)
+    torch.testing.assert_close(found, x.sum(0).expand(40, 226), rtol=1e-4, atol=1e-4)
+
+
+def test_mismatched_shapes_raise_before_any_kernel_runs():
+    with pytest.raises(RuntimeError):
+        linear(torch.randn(200, 64), torch.randn(64, 63), None)
+    with pytest.raises(RuntimeError):
+        linear(torch.randn(200, 64), torch.randn(64, 64), torch.randn(3))
+    with pytest.raises(RuntimeError):
+        dot_interaction(torch.randn(199, 16), torch.randn(200, 20, 16))
+
+
+def test_relu_keeps_a_nan():
+    x = torch.randn(100, 64)
+    x[3, 5] = torch.nan
+    broken = linear(x, torch.randn(64, 64), None, relu=True).isnan()
+    assert broken[3].all() and broken.sum() == 64
+
+
+def test_dropout_drops_its_share_independently_and_repeats_under_a_seed():
+    ones = torch.ones(1024, 256)
+    first, second = relu_dropout(ones, 0.25), relu_dropout(ones, 0.25)
+    torch.testing.assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+    dropped = (first == 0).float()
+    assert dropped.mean() == pytest.approx(0.25, abs=0.004)
+    for other in (second == 0, dropped.roll(1, 0), dropped.roll(1, 1), dropped.roll(64, 0)):
+        assert (dropped * other).mean() == pytest.approx(1 / 16, abs=0.003)
+    torch.manual_seed(0)
+    assert torch.equal(relu_dropout(ones, 0.25), first)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_gradient_of_dropout_follows_its_mask(fused):
+    inputs = torch.randn(300, 40), torch.randn(120, 40), torch.randn(120)
+
+    def layer(*given):
+        torch.manual_seed(1)
+        return linear(*given, True, 0.5) if fused else relu_dropout(F.linear(*given), 0.5)
+
+    kept = layer(*inputs) > 0
+    assert kept.float().mean() == pytest.approx(0.25, abs=0.02)
+    assert_same_with_gradients(layer, lambda *given: F.linear(*given) * kept * 2, *inputs)
+
+
+@on_kernels
+def test_results_do_not_depend_on_the_thread_count():
+    inputs = torch.randn(700, 8), torch.randn(700, 9, 8), torch.randn(50, 53), torch.randn(50)
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in 1, 2, 5:
+            torch.set_num_threads(threads)
+            torch.manual_seed(0)
+            dense, fields, *layer = leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+            out = linear(dot_interaction(dense, fields), *layer, True, 0.1)
+            results.append([out, *torch.autograd.grad(out, leaves, out.detach())])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+
+
+def test_memory_is_reused_only_after_its_last_view_is_gone():
+    first = new_floats(300, 300).fill_(1)
+    address, view = first.data_ptr(), first[5:].detach()
+    del first
+    second = new_floats(300, 300).fill_(2)
+    assert second.data_ptr() != address and view.eq(1).all()
+    assert torch.equal(copy.deepcopy(view), view)
+    del view
+    assert new_floats(290, 300).data_ptr() == address
+
+
+def test_the_tiles_of_avx512_are_right_too(tmp_path):
+    """LLVM splits vectors that are too wide for this processor, so their layout can be tested."""
+    script = """
+import torch
+from serrate.kernels.dense import route
+route.processor_features = lambda: frozenset({"avx2", "fma", "avx512f"})
+from serrate.kernels.dense import pairs, product, tiles
+assert tiles.TILE_COLUMNS == 32
+x, w, g = torch.randn(301, 270), torch.randn(41, 270), torch.randn(301, 41)
+for a, b in (x, w.T), (g, w), (g.T, x):
+    torch.testing.assert_close(product.product(a, b), a @ b, rtol=1e-4, atol=1e-3)
+v = torch.randn(9, 36, 20, requires_grad=True)
+split = v[:, 0].contiguous(), v[:, 1:].contiguous()
+expected = torch.cat([v[:, 0], (v @ v.mT)[:, *torch.triu_indices(36, 36, 1)]], 1)
+torch.testing.assert_close(pairs.dot_pairs(*split), expected, rtol=1e-4, atol=1e-3)
+expected.sum().backward()
+found = pairs.dot_pairs_gradient(torch.ones_like(expected), *split)
+torch.testing.assert_close(found, (v.grad[:, 0], v.grad[:, 1:]), rtol=1e-4, atol=1e-3)
+"""
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
