@@ -28,3 +28,11 @@ def command():
         return subprocess.run(line, capture_output=True, text=True, timeout=600, **options)
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep encoded data out of the developer's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SERRATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

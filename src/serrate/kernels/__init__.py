@@ -1,5 +1,6 @@
 """Lookups and row updates for many tables at once, with a back end for each kind of device."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -54,3 +55,9 @@ def backend_for(device: torch.device) -> Backend:
         name = device.type
     backend: Backend = import_module(f"serrate.kernels.{name}")
     return backend
+
+
+def raise_faults() -> None:
+    """Wait for the cards, and raise any bad id or offset that a kernel has noted there."""
+    if cuda := sys.modules.get("serrate.kernels.cuda"):
+        cuda.raise_faults()

@@ -1,13 +1,50 @@
-"""Say what is wrong with a request. Kernels only count faults; this finds the first one."""
+"""Say what is wrong with a request. Kernels only count bad ids and offsets; this names them."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.request import Request
+from serrate.kernels.request import Request, row_bytes
 
 _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
+_FLOATS = {torch.float32, torch.float16, torch.bfloat16}
+
+
+def check_request(tables: Sequence[Tensor], request: Request) -> None:
+    """Check all that needs no pass over the data. Kernels rely on this."""
+    layout, ids, offsets, weights = request
+    device = ids.device
+    bags = len(ids) if offsets is None else len(offsets) - 1
+    if ids.ndim != 1 or bags < layout.bag_count:
+        raise SerrateError(
+            f"values must be one flat tensor of ids in {layout.bag_count} bags, but their shape is"
+            f" {tuple(ids.shape)} and there are {bags} bags. {_REBUILD}"
+        )
+    if weights is not None and weights.shape != ids.shape:
+        raise SerrateError(
+            f"there must be one weight an id, but there are {len(ids)} ids, and weights of shape"
+            f" {tuple(weights.shape)}. {_REBUILD}"
+        )
+    if any(part is not None and part.device != device for part in (offsets, weights)):
+        raise SerrateError("the features' tensors are on different devices. Move them with .to().")
+    for table, name, width, bits in zip(
+        tables, layout.table_names, layout.widths, layout.bits, strict=True
+    ):
+        if table.device != device or table.is_meta:
+            fix = "Call shard(model) or to_empty()" if table.is_meta else "Move one with .to()"
+            raise SerrateError(
+                f"table {name!r} is on {table.device}, and the features on {device}. {fix}."
+            )
+        columns = row_bytes(width, bits) if bits else width
+        typed = table.dtype == torch.uint8 if bits else table.dtype in _FLOATS
+        if not typed or table.shape[1:] != (columns,) or not table.is_contiguous():
+            raise SerrateError(
+                f"table {name!r} needs a contiguous {'uint8' if bits else '32- or 16-bit float'}"
+                f" weight with {columns} columns, but has {table.dtype} of shape"
+                f" {tuple(table.shape)} and strides {table.stride()}. Convert the weight."
+            )
 
 
 def check_offsets(request: Request) -> None:
@@ -41,13 +78,16 @@ def check_ids(rows: Sequence[int], request: Request) -> None:
         ids = request.ids[id_range(request.offsets, slot.first, slot.bags)]
         outside = ids[(ids < 0) | (ids >= rows[slot.table])]
         if len(outside):
-            found = int(outside[0])
-            fix = "Raise num_embeddings" if found >= 0 else "Number ids from 0"
-            raise SerrateError(
-                f"feature {feature!r} holds id {found}, but table"
-                f" {layout.table_names[slot.table]!r} has rows 0 to {rows[slot.table] - 1}."
-                f" {fix}, or use dynamic ids."
-            )
+            table = slot.table
+            raise outside_table(feature, int(outside[0]), layout.table_names[table], rows[table])
+
+
+def outside_table(feature: str, found: int, table: str, rows: int) -> SerrateError:
+    fix = "Raise num_embeddings" if found >= 0 else "Number ids from 0"
+    return SerrateError(
+        f"feature {feature!r} holds id {found}, but table {table!r} has rows 0 to {rows - 1}."
+        f" {fix}, or use dynamic ids."
+    )
 
 
 def id_range(offsets: Tensor | None, first: int, bags: int) -> slice:

@@ -1,0 +1,198 @@
+"""Modules that look up many tables at once. Constructors and state_dict keys are TorchRec's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from serrate.embedding.configs import EmbeddingBagConfig, EmbeddingConfig, TableConfig
+from serrate.embedding.layouts import Wiring, end_to_end, side_by_side
+from serrate.embedding.lookup import look_up
+from serrate.embedding.table import Table
+from serrate.errors import SerrateError
+from serrate.kernels.request import Layout
+from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
+from serrate.sparse.keyed import position_of
+
+Features = KeyedJaggedTensor | Mapping[str, Any]  # a TensorDict is a Mapping
+OutOfRange = Literal["raise", "skip"]
+
+
+class Collection(nn.Module):
+    """Named tables, with features matched to them by name on every batch."""
+
+    _holder: str  # the attribute that holds the tables, and so the start of their keys
+    _skipped: Tensor | None
+
+    def __init__(
+        self,
+        configs: Sequence[TableConfig],
+        device: torch.device | str | None,
+        out_of_range: OutOfRange,
+    ) -> None:
+        super().__init__()
+        if out_of_range not in ("raise", "skip"):
+            raise SerrateError(f"out_of_range is {out_of_range!r}. Choose 'raise' or 'skip'.")
+        self.wiring = Wiring.of(configs)
+        self.out_of_range, self._skipped = out_of_range, None
+        self._keys = list(dict.fromkeys(self.wiring.features))
+        device = torch.get_default_device() if device is None else torch.device(device)
+        holder = nn.ModuleDict()
+        # Set directly, for ModuleDict refuses names that it has methods for, such as "items".
+        holder._modules.update((config.name, Table.build(config, device)) for config in configs)
+        self.add_module(self._holder, holder)
+
+    def tables(self) -> list[Table]:
+        return list(getattr(self, self._holder).values())
+
+    @property
+    def device(self) -> torch.device:
+        return next((table.weight.device for table in self.tables()), torch.device("cpu"))
+
+    @property
+    def skipped_ids(self) -> int:
+        """With `out_of_range="skip"`, how many ids have been read as rows of zeros."""
+        return 0 if self._skipped is None else int(self._skipped)
+
+    def reset_parameters(self) -> None:
+        for table in self.tables():
+            table.reset_parameters()
+
+    def _look_up(
+        self,
+        tables: Sequence[Table],
+        layout: Layout,
+        ids: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+    ) -> Tensor:
+        if self.out_of_range == "raise":
+            return look_up(tables, layout, ids, offsets, weights)
+        skipped = ids.new_zeros((), dtype=torch.int64)
+        output = look_up(tables, layout, ids, offsets, weights, skipped)
+        self._skipped = skipped if self._skipped is None else skipped + self._skipped.to(ids.device)
+        return output
+
+
+class EmbeddingBagCollection(Collection):
+    """Pools each feature's bag of ids into one vector a row.
+
+    >>> tables = EmbeddingBagCollection([EmbeddingBagConfig(1000, 16, "item")])
+    >>> features = KeyedJaggedTensor(["item"], tensor([1, 2, 3]), lengths=tensor([2, 0, 1]))
+    >>> tables(features)["item"].shape
+    torch.Size([3, 16])
+
+    With `is_weighted`, each row is first multiplied by its id's weight. An empty bag gives zeros.
+    An id outside its table is an error; with `out_of_range="skip"` it reads as zeros instead.
+    """
+
+    _holder = "embedding_bags"
+    embedding_bags: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: torch.device | str | None = None,
+        *,
+        out_of_range: OutOfRange = "raise",
+    ) -> None:
+        super().__init__(tables, device, out_of_range)
+        self._is_weighted = is_weighted
+
+    def forward(self, features: Features) -> KeyedTensor:
+        features = maybe_td_to_kjt(features, self._keys)
+        tables, wiring, keys = self.tables(), self.wiring, features.keys()
+        bits = tuple([table.bits for table in tables])
+        weights = features.weights() if self._is_weighted else None
+        uneven = features.variable_stride_per_key() or features.inverse_indices_or_none()
+        if uneven:
+            layout = end_to_end(wiring, bits, keys, features.lengths_offset_per_key())
+        else:
+            layout = side_by_side(wiring, bits, keys, features.stride())
+        pooled = self._look_up(tables, layout, features.values(), features.offsets(), weights)
+        if uneven:
+            pooled = expand_rows(_by_slot(pooled, layout), wiring.features, features)
+        return KeyedTensor(list(wiring.names), list(wiring.output_widths), pooled)
+
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        return [cast(EmbeddingBagConfig, table.config) for table in self.tables()]
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+
+class EmbeddingCollection(Collection):
+    """Gives each feature's rows unpooled, as a JaggedTensor with one row for each id.
+
+    With `need_indices`, the ids come back as that JaggedTensor's weights.
+    """
+
+    _holder = "embeddings"
+    embeddings: nn.ModuleDict
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingConfig],
+        device: torch.device | str | None = None,
+        need_indices: bool = False,
+        *,
+        out_of_range: OutOfRange = "raise",
+    ) -> None:
+        super().__init__(tables, device, out_of_range)
+        self._need_indices = need_indices
+
+    def forward(self, features: Features) -> dict[str, JaggedTensor]:
+        features = maybe_td_to_kjt(features, self._keys).expanded()
+        if not torch.compiler.is_compiling():
+            features.validate()  # The kernel sees ids alone, but the lengths are handed on.
+        tables, wiring = self.tables(), self.wiring
+        bits = tuple([table.bits for table in tables])
+        layout = end_to_end(wiring, bits, features.keys(), features.offset_per_key())
+        rows = _by_slot(self._look_up(tables, layout, features.values(), None, None), layout)
+        inputs = features.to_dict()
+        return {
+            name: JaggedTensor(
+                values,
+                weights=inputs[feature].values() if self._need_indices else None,
+                lengths=inputs[feature].lengths(),
+            )
+            for name, feature, values in zip(wiring.names, wiring.features, rows, strict=True)
+        }
+
+    def embedding_configs(self) -> list[EmbeddingConfig]:
+        return [cast(EmbeddingConfig, table.config) for table in self.tables()]
+
+    def embedding_dim(self) -> int:
+        widths = set(self.wiring.widths)
+        if len(widths) != 1:
+            raise SerrateError(f"the tables' widths are {sorted(widths)}. Read each one's config.")
+        return widths.pop()
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        outputs = list(zip(self.wiring.tables, self.wiring.names, strict=True))
+        return [
+            [name for t, name in outputs if t == table] for table in range(len(self.embeddings))
+        ]
+
+    def need_indices(self) -> bool:
+        return self._need_indices
+
+
+def expand_rows(
+    blocks: Sequence[Tensor], read: Sequence[str], features: KeyedJaggedTensor
+) -> Tensor:
+    """Join the pooled bags of the features `read`, giving each row of the batch its own bag."""
+    if features.inverse_indices_or_none() is None and all(len(b) == len(blocks[0]) for b in blocks):
+        return torch.cat(list(blocks), 1)
+    keys, inverse = features.inverse_indices()
+    if not torch.compiler.is_compiling():
+        features.validate()
+    picked = [inverse[position_of(feature, keys)] for feature in read]
+    return torch.cat([b.index_select(0, rows) for b, rows in zip(blocks, picked, strict=True)], 1)
+
+
+def _by_slot(flat: Tensor, layout: Layout) -> list[Tensor]:
+    parts = flat.split([slot.bags * slot.stride for slot in layout.slots])
+    return [part.view(s.bags, s.stride) for part, s in zip(parts, layout.slots, strict=True)]

@@ -1,0 +1,248 @@
+"""A table's gradient, kept as the ids and output gradients that it is the sum of."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from serrate.errors import SerrateError
+from serrate.kernels import backend_for
+from serrate.kernels.request import Piece, Target
+
+aten = torch.ops.aten
+MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its memory
+
+
+@dataclass(slots=True)
+class Contents:
+    """What a gradient and its aliases (`.data`, `.detach()`) share."""
+
+    pieces: list[Piece]
+    versions: list[int]  # of each piece's output gradient, when it was handed over
+    shard_sum: Callable[[Tensor], Tensor] | None
+    summed: bool = False  # whether the one piece holds distinct rows and their sums
+    dense: Tensor | None = None  # if set, the gradient; `pieces` then only say what was touched
+
+
+class RowGradient(Tensor):
+    """What backward leaves in the `weight.grad` of a table that `serrate.optim` steps.
+
+    It acts as a tensor of the weight's shape. Scaling, clamping, zeroing and norms cost only the
+    touched rows, as do `rows_and_values()` and `to_sparse()`. Anything else builds the full tensor.
+    """
+
+    contents: Contents
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def around(weight: Tensor, contents: Contents) -> "RowGradient":
+        gradient: RowGradient = Tensor._make_wrapper_subclass(
+            RowGradient, weight.shape, dtype=weight.dtype, device=weight.device
+        )
+        gradient.contents = contents
+        return gradient
+
+    @staticmethod
+    def from_rows(weight: Tensor, rows: Tensor, values: Tensor) -> "RowGradient":
+        """A gradient of `values[i]` for row `rows[i]`; rows may repeat, and -1 is passed over."""
+        piece = Piece.from_rows(rows, values)
+        return RowGradient.around(weight, Contents([piece], [piece.gradient._version], None))
+
+    def rows_and_values(self) -> tuple[Tensor, Tensor]:
+        """The touched rows in rising order, and each one's gradient as float32."""
+        rows, values = self.summed()
+        real = rows >= 0
+        return rows[real], values[real]
+
+    def pieces(self) -> list[Piece]:
+        """The gradient as the kernels take it."""
+        contents = self.contents
+        for piece, version in zip(contents.pieces, contents.versions, strict=True):
+            if piece.gradient._version != version:
+                raise SerrateError(
+                    "a gradient passed to backward() was overwritten before step() had used it."
+                    " Pass a clone, or step first."
+                )
+        if contents.dense is None:
+            return contents.pieces
+        touched = contents.dense.any(1)
+        for rows in backend_for(self.device).touched_rows([_shape_only(self, contents.pieces)]):
+            touched[rows[rows >= 0]] = True
+        return [Piece.from_rows(touched.nonzero()[:, 0], contents.dense[touched])]
+
+    def summed(self) -> tuple[Tensor, Tensor]:
+        """Like `rows_and_values`, but perhaps padded with row -1, so that no device is awaited."""
+        contents = self.contents
+        if contents.dense is not None:
+            (piece,) = self.pieces()
+            return piece.request.ids, piece.gradient
+        if not contents.summed:
+            (sums,) = backend_for(self.device).sum_rows([_shape_only(self, self.pieces())])
+            contents.pieces, contents.summed = [Piece.from_rows(*sums)], True
+            contents.versions = [contents.pieces[0].gradient._version]
+        return contents.pieces[0].request.ids, contents.pieces[0].gradient
+
+    def accumulate(self, piece: Piece) -> None:
+        contents = self.contents
+        if contents.dense is not None:
+            contents.dense += dense_gradient(self, [piece])
+        elif len(contents.pieces) >= MOST_PIECES:
+            self.summed()
+        contents.pieces.append(piece)
+        contents.versions.append(piece.gradient._version)
+        contents.summed = False
+
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+        dense = self.contents.dense
+        return dense_gradient(self, self.pieces()) if dense is None else dense.clone()
+
+    def to_sparse(self, *args: Any, **kwargs: Any) -> Tensor:
+        rows, values = self.rows_and_values()
+        return torch.sparse_coo_tensor(
+            rows[None], values.to(self.dtype), self.shape, is_coalesced=True, check_invariants=False
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.to_dense().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.to_dense().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        rows, values = self.rows_and_values()
+        return f"RowGradient(size={tuple(self.shape)}, rows={rows}, values={values})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.to_dense().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.to_dense()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op in _SHORTCUTS and (result := _SHORTCUTS[op](op, *args, **kwargs)) is not None:
+            return result
+        if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            return _edit_values(op, args[0], *args[1:])
+
+        # What an op writes to or views must last; what it only reads need not.
+        names = [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for argument in op._schema.arguments:
+            if argument.alias_info is not None:
+                tree_map_only(cls, cls._stay_dense, given.get(argument.name))
+        args, kwargs = tree_map_only(cls, cls._dense_view, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def _stay_dense(self) -> Self:
+        self.contents.dense = self._dense_view()
+        return self
+
+    def _dense_view(self) -> Tensor:
+        return self.to_dense() if self.contents.dense is None else self.contents.dense
+
+
+def defer(weight: Tensor, piece: Piece, shard_sum: Callable[[Tensor], Tensor] | None) -> None:
+    """Add `piece` to `weight.grad`."""
+    gradient = weight.grad
+    if gradient is None:
+        contents = Contents([piece], [piece.gradient._version], shard_sum)
+        weight.grad = RowGradient.around(weight, contents)
+    elif isinstance(gradient, RowGradient):
+        gradient.accumulate(piece)
+    else:
+        weight.grad = as_row_gradient(gradient, shard_sum)
+        defer(weight, piece, shard_sum)
+
+
+def as_row_gradient(
+    gradient: Tensor, shard_sum: Callable[[Tensor], Tensor] | None = None
+) -> RowGradient:
+    """Wrap an ordinary gradient, as a penalty on the weight gives. It touches its non-zero rows."""
+    if isinstance(gradient, RowGradient):
+        return gradient
+    dense = gradient.to_dense().detach()
+    return RowGradient.around(gradient, Contents([], [], shard_sum, dense=dense))
+
+
+def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
+    ((rows, values),) = backend_for(weight.device).sum_rows([_shape_only(weight, pieces)])
+    dense = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+    # Padding rows hold zeros, so adding them to row 0 changes nothing.
+    return dense.index_add_(0, rows.clamp(min=0), values.to(weight.dtype)) if len(dense) else dense
+
+
+def _shape_only(weight: Tensor, pieces: Sequence[Piece]) -> Target:
+    return Target(torch.empty((), device=weight.device).expand(weight.shape), pieces)
+
+
+def _edit_values(op: Any, gradients: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+    """Run an in-place op on a list, which leaves zeros as they are, over touched rows alone."""
+    lazy = [g for g in gradients if isinstance(g, RowGradient)]
+    op([_values(g) if isinstance(g, RowGradient) else g for g in gradients], *args, **kwargs)
+    for gradient in lazy:
+        gradient.contents.versions = [p.gradient._version for p in gradient.contents.pieces]
+
+
+def _values(gradient: RowGradient) -> Tensor:
+    return gradient.summed()[1] if gradient.contents.dense is None else gradient.contents.dense
+
+
+def _alias(op: Any, gradient: RowGradient) -> Tensor:
+    return RowGradient.around(gradient, gradient.contents)
+
+
+def _zero(op: Any, gradient: RowGradient) -> Tensor:
+    contents = gradient.contents
+    contents.pieces, contents.versions, contents.summed, contents.dense = [], [], False, None
+    return gradient
+
+
+def _scale(op: Any, gradient: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    if not isinstance(gradient, RowGradient) or any(getattr(a, "ndim", 0) for a in args):
+        return None
+    _edit_values(lambda values: op(values[0], *args, **kwargs), [gradient])
+    return gradient
+
+
+def _clamp(op: Any, gradient: RowGradient, low: Any = None, high: Any = None) -> Tensor | None:
+    return _scale(op, gradient, low, high) if (low or 0) <= 0 <= (high or 0) else None
+
+
+def _norm(
+    op: Any, gradient: RowGradient, order: float = 2, dim: Any = None, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    if dim is not None or order <= 0:
+        return None
+    values, shard_sum = _values(gradient), gradient.contents.shard_sum
+    norm: Tensor = op(
+        values if len(values) else values.new_zeros(1, 1), order, dim, *args, **kwargs
+    )
+    if shard_sum is None:
+        return norm
+    if math.isinf(order):
+        raise SerrateError("a sharded table's gradient has no infinity norm. Clip by the 2-norm.")
+    return shard_sum(norm**order) ** (1 / order)
+
+
+# Each gives None where its shortcut does not hold.
+_SHORTCUTS: dict[Any, Callable[..., Tensor | None]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten.zero_.default: _zero,
+    aten.mul_.Tensor: _scale,
+    aten.mul_.Scalar: _scale,
+    aten.div_.Tensor: _scale,
+    aten.div_.Scalar: _scale,
+    aten.neg_.default: _scale,
+    aten.nan_to_num_.default: _scale,
+    aten.clamp_.default: _clamp,
+    aten.linalg_vector_norm.default: _norm,
+}

@@ -1,0 +1,93 @@
+"""The differentiable lookup that every collection is built on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from serrate.embedding.gradient import defer, dense_gradient
+from serrate.embedding.ops import look_up_traced
+from serrate.embedding.table import Table
+from serrate.errors import SerrateError
+from serrate.kernels import backend_for
+from serrate.kernels.faults import check_request
+from serrate.kernels.request import Layout, Piece, Request
+
+
+def look_up(
+    tables: Sequence[Table],
+    layout: Layout,
+    ids: Tensor,
+    offsets: Tensor | None,
+    id_weights: Tensor | None = None,
+    skipped: Tensor | None = None,
+) -> Tensor:
+    """Look up all of `layout`'s slots in one launch, giving a float32 tensor of its shape.
+
+    Ids outside their table are an error, unless `skipped`, an int64 scalar, is there to count them.
+    """
+    for name, tensor in (("ids", ids), ("offsets", offsets)):
+        if tensor is not None and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+            raise SerrateError(
+                f"{name} must be integers, not {tensor.dtype}. Convert with .long()."
+            )
+    weights = [table.weight for table in tables]
+    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+
+    def private(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        # The step comes later, and the caller may have reused its buffers by then.
+        return tensor.to(dtype, copy=trains).contiguous()
+
+    request = Request(
+        layout,
+        private(ids, torch.int64),
+        None if offsets is None else private(offsets, torch.int64),
+        None if id_weights is None else private(id_weights, torch.float32),
+    )
+    if torch.compiler.is_compiling():
+        return look_up_traced(tables, request, skipped)
+    check_request(weights, request)
+    if not trains and not (request.weights is not None and request.weights.requires_grad):
+        return backend_for(ids.device).lookup(weights, request, skipped)
+    output: Tensor = _Lookup.apply((tables, request, skipped), request.weights, *weights)
+    return output
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, id_weights: Tensor | None, *weights: Tensor) -> Tensor:
+        ctx.tables, request, skipped = call
+        if id_weights is not None:
+            request = request._replace(weights=id_weights.detach())
+        if ctx.needs_input_grad[1]:
+            ctx.save_for_backward(*weights)
+        ctx.request, ctx.weights = request, weights
+        return backend_for(request.ids.device).lookup(weights, request, skipped)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        request, gradient = ctx.request, gradient.contiguous()
+        needs = ctx.needs_input_grad
+        results: list[Tensor | None] = [None] * len(needs)
+        if needs[1]:
+            backend = backend_for(gradient.device)
+            results[1] = backend.id_weight_gradient(ctx.saved_tensors, request, gradient)
+        edges = ctx.next_functions[-len(ctx.weights) :]
+        for index, (table, weight) in enumerate(zip(ctx.tables, ctx.weights, strict=True)):
+            if not needs[2 + index]:
+                continue
+            piece = Piece(request, gradient, index)
+            try:
+                if not torch._C._will_engine_execute_node(edges[index][0]):
+                    continue  # backward(inputs=...) left this table out
+                wanted_now = not table.owned or not weight.is_leaf or weight._backward_hooks
+            except RuntimeError:  # torch.autograd.grad() wants it returned, and `.grad` untouched
+                wanted_now = True
+            if wanted_now:
+                results[2 + index] = dense_gradient(weight, [piece])
+            else:
+                defer(weight, piece, table.shard_sum)
+        return tuple(results)

@@ -1,0 +1,1 @@
+from serrate.kernels.reference import *  # noqa: F403

@@ -1,0 +1,221 @@
+"""What the optimizers share: owning tables, keeping state, and launching one step for all."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from inspect import unwrap
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from serrate.embedding.gradient import as_row_gradient
+from serrate.embedding.table import Table, live_tables
+from serrate.errors import SerrateError
+from serrate.kernels import backend_for
+from serrate.kernels.memory import allocate
+from serrate.kernels.reference.stepping import update_rows
+from serrate.kernels.request import Target
+from serrate.kernels.rules import RULES, Dense, Settings
+
+# torch wraps these so that the first call imports its compiler, which takes seconds.
+_add_param_group = unwrap(Optimizer.add_param_group)
+_load_state_dict = unwrap(Optimizer.load_state_dict)
+
+
+class RowOptimizer(Optimizer):
+    """Applies a rule to each touched row of a table, and its dense form to other parameters.
+
+    State is float32 (float64 for such parameters), and is made at a parameter's first step.
+    """
+
+    rule: ClassVar[str]
+    first_name: ClassVar[str] = "exp_avg"
+    second_name: ClassVar[str] = "exp_avg_sq"
+
+    state_dict = unwrap(Optimizer.state_dict)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        weight_decay: float,
+        decoupled_weight_decay: bool,
+        max_norm: float | None,
+        **own: Any,
+    ) -> None:
+        self._tables: dict[Tensor, Table] = {}
+        decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, {"lr": lr, **decay, "max_norm": max_norm, **own})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_settings(self.defaults | param_group)
+        _add_param_group(self, param_group)
+        self._claim(param_group["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter.grad = None
+                elif parameter.grad is not None:
+                    parameter.grad.detach().zero_()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._step)()
+        else:
+            self._step()
+        return loss
+
+    def state_of(self, parameter: Tensor) -> dict[str, Any]:
+        """`self.state[parameter]`, starting it at zero if need be."""
+        state: dict[str, Any] = self.state[parameter]
+        if not state:
+            dtype = torch.promote_types(parameter.dtype, torch.float32)
+            for name, shape in self._moment_shapes(parameter).items():
+                state[name] = allocate(shape, dtype, parameter.device).zero_()
+            state["step"] = 0
+            if parameter in self._tables and parameter.dtype != torch.float32:
+                state["seed"] = self._tables[parameter].seed
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch would cast the moments of a 16-bit table to 16 bits, so they are loaded apart.
+        saved = [index for group in state_dict["param_groups"] for index in group["params"]]
+        mine = [parameter for group in self.param_groups for parameter in group["params"]]
+        states = [
+            (parameter, state_dict["state"][index])
+            for index, parameter in zip(saved, mine, strict=False)
+            if state_dict["state"].get(index)
+        ]
+        for parameter, state in states:
+            self._check_state(parameter, state)
+        _load_state_dict(self, state_dict | {"state": {}})
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+        for parameter, state in states:
+            target = self.state_of(parameter)
+            for name, value in state.items():
+                if isinstance(target.get(name), Tensor):
+                    target[name].copy_(value)
+                else:
+                    target[name] = int(value) if name in ("step", "seed") else value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_tables" not in self.__dict__:  # a copy
+            self._tables = {}
+            self._claim([parameter for group in self.param_groups for parameter in group["params"]])
+
+    def _claim(self, parameters: Sequence[Tensor]) -> None:
+        wanted = set(parameters)
+        for table in live_tables():
+            if table.weight in wanted:
+                table.claim(self)
+                self._tables[table.weight] = table
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        for group in self.param_groups:
+            # Parameters that share a device and a step count share a launch.
+            tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]] = defaultdict(list)
+            dense: dict[tuple[torch.device, int], list[Dense]] = defaultdict(list)
+            changed = []
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                if gradient is None or not parameter.requires_grad:
+                    continue
+                state, table = self.state_of(parameter), self._tables.get(parameter)
+                step = state["step"] = state["step"] + 1
+                moments = state.get(self.first_name), state.get(self.second_name)
+                changed.append(parameter)
+                if table is None:
+                    entry = Dense(parameter, gradient.to_dense(), *moments)
+                    dense[parameter.device, step].append(entry)
+                else:
+                    seed = (state.get("seed", table.seed) << 31) + step
+                    pieces = as_row_gradient(gradient).pieces()
+                    target = Target(parameter, pieces, *moments, seed, table.row_ids)
+                    tables[parameter.device, step].append((table, target))
+            for (device, step), pairs in tables.items():
+                _step_tables(device, pairs, self.rule, _settings(group, step))
+            for (device, step), entries in dense.items():
+                rule = RULES[self.rule].dense
+                backend_for(device).update_dense(entries, rule, _settings(group, step))
+            torch.autograd.graph.increment_version(changed)
+
+    def _moment_shapes(self, parameter: Tensor) -> dict[str, Sequence[int]]:
+        rule = RULES[self.rule if parameter in self._tables else RULES[self.rule].dense]
+        shapes: dict[str, Sequence[int]] = {self.first_name: parameter.shape} if rule.first else {}
+        if rule.second:
+            whole = rule.second == "element"
+            shapes[self.second_name] = parameter.shape if whole else parameter.shape[:1]
+        return shapes
+
+    def _check_state(self, parameter: Tensor, state: dict[str, Any]) -> None:
+        for name, shape in self._moment_shapes(parameter).items():
+            if getattr(state.get(name), "shape", None) != shape:
+                raise SerrateError(
+                    f"{type(self).__name__} needs {name!r} of shape {tuple(shape)} for a parameter"
+                    f" of shape {tuple(parameter.shape)}, and the saved state has none. Load state"
+                    " that the same kind of optimizer saved for the same model."
+                )
+
+
+def split_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The model's tables, and its other parameters, so that each can have its own optimizer."""
+    tables = {module.weight for module in model.modules() if isinstance(module, Table)}
+    parameters = list(model.parameters())
+    return [p for p in parameters if p in tables], [p for p in parameters if p not in tables]
+
+
+def _step_tables(
+    device: torch.device, pairs: list[tuple[Table, Target]], rule: str, settings: Settings
+) -> None:
+    backend = backend_for(device)
+    watched = [(table, target) for table, target in pairs if table.listeners]
+    if watched:
+        touched = backend.touched_rows([target for _, target in watched])
+        for (table, _), rows in zip(watched, touched, strict=True):
+            for listener in table.listeners:
+                listener(rows)
+
+    whole_rows = RULES[rule].second == "row" or RULES[rule].norms or settings.max_norm
+    together = []
+    for table, target in pairs:
+        if table.row_sum is None or not whole_rows:
+            together.append(target)
+        else:  # A column shard has to hear from the other ranks in the middle of the rule.
+            ((rows, values),) = backend.sum_rows([target])
+            rows, values = rows[rows >= 0], values[rows >= 0]
+            update_rows(target, rows, values, rule, settings, table.row_sum, table.row_width)
+    backend.update(together, rule, settings)
+
+
+def _settings(group: dict[str, Any], step: int) -> Settings:
+    lr, decay = float(group["lr"]), float(group["weight_decay"])
+    beta1, beta2 = map(float, group.get("betas", (group.get("momentum", 0), 0)))
+    decoupled = group["decoupled_weight_decay"]
+    return Settings(
+        lr=lr,
+        eps=float(group.get("eps", 0)),
+        beta1=beta1,
+        beta2=beta2,
+        correction1=1 - beta1**step,
+        correction2=1 - beta2**step,
+        weight_decay=0.0 if decoupled else decay,
+        shrink=1 - lr * decay if decoupled else 1.0,
+        eta=float(group.get("eta", 0)),
+        max_norm=float(group["max_norm"] or 0),
+    )
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay", "momentum", "eta", "max_norm"):
+        if not (group.get(name) or 0) >= 0:
+            raise SerrateError(f"{name} is {group[name]}. Give a number, 0 or more.")
+    if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+        raise SerrateError(f"betas are {group['betas']}. Give two numbers from 0 to below 1.")
