@@ -1,0 +1,85 @@
+"""Groups of options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from serrate.errors import SerrateError
+
+Command = Callable[..., None]
+Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help
+
+_READING: Options = {
+    "separator": (str, "--separator", "What stands between cells, such as ';', 'tab' or '::'."),
+    "header": (bool, "--header/--no-header", "Whether the first row names the columns."),
+    "skip_lines": (int, "--skip-lines", "Lines to skip at the top of each text file."),
+    "quote": (str, "--quote", "The character that quotes cells; '' for none."),
+    "encoding": (str, "--encoding", "The text's encoding, if not UTF-8: cp1252, utf-16..."),
+    "decimal": (str, "--decimal", "The decimal mark: '.' or ','."),
+    "date_format": (str, "--date-format", "The form of dates that are not ISO, as '%d/%m/%Y'."),
+    "skip_bad_rows": (bool, "--skip-bad-rows", "Skip and count rows that cannot be read."),
+}
+_ROLES: Options = {
+    "label": (list, "--label", "The column to predict, or several as A,B."),
+    "positive": (str, "--positive", "The label's value that counts as 1."),
+    "task": (str, "--task", "binary or regression, where the label leaves it in doubt."),
+    "categorical": (list, "--categorical", "Columns to read as categories, as A,B."),
+    "numeric": (list, "--numeric", "Columns to read as numbers, as A,B."),
+    "ignore": (list, "--ignore", "Columns to leave out, as A,B."),
+    "weight": (str, "--weight", "A column of sample weights."),
+    "group": (str, "--group", "A column, such as the user, for grouped metrics."),
+    "split_by": (str, "--split-by", "Hold out the latest rows by this column, not random ones."),
+}
+
+
+def with_reading(command: Command) -> Command:
+    """Replace the command's `reading` parameter by the flags that say how to read a file.
+
+    It receives a `serrate.data.settings.Reading`.
+    """
+    return _with_options(command, "reading", _READING, "Reading")
+
+
+def with_data(command: Command) -> Command:
+    """Replace the command's `data` parameter by the reading flags and those for columns' roles.
+
+    It receives a `serrate.data.settings.DataSettings`, with only the given flags marked as set.
+    """
+    return _with_options(command, "data", _ROLES | _READING, "DataSettings")
+
+
+def _with_options(command: Command, target: str, options: Options, model: str) -> Command:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        from pydantic import ValidationError
+
+        from serrate.data import settings
+
+        given = {name: value for name in options if (value := arguments.pop(name)) is not None}
+        for name in given:
+            if options[name][0] is list:
+                names = ",".join(given[name]).split(",")
+                given[name] = [column.strip() for column in names if column.strip()]
+        try:
+            arguments[target] = getattr(settings, model)(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise SerrateError(f"{options[str(first['loc'][0])][1]}: {first['msg']}.") from None
+        command(**arguments)
+
+    own = inspect.signature(command, eval_str=False).parameters
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != target]
+    for name, (kind, flag, text) in options.items():
+        option = typer.Option(flag, help=text, show_default=False)
+        annotation = Annotated[(list[str] if kind is list else kind) | None, option]  # type: ignore[valid-type]
+        parameters.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            )
+        )
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

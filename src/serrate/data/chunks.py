@@ -1,0 +1,142 @@
+"""A run of rows from one source, which knows where each of them stood."""
+
+import difflib
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from serrate.data.cells import PLAIN, Notation, show
+from serrate.data.columns import BadCells
+from serrate.errors import SerrateError
+
+T = TypeVar("T")
+
+SKIP_HINT = "or pass --skip-bad-rows"
+
+
+class RecordError(SerrateError):
+    """A value that cannot be encoded, in rows that came from memory. Rows count from 0."""
+
+    def __init__(self, row: int, column: str, reason: str) -> None:
+        super().__init__(f"row {row}, field {column!r}: {reason}.")
+        self.row, self.column, self.reason = row, column, reason
+
+
+class BadColumn(ValueError):
+    def __init__(self, name: str, cells: BadCells) -> None:
+        super().__init__(str(cells))
+        self.name, self.positions = name, cells.positions
+
+
+@dataclass
+class Skipped:
+    """The rows that were passed over."""
+
+    bad: int = 0
+    blank: int = 0
+    first: str = ""
+
+    def __add__(self, other: "Skipped") -> "Skipped":
+        return Skipped(self.bad + other.bad, self.blank + other.blank, self.first or other.first)
+
+    def notes(self) -> list[str]:
+        bad = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
+        return bad + ([f"Passed over {self.blank:,} blank row(s)."] if self.blank else [])
+
+
+@dataclass
+class Chunk:
+    columns: dict[str, pa.Array]
+    positions: NDArray[np.int64]
+    place: str | None = None  # What a position counts, as "log.csv, line"; None in memory.
+    notation: Notation = PLAIN
+    skipped: Skipped = field(default_factory=Skipped)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def select(self, rows: NDArray[np.bool_]) -> "Chunk":
+        mask = pa.array(rows)
+        columns = {name: column.filter(mask) for name, column in self.columns.items()}
+        return replace(self, columns=columns, positions=self.positions[rows])
+
+    def read(self, name: str, convert: Callable[[pa.Array], T]) -> T:
+        """Convert a column. For use within `attempt`, which deals with bad cells."""
+        try:
+            return convert(self.columns[name])
+        except BadCells as cells:
+            raise BadColumn(name, cells) from None
+
+    def attempt(self, parse: Callable[["Chunk"], T], skip_bad_rows: bool) -> tuple["Chunk", T]:
+        """Parse the rows. A bad cell is raised by place or, on request, its row is left out."""
+        chunk = self
+        while True:
+            try:
+                return chunk, parse(chunk)
+            except BadColumn as bad:
+                position = int(chunk.positions[bad.positions[0]])
+                where = f"{chunk.place or 'row'} {position}, column {bad.name!r}"
+                if not skip_bad_rows and chunk.place:
+                    raise SerrateError(f"{where}: {bad}, {SKIP_HINT}.") from None
+                if not skip_bad_rows:
+                    raise RecordError(position, bad.name, str(bad)) from None
+                good = np.ones(len(chunk), np.bool_)
+                good[bad.positions] = False
+                chunk = chunk.select(good)
+                chunk.skipped += Skipped(len(good) - len(chunk), first=f"{where}: {bad}.")
+
+
+def fold(name: object) -> str:
+    """A column's name without what people change in it: `User ID` is `user_id`."""
+    return re.sub(r"[\s_\-]", "", str(name)).casefold()
+
+
+def find_column(name: str, columns: Sequence[str], taken: Iterable[str] = ()) -> list[int]:
+    """Where a name stands: exactly or, failing that, loosely, among the columns not `taken`."""
+    exact = [at for at, column in enumerate(columns) if column == name]
+    return exact or [
+        at
+        for at, column in enumerate(columns)
+        if fold(column) == fold(name) and column not in taken
+    ]
+
+
+def locate(names: Iterable[str], columns: Sequence[str], source: str) -> dict[str, int]:
+    """The position of each named column, or an error that says what the source does have."""
+    wanted, first = dict.fromkeys(names), dict[str, list[int]]()
+    for at, column in enumerate(columns):
+        first.setdefault(column, []).append(at)
+    positions = {}
+    for name in wanted:
+        found = first.get(name) or find_column(name, columns, wanted)
+        if len(found) > 1:
+            raise SerrateError(f"{source} has {len(found)} columns named {name!r}. Rename them.")
+        if not found:
+            close = difflib.get_close_matches(name, columns, n=1)
+            listed = ", ".join(map(show, columns[:50])) + (", ..." if len(columns) > 50 else "")
+            hint = f"Did you mean {close[0]!r}? " if close and close[0] not in wanted else ""
+            raise SerrateError(f"{source} has no column {name!r}. {hint}Its columns: {listed}.")
+        positions[name] = found[0]
+    return positions
+
+
+def in_order(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
+    """Run jobs on threads, a few ahead of the reader, and give their results in order."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, 8)
+    with ThreadPoolExecutor(workers) as pool:
+        running: deque[Future[T]] = deque()
+        for job in jobs:
+            running.append(pool.submit(job))
+            if len(running) > workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

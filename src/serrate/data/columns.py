@@ -1,0 +1,148 @@
+"""Whole Arrow columns as texts, numbers, moments and lists, with the meaning that `cells` gives."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from serrate.data import cells
+from serrate.data.cells import BLANKS, BadCell, Notation
+
+Floats = NDArray[np.float64]
+
+_WHOLE = r"^-?\d+$"
+_FRACTIONAL = {".": r"^-?\d+(\.\d+)?$", ",": r"^-?\d+(,\d+)?$"}
+_TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+class BadCells(ValueError):
+    """The positions of the cells that cannot be read, and what is wrong with the first."""
+
+    def __init__(self, positions: NDArray[np.integer], reason: str) -> None:
+        super().__init__(reason)
+        self.positions = positions
+
+
+def refuse(bad: NDArray[np.bool_], reason: str) -> None:
+    if bad.any():
+        raise BadCells(np.flatnonzero(bad), reason)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def as_texts(column: pa.Array) -> pa.Array:
+    column = _plain(column)
+    kind = column.type
+    if is_text(kind):
+        return column
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
+        return column.cast(pa.large_string())
+    if pa.types.is_time(kind) or pa.types.is_duration(kind):
+        return column.cast(pa.large_string())
+    if pa.types.is_nested(kind):
+        refuse(_valid(column), f"a {kind} is not a single value. Give a text, a number or null")
+        return pa.nulls(len(column), pa.large_string())
+    if pa.types.is_floating(
+        kind
+    ):  # NumPy prints a float32 by its own digits: 0.1, not 0.10000000149
+        distinct, indices = np.unique(column.to_numpy(zero_copy_only=False), return_inverse=True)
+        return pa.array(map(cells.text_of, distinct), pa.large_string()).take(indices)
+    return for_each_value(column, cells.text_of, pa.large_string())
+
+
+def as_numbers(column: pa.Array, notation: Notation) -> Floats:
+    column = _plain(column)
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return _floats(column)
+    column = as_texts(column)
+    if notation.point == "decimal":
+        with suppress(pa.ArrowInvalid):
+            _floats(column[:16])  # A cast is slow to fail, so try it on a few cells first.
+            return _floats(column)
+    mark = "." if notation.point == "decimal" else "," if notation.comma == "decimal" else None
+    trimmed = pc.ascii_trim_whitespace(column)
+    simple = pc.match_substring_regex(trimmed, _FRACTIONAL[mark] if mark else _WHOLE)
+    common = _floats(pc.replace_substring(pc.if_else(simple, trimmed, None), ",", "."))
+    others = pc.if_else(simple, None, trimmed)
+    rest = for_each_value(others, lambda text: cells.number_of(text, notation), pa.float64())
+    return np.where(np.isnan(common), _floats(rest), common)
+
+
+def as_moments(column: pa.Array, date_format: str | None) -> Floats:
+    column = _plain(column)
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    if pa.types.is_timestamp(column.type):
+        return _floats(column.cast(pa.int64())) / _TICKS[column.type.unit]
+    column = as_texts(column)
+    for kind in () if date_format else (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with suppress(pa.ArrowInvalid):
+            column[:16].cast(kind)
+            return as_moments(column.cast(kind), None)
+    if not date_format and pc.all(pc.match_substring_regex(column, r"^[1-9]\d{8,18}$")).as_py():
+        return np.asarray(cells.seconds_of_epoch(_floats(column)))
+    moments = for_each_value(column, lambda text: cells.moment_of(text, date_format), pa.float64())
+    return _floats(moments)
+
+
+def as_lists(column: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int64]]:
+    """All the lists' items in one array, and each list's length."""
+    column = _plain(column)
+    if not is_list(column.type):
+        texts = pc.utf8_trim(as_texts(column), BLANKS)
+        if pc.any(pc.starts_with(texts, "[")).as_py():
+            kind = pa.large_list(pa.large_string())
+            column = for_each_value(texts, lambda text: cells.items_of(text, separator), kind)
+        else:
+            column = pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator)
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+    try:
+        cells.check_length(lengths.max(initial=0))
+    except BadCell as error:
+        refuse(lengths == lengths.max(), str(error))
+    return column.flatten(), lengths
+
+
+def for_each_value(column: pa.Array, convert: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:
+    """Call `convert` once for each distinct value of a column."""
+    distinct = pc.unique(column)
+    indices = pc.index_in(column, distinct)
+    results, reasons = [], {}
+    for index, value in enumerate(distinct.to_pylist()):
+        try:
+            results.append(convert(value))
+        except BadCell as error:
+            reasons[index] = str(error)
+    if reasons:  # Distinct values come in the order of their first cells.
+        refuse(np.isin(indices.to_numpy(), list(reasons)), reasons[min(reasons)])
+    return pa.array(results, kind).take(indices)
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(column.type):
+        values = _plain(column.dictionary)
+        return values.take(column.indices)
+    if isinstance(column.type, pa.UuidType):
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    if isinstance(column, pa.ExtensionArray):
+        return _plain(column.storage)
+    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+
+
+def _floats(column: pa.Array) -> Floats:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def _valid(column: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(column.is_valid().to_numpy(zero_copy_only=False))

@@ -1,0 +1,228 @@
+"""How a delimited file is laid out, found from its first lines.
+
+DuckDB's sniffer names the separator and the escape. Its other guesses are not used, because they
+fail silently: it takes `'` for a quote and `#` for a comment, a title for the header, and a first
+row with `NA` in it for a header too.
+"""
+
+import csv
+import io
+import re
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from serrate.data.cells import MISSING_NUMBERS, Notation, number_of
+from serrate.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from serrate.data.settings import Reading
+from serrate.data.textfiles import not_text, read_blocks, suffix_of
+from serrate.errors import SerrateError
+
+STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which parsers lack.
+
+_HEAD_BYTES, _HEAD_LINES, _TITLE_LINES = 1 << 16, 200, 20
+_DECIMAL = {
+    mark: re.compile(rf"-?(0|\d{{4,}})[{mark}]\d+|-?[\d{other}]+[{mark}](\d\d?|\d{{4,}})")
+    for mark, other in (".,", ",.")
+}
+
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quote: str | None
+    escape: str | None
+    title_lines: int
+    skip: int  # The lines above the first row: the title and the header.
+    header: bool
+    names: list[str]  # Empty for a column that is there only because lines end in a separator.
+    notation: Notation
+
+    def __str__(self) -> str:
+        facts = [f"separator {self.separator!r}", "header" if self.header else "no header"]
+        facts += [f"{self.title_lines} line(s) skipped at the top"] * bool(self.title_lines)
+        return ", ".join(facts + ["decimal comma"] * (self.notation.point == "thousands"))
+
+
+def sniff(path: Path, reading: Reading) -> Dialect:
+    skipped = reading.skip_lines or 0
+    lines = _head(path, reading.encoding, skipped)
+    quote = '"' if reading.quote is None else reading.quote or None
+    separator, escape = _sniff_separator(path, lines, quote, reading.separator)
+    rows, ends = _split(lines, separator, quote, escape)
+    if (
+        quote
+        and not reading.separator
+        and any(c.startswith(f" {quote}") for r in rows for c in r[1:])
+    ):
+        spaced, _ = _split(lines, f"{separator} ", quote, escape)  # As in `1, "a, b", 2`.
+        if 1 < _usual_width(spaced) <= _usual_width(rows):
+            separator += " "
+            rows, ends = _split(lines, separator, quote, escape)
+    if not any(map(_filled, rows)):
+        raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
+
+    top = next(at for at, row in enumerate(rows) if _filled(row))
+    if reading.skip_lines is None and reading.header is not False:
+        top = _below_title(rows, top)
+    body = [row for row in rows[top + 1 :] if _filled(row)]
+    header = _is_header(rows[top], body) if reading.header is None else reading.header
+    if not header:
+        body.insert(0, rows[top])
+    names = _name_columns(rows[top] if header else None, body)
+    if len(names) > MAX_COLUMNS:
+        raise SerrateError(
+            f"{path} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. Drop some, or"
+            " gather them into lists."
+        )
+    if len(names) == 1 and not reading.separator and re.search(r"::|\S +\S+ +\S", rows[top][0]):
+        raise SerrateError(
+            f"{path} reads as one column, starting {rows[top][0][:60]!r}. Name what stands between"
+            " its cells with --separator."
+        )
+    title = skipped + (ends[top - 1] if top else 0)
+    skip = skipped + ends[top] if header else title
+    notation = _notation(body, separator, reading)
+    return Dialect(separator, quote, escape, title, skip, header, names, notation)
+
+
+def _head(path: Path, encoding: str, skip: int) -> list[str]:
+    lines: list[str] = []
+    size = 0
+    for _, _, data in read_blocks(path, encoding, _HEAD_BYTES, skip):
+        lines += io.StringIO(data.decode(), newline=None)
+        size += len(data)
+        if len(lines) >= _HEAD_LINES or size > MAX_LINE_BYTES:
+            break
+    if lines and "\0" in lines[0]:
+        raise not_text(f"{path}, line 1", encoding)
+    return lines[:_HEAD_LINES]
+
+
+def _sniff_separator(
+    path: Path, lines: list[str], quote: str | None, given: str | None
+) -> tuple[str, str | None]:
+    """The separator and the escape. Leading lines are dropped until the sniffer's answer fits the
+    file as a whole, since a title misleads it."""
+    if given and len(given) > 1:
+        return given, None
+    import duckdb
+
+    query = "SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, ignore_errors = true,"
+    query += " all_varchar = true, comment = '', quote = ?, max_line_size = 8000000"
+    query += ", delim = ?)" if given else ")"
+    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    filled = [line for line in lines if line.strip()]
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
+        sample = Path(folder, "head.csv")
+        arguments = [str(sample), quote or "", *filter(None, [given])]
+        for top, line in enumerate(filled[:_TITLE_LINES]):
+            if sum(map(line.count, ",;\t|")) > 4 * MAX_COLUMNS:  # Too wide to sniff quickly.
+                return given or max(",;\t|", key=line.count), None
+            sample.write_text("".join(filled[top : top + 50]), encoding="utf-8")
+            try:
+                [(separator, escape, width)] = database.execute(query, arguments).fetchall()
+            except duckdb.Error:
+                continue
+            escape = escape if escape == "\\" else None
+            usual = _usual_width(_split(filled, separator, quote, escape)[0])
+            if width > 1 and usual > 1:
+                return separator, escape
+    return given or ("\t" if suffix_of(path) in (".tsv", ".tab") else ","), None
+
+
+def _split(
+    lines: list[str], separator: str, quote: str | None, escape: str | None
+) -> tuple[Rows, list[int]]:
+    """The rows that the lines hold, and the number of lines up to the end of each."""
+    if len(separator.encode()) > 1:
+        lines, separator = [line.replace(separator, STAND_IN) for line in lines], STAND_IN
+    if separator in (quote, "\n", "\r"):
+        raise SerrateError(f"{separator!r} cannot separate cells. Give another --separator.")
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
+    quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines, delimiter=separator, quotechar=quote, escapechar=escape, quoting=quoting
+    )
+    found = [(row, reader.line_num) for row in reader]
+    return [row for row, _ in found], [end for _, end in found]
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _usual_width(rows: Rows) -> int:
+    widths = Counter(len(row) for row in rows if _filled(row))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _below_title(rows: Rows, top: int) -> int:
+    """The header's row, if only a title or notes stand above it; otherwise `top`."""
+    width = _usual_width(rows)
+    used = {at for row in rows if len(row) == width for at, cell in enumerate(row) if cell.strip()}
+    for at, row in enumerate(rows[top : top + _TITLE_LINES], top):
+        named = {column for column, cell in enumerate(row) if cell.strip()}
+        # pandas leaves its index column without a name.
+        if len(named) > 1 and named | {0} >= used and not row[0].startswith("# "):
+            below = [row for row in rows[at + 1 :] if _filled(row)]
+            has_numbers = any(_is_number(cell) for row in rows[top:at] for cell in row[:1])
+            return at if below and not has_numbers and _is_header(row, below) else top
+    return top
+
+
+def _is_header(row: list[str], body: Rows) -> bool:
+    """A vote by column: a word above numbers is a name; a number, or a value met again, is not."""
+    names = values = 0
+    numbers = []
+    for at, cell in enumerate(cell.strip() for cell in row):
+        below = [other[at].strip() for other in body[:50] if at < len(other)]
+        below = [other for other in below if other.lower() not in MISSING_NUMBERS]
+        if cell.lower() in MISSING_NUMBERS:
+            continue
+        if _is_number(cell):
+            numbers.append(cell)
+        elif below and sum(map(_is_number, below)) > 0.9 * len(below):
+            names += 1
+        else:
+            values += cell in below
+    # Years, and the 0, 1, 2 that pandas gives to columns without names, are names too.
+    counting = all(a.isdecimal() and b == str(int(a) + 1) for a, b in pairwise(numbers))
+    if counting and len(numbers) > 1 and (names or len(numbers) == len(row) > 3):
+        return True
+    return names >= values + len(numbers)
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        number_of(cell, Notation(comma="decimal"))
+    except ValueError:
+        return False
+    return cell.strip().lower() not in MISSING_NUMBERS
+
+
+def _name_columns(header: list[str] | None, body: Rows) -> list[str]:
+    width = _usual_width(body)
+    if header is None:
+        return [f"c{at}" for at in range(width)]
+    names = [cell.strip() for cell in header]
+    used = {at for row in body if len(row) == width for at, cell in enumerate(row) if cell.strip()}
+    if body and not any(names[width:]) and all(at < len(names) for at in used):
+        names = (names + [""] * width)[:width]  # Only one of the two ends in a separator.
+    return [name or (f"c{at}" if at in used else "") for at, name in enumerate(names)]
+
+
+def _notation(body: Rows, separator: str, reading: Reading) -> Notation:
+    """Settle 1.234 and 1,234 by the numbers, such as 1.5 or 0,25, that can mean only one thing."""
+    cells = {cell.strip() for row in body for cell in row if len(cell) < 40}
+    seen = [mark for mark, form in _DECIMAL.items() if any(map(form.fullmatch, cells))]
+    semicolons = separator.startswith(";")
+    if reading.decimal or seen == ["."] or (seen == [","] and semicolons):
+        return Notation.of(reading.decimal or seen[0], reading.date_format)
+    if semicolons or seen == [","]:
+        return Notation("decimal" if "." in seen else None, "decimal", reading.date_format)
+    return Notation.of(None, reading.date_format)

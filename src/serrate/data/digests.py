@@ -1,0 +1,48 @@
+"""Digests of data, and the folder in which what is derived from data is kept."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from serrate.storage import atomic
+
+
+def cache_home() -> Path:
+    if chosen := os.environ.get("SERRATE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
+
+
+def digest_of(sources: Sequence[Path | pa.Table], home: Path | None = None) -> str:
+    notes = (home or cache_home()) / "digests"
+    parts = [_of_file(s, notes) if isinstance(s, Path) else _of_table(s) for s in sources]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+
+def _of_file(path: Path, notes: Path) -> str:
+    """A file is read again only if it has changed. Unlike mtime, ctime cannot be set back."""
+    status = path.stat()
+    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
+    note = notes / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    with suppress(OSError, UnicodeError):
+        if (known := note.read_text()).startswith(stamp):
+            return known.removeprefix(stamp)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError), atomic(note) as draft:  # The note only saves time.
+        draft.write_text(stamp + digest)
+    return digest
+
+
+def _of_table(table: pa.Table) -> str:
+    digest = hashlib.sha256(table.schema.serialize())
+    for batch in table.to_batches(1 << 16):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:  # A stream holds dictionaries too.
+            writer.write_batch(batch)
+        digest.update(sink.getvalue())
+    return digest.hexdigest()

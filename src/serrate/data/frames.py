@@ -1,0 +1,57 @@
+"""Data frames and Python values as Arrow."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from serrate.data.cells import BadCell, text_of
+
+
+def is_frame(value: object) -> bool:
+    """Whether this is a table in memory: Arrow's, pandas', Polars', or a list of dicts."""
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], Mapping)
+    return hasattr(value, "__arrow_c_stream__")
+
+
+def as_arrow(frame: Any) -> pa.Table:
+    if isinstance(frame, list):
+        names = list({name: 0 for record in frame for name in record})
+        columns = [column_of([record.get(name) for record in frame]) for name in names]
+    elif hasattr(frame, "iloc"):  # pandas would bring its index along, and fail on mixed columns.
+        names, columns = list(frame.columns), [_from_pandas(series) for _, series in frame.items()]
+    else:
+        return pa.table(frame)
+    return pa.table(columns, names=[str(name) for name in names])
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """Python values as one column, of their own type if they share one, and otherwise as text."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        items = column_of([item for value in values for item in value or ()])
+        lengths = pa.array([0, *(len(value or ()) for value in values)], pa.int64())
+        return pa.LargeListArray.from_arrays(lengths.to_numpy().cumsum(), items)
+    if len(kinds) == 1:
+        try:
+            return pa.array(values)
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            pass  # Such as an id past 64 bits.
+    return pa.array(list(map(_as_bytes, values)), pa.large_string())
+
+
+def _from_pandas(series: Any) -> pa.Array:
+    try:
+        return pa.array(series)
+    except (pa.ArrowException, OverflowError):
+        return column_of(series.astype(object).where(series.notna(), None).tolist())
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    try:
+        text = text_of(value)
+    except BadCell:
+        text = json.dumps(value, default=str)
+    return text.encode(errors="replace") or None

@@ -1,0 +1,106 @@
+"""Which kind of label a column is, and its cells as the numbers that a model learns."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from serrate.data.cells import BadCell, Notation, number_of, show
+from serrate.data.columns import Floats, as_numbers, as_texts, for_each_value, refuse
+from serrate.data.scaling import LARGEST
+from serrate.data.schema import Label
+from serrate.errors import SerrateError
+
+_TRUTHS = dict.fromkeys(["yes", "y", "t"], 1.0) | dict.fromkeys(["no", "n", "f"], 0.0)
+_USUAL_PAIRS = ({0.0, 1.0}, {-1.0, 1.0})
+_MISSING = "the label is missing. Fill it in"
+
+
+def meaning_of(text: str | None) -> float | str | None:
+    """What labels are compared by: `1`, `1.0`, `TRUE` and `yes` are one value."""
+    word = (text or "").strip().casefold()
+    try:
+        number = _TRUTHS[word] if word in _TRUTHS else number_of(word, Notation(comma="decimal"))
+    except BadCell:
+        return word
+    return number if not math.isnan(number) else word if word in ("none", "-") else None
+
+
+def is_settled(counts: Mapping[str | None, int]) -> bool:
+    """Whether more rows could not change what `fit_label` decides from these."""
+    return len(counts) > 1000 or set(map(meaning_of, counts)) - {None} in _USUAL_PAIRS
+
+
+def fit_label(
+    name: str, counts: Mapping[str | None, int], positive: str | None, task: str | None
+) -> Label:
+    """Choose a label's kind and classes from how often each of its texts occurs."""
+    values, spelled = Counter[Any](), dict[Any, str]()
+    for text, count in counts.items():
+        if text and (meaning := meaning_of(text)) is not None:
+            values[meaning] += count
+            spelled.setdefault(meaning, text.strip())
+    ranked = sorted(values, key=lambda value: (-values[value], str(value)))
+    listed = ", ".join(show(spelled[value]) for value in ranked[:8]) + ", ..." * (len(ranked) > 8)
+    numbers = [value for value in ranked if isinstance(value, float)]
+    if len(ranked) < 2:
+        held = f"is {listed} in every row" if ranked else "is empty"
+        raise SerrateError(
+            f"The label {name!r} {held}, so there is nothing to learn. Check --label."
+        )
+    if task == "regression" and positive is not None:
+        raise SerrateError(
+            f"The label {name!r} is a regression, so it has no --positive. Drop one."
+        )
+    if task == "regression":
+        return Label(name, "regression")
+    if positive is not None:
+        if (chosen := meaning_of(positive)) not in values:
+            raise SerrateError(
+                f"The label {name!r} is never {positive!r}. Give --positive one of: {listed}."
+            )
+        rest = [spelled[value] for value in ranked if value != chosen]
+        return Label(name, "binary", spelled[chosen], rest[0] if len(rest) == 1 else None)
+
+    # A few stray values do not make another kind of label: they are bad cells, named when met.
+    pair = numbers if len(numbers) == 2 else ranked[:2]
+    share = sum(values[value] for value in pair) / values.total()
+    if share >= 0.5 if pair is numbers else share >= 0.98 and len(ranked) <= 4:
+        negative, chosen = sorted(pair) if set(pair) <= set(numbers) else pair
+        if re.match(r"(no|non|not|un)[\W_]|neg", str(chosen)):
+            negative, chosen = chosen, negative
+        return Label(name, "binary", spelled[chosen], spelled[negative])
+    if task is None and len(numbers) > 3 and sum(values[n] for n in numbers) > values.total() / 2:
+        return Label(name, "regression")
+    raise SerrateError(
+        f"The label {name!r} has more than two values: {listed}. Say which one counts as 1 with"
+        f" --positive{', or predict it as a number with --task regression' * (len(numbers) > 2)}."
+    )
+
+
+def as_labels(column: pa.Array, label: Label, notation: Notation) -> Floats:
+    if label.kind == "regression":
+        numbers = as_numbers(column, notation)
+        refuse(np.isnan(numbers), _MISSING)
+        refuse(np.abs(numbers) > LARGEST, "the label is infinite. Mend it")
+        return numbers
+    return np.asarray(for_each_value(as_texts(column), partial(_class_of, label), pa.float64()))
+
+
+def _class_of(label: Label, text: str | None) -> float:
+    meaning = meaning_of(text)
+    if meaning is None:
+        raise BadCell(_MISSING)
+    if meaning == meaning_of(label.positive):
+        return 1.0
+    if label.negative is None or meaning == meaning_of(label.negative):
+        return 0.0
+    raise BadCell(
+        f"the label is {show(text)}, which is neither {label.positive!r} nor {label.negative!r}."
+        " Mend it, train with --positive or --task regression"
+    )

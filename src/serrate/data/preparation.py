@@ -1,0 +1,175 @@
+"""From raw data to an encoder and encoded datasets, through a cache that later runs reuse."""
+
+import copy
+import hashlib
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from serrate.data.dataset import Dataset
+from serrate.data.digests import cache_home, digest_of
+from serrate.data.encoder import Encoder
+from serrate.data.fitting import Fit
+from serrate.data.roles import Plan, order_column, plan_features
+from serrate.data.settings import DataSettings, FeatureSettings
+from serrate.data.sources import Source, align_headerless, expand, find_jobs, open_sources
+from serrate.data.staging import Holdout, Stage
+from serrate.data.summary import Summary, describe_columns, describe_files, find_leaks, unknown_rate
+from serrate.errors import SerrateError
+from serrate.storage import atomic, read_record, write_record
+
+_VERSION = 1
+_KEPT_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Prepared:
+    encoder: Encoder
+    train: Dataset
+    valid: Dataset | None  # None if no rows are held out.
+    summary: Summary
+    folder: Path
+    reused: bool = True
+
+    @classmethod
+    def open(cls, folder: Path) -> "Prepared":
+        record = read_record(folder / "dataset.json", "dataset", _VERSION)
+        encoder, summary = Encoder.load(folder), Summary.from_json(record["summary"])
+        train = Dataset(folder, "train", summary.train_rows, encoder)
+        valid = (
+            Dataset(folder, "valid", summary.valid_rows, encoder) if summary.valid_rows else None
+        )
+        return cls(encoder, train, valid, summary, folder)
+
+
+def prepare(
+    train: Any,
+    valid: Any = None,
+    *,
+    data: DataSettings,
+    features: Mapping[str, FeatureSettings] | None = None,
+    seed: int = 0,
+    base: Encoder | None = None,
+    cache: Path | None = None,
+) -> Prepared:
+    """Fit an encoder to `train`, and encode both sets: paths, folders, globs or frames.
+
+    With no `valid`, rows are held out as `data` says. With `base`, its features are kept, and its
+    vocabularies gain the new values. Memory grows with the distinct values, not with the rows.
+    """
+    home, features = cache or cache_home(), features or {}
+    training = expand(train)
+    validation = (
+        [] if valid is None or (isinstance(valid, list | tuple) and not valid) else expand(valid)
+    )
+    key = _key(
+        [[str(s) for s in sources if isinstance(s, Path)] for sources in (training, validation)],
+        [digest_of(training, home), digest_of(validation, home), base and _digest_encoder(base)],
+        [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
+        None if validation or data.split_by else seed,
+    )
+    folder = home / "data" / key
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            with suppress(OSError, ValueError):  # Absent or damaged: it is made again.
+                prepared = Prepared.open(folder)
+                folder.touch()
+                return prepared
+            _tidy(folder)
+            with atomic(folder) as draft:
+                draft.mkdir()
+                _build(draft, training, validation, data, features, seed, base)
+    except OSError as error:
+        raise SerrateError(
+            f"The encoded data cannot be written to {home} ({error}). Make room there, or set"
+            " SERRATE_CACHE to another folder."
+        ) from error
+    return replace(Prepared.open(folder), reused=False)
+
+
+def _build(
+    folder: Path,
+    training: list[Any],
+    validation: list[Any],
+    data: DataSettings,
+    features: Mapping[str, FeatureSettings],
+    seed: int,
+    base: Encoder | None,
+) -> None:
+    train = open_sources(training, data)
+    valid = open_sources(validation, data) if validation else []
+    plan = _continue_plan(base, train) if base else plan_features(train, data, features)
+    schema = plan.schema
+    align_headerless([*train, *valid], schema)
+    holdout = Holdout(0 if valid else data.holdout, seed)
+    if holdout.share and data.split_by:
+        holdout = Holdout.latest(train, order_column(train, data, schema), holdout.share, data)
+    find_jobs(valid, schema.targets())  # A mistake here should not wait for the training rows.
+
+    with tempfile.TemporaryFile(dir=folder) as spill:
+        stage = Stage(plan, base.vocabularies if base else {}, spill)
+        stage.read(train, data, holdout)
+        if not stage.rows:
+            raise SerrateError(
+                " ".join([f"{train[0].name} has no rows to train on.", *stage.skipped.notes()])
+            )
+        if valid and not stage.read(valid, data, None):
+            raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
+        fit = Fit(plan, stage, extending=base is not None)
+        rows, counts = fit.write(folder)
+
+    encoder = fit.encoder
+    encoder.schema.unknown_rates = {key: unknown_rate(counts, "train", key) for key in encoder.keys}
+    encoder.save(folder)
+    notes = [*stage.skipped.notes(), *plan.notes]
+    notes += find_leaks(Dataset(folder, "train", rows["train"], encoder))
+    columns = describe_columns(plan, encoder, rows, counts)
+    summary = Summary(
+        describe_files([*train, *valid]), rows["train"], rows["valid"], columns, notes
+    )
+    write_record(folder / "dataset.json", "dataset", _VERSION, {"summary": asdict(summary)})
+
+
+def _continue_plan(base: Encoder, sources: list[Source]) -> Plan:
+    schema = copy.deepcopy(base.schema)
+    return Plan(schema, list(sources[0].columns), required={*base.keys, *base.dense_names})
+
+
+def _key(*facts: object) -> str:
+    """The name of a cache entry. It covers this package's code, so an upgrade never meets rows that
+    an older release encoded differently."""
+    digest = hashlib.sha256(json.dumps(facts).encode())
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _digest_encoder(encoder: Encoder) -> str:
+    record, arrays = encoder.state()
+    digest = hashlib.sha256(json.dumps(record).encode())
+    for array in arrays.values():
+        digest.update(array.data)
+    return digest.hexdigest()
+
+
+def _tidy(entry: Path) -> None:
+    """Remove a damaged entry, what killed processes left, and entries not used for a week."""
+    for path in entry.parent.iterdir():
+        key = path.name.rpartition("-")[2]
+        if not path.is_dir() or len(key) != len(entry.name):
+            continue
+        with suppress(Timeout, FileNotFoundError):
+            if key == entry.name:
+                shutil.rmtree(path)
+            elif path.name != key or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                with FileLock(path.with_name(f"{key}.lock"), timeout=0):  # Held while it is built.
+                    shutil.rmtree(path)

@@ -1,0 +1,99 @@
+"""Samples of the data that do not depend on how it was cut into files and chunks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from serrate.data.chunks import Chunk
+from serrate.data.columns import as_texts
+from serrate.data.keys import mixed
+from serrate.data.labels import is_settled
+from serrate.data.sources import Source, find_jobs
+
+HEAD_ROWS = 20_000
+_SEARCHED_ROWS = 1_000_000
+
+
+def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:
+    """The first rows, from which roles are inferred."""
+    chunks, wanted = [], HEAD_ROWS
+    for job in find_jobs(sources, names):
+        if len(chunk := job()):
+            chunks.append(chunk.select(np.arange(len(chunk)) < wanted))
+            wanted -= len(chunks[-1])
+        if not wanted:
+            break
+    return chunks
+
+
+def read_filled(sources: Sequence[Source], names: Sequence[str]) -> dict[str, list[pa.Array]]:
+    """The first values of columns that are empty at the top, as one added to a log later is."""
+    found: dict[str, list[pa.Array]] = {name: [] for name in names}
+    rows = 0
+    for job in find_jobs(sources, names) if names else ():
+        chunk = job()
+        for name, parts in found.items():
+            room = HEAD_ROWS - sum(map(len, parts))
+            if len(values := chunk.columns[name].drop_null()[:room]):
+                parts.append(values)
+        rows += len(chunk)
+        if rows > _SEARCHED_ROWS or all(sum(map(len, p)) == HEAD_ROWS for p in found.values()):
+            break
+    return found
+
+
+def count_labels(
+    sources: Sequence[Source], name: str, head: Sequence[Chunk]
+) -> Counter[str | None]:
+    """How often each text occurs: in the head if that settles the label, else in all the rows,
+    since a file may be sorted by it."""
+
+    def count(chunk: Chunk) -> Counter[str | None]:
+        _, texts = chunk.attempt(lambda chunk: chunk.read(name, as_texts), skip_bad_rows=False)
+        return Counter({row["values"]: row["counts"] for row in pc.value_counts(texts).to_pylist()})
+
+    counts = sum(map(count, head), Counter[str | None]())
+    if sum(map(len, head)) == HEAD_ROWS and not is_settled(counts):
+        counts.clear()
+        for job in find_jobs(sources, [name]):
+            counts += count(job())
+            if len(counts) > 1000:
+                break
+    return counts
+
+
+def held_out(first: int, count: int, share: float, seed: int) -> NDArray[np.bool_]:
+    """Which rows from `first` on are held out: one, at random, from each run of 1 / share."""
+    rows = np.arange(first, first + count)
+    if not share:
+        return np.zeros(count, np.bool_)
+    parts = round(share * 1_000_000) or 1
+    run = rows * parts // 1_000_000
+    start, end = -(-run * 1_000_000 // parts), -(-(run + 1) * 1_000_000 // parts)
+    draws = mixed(run.astype(np.uint64) + mixed(np.array([seed % 2**64], np.uint64)))
+    return np.asarray(rows == start + (draws >> 1).astype(np.int64) % (end - start))
+
+
+class Reservoir:
+    """A uniform sample of the columns of a stream of matrices: all, or over half of `size`."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._seen, self._limit = size, 0, 2**64 - 1
+        self._parts: list[tuple[NDArray[np.uint64], NDArray[Any]]] = []
+
+    def add(self, matrix: NDArray[Any]) -> None:
+        draws = mixed(np.arange(matrix.shape[1], dtype=np.uint64) + self._seen + 1)
+        self._seen += len(draws)
+        self._parts.append((draws[draws <= self._limit], matrix[:, draws <= self._limit]))
+        while sum(len(draws) for draws, _ in self._parts) > self._size:
+            self._limit //= 2
+            draws, sample = np.concatenate([d for d, _ in self._parts]), self.sample()
+            self._parts = [(draws[draws <= self._limit], sample[:, draws <= self._limit])]
+
+    def sample(self) -> NDArray[Any]:
+        return np.concatenate([matrix for _, matrix in self._parts], axis=1)

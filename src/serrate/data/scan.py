@@ -1,0 +1,100 @@
+"""Batches straight from raw data, in its order, for scoring."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from serrate.data.arrays import Arrays
+from serrate.data.chunks import Chunk, Skipped
+from serrate.data.encoder import Encoder
+from serrate.data.parsing import Targets, parse
+from serrate.data.settings import Reading
+from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
+from serrate.data.vocabulary import UNKNOWN
+
+if TYPE_CHECKING:
+    from serrate.sparse import Batch
+
+_UNUSUAL = 0.3  # How much more often than in training a feature is unknown before that is noted.
+
+
+class Scan:
+    """Yields each batch with the `keep` columns of its rows, as they stood in the input.
+
+    Data with no rows gives one empty batch, so that a writer still learns its columns.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        sources: Any,
+        reading: Reading | None = None,
+        *,
+        labels: bool = False,
+        keep: Sequence[str] = (),
+        batch_size: int = 8192,
+    ) -> None:
+        self._encoder, self._reading = encoder, reading or Reading()
+        self._labels, self._keep, self._batch_size = labels, list(dict.fromkeys(keep)), batch_size
+        self._sources = open_sources(sources, self._reading)
+        align_headerless(self._sources, encoder.schema)
+        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs, *keep]
+        find_jobs(self._sources, self._names)  # A missing column fails here, before any output.
+        self.notes: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple["Batch", pa.Table]]:
+        for arrays, targets, kept in self.arrays():
+            yield arrays.to_batch(self._encoder.keys, targets), kept
+
+    def arrays(self) -> Iterator[tuple[Arrays, Targets | None, pa.Table]]:
+        """As iterating, without torch."""
+        skipped, rows = Skipped(), 0
+        seen, unknown = np.zeros((2, len(self._encoder.keys)), np.int64)
+        for chunk, (arrays, targets) in parse_all(
+            self._sources, self._names, self._encode, self._reading
+        ):
+            skipped, rows = skipped + chunk.skipped, rows + len(chunk)
+            bounds = np.append(0, arrays.lengths.cumsum())
+            edges = bounds[np.arange(len(seen) + 1) * len(chunk)]
+            seen += np.diff(edges)
+            unknown += np.diff(np.searchsorted(np.flatnonzero(arrays.values == UNKNOWN), edges))
+            kept = pa.table({name: chunk.columns[name] for name in self._keep})
+            for start in range(0, len(chunk), self._batch_size):
+                part = slice(start, min(start + self._batch_size, len(chunk)))
+                yield _slice(arrays, bounds, part), _slice_targets(targets, part), kept[part]
+        if not rows:
+            empty = Chunk(dict.fromkeys(self._names, pa.array([], pa.string())), np.arange(0))
+            yield *self._encode(empty), pa.table({name: empty.columns[name] for name in self._keep})
+        self.notes = skipped.notes()
+        for key, count, misses in zip(self._encoder.keys, seen, unknown, strict=True):
+            usual = self._encoder.schema.unknown_rates.get(key, 0)
+            if count >= 10 and misses / count > usual + _UNUSUAL:
+                self.notes.append(
+                    f"Warning: {misses / count:.0%} of the values of {key!r} are unknown to the"
+                    f" model ({usual:.0%} in training). Check that they are spelled as then."
+                )
+
+    def _encode(self, chunk: Chunk) -> tuple[Arrays, Targets | None]:
+        parsed = parse(chunk, self._encoder.schema, self._labels)
+        return self._encoder.encode_parsed(parsed), parsed.targets
+
+
+def _slice(arrays: Arrays, bounds: np.ndarray, rows: slice) -> Arrays:
+    size = len(arrays.dense)
+    if rows.stop - rows.start == size:
+        return arrays
+    firsts = range(0, len(arrays.lengths), size)
+    spans = [slice(bounds[first + rows.start], bounds[first + rows.stop]) for first in firsts]
+
+    def cut(array: np.ndarray) -> np.ndarray:
+        return np.concatenate([array[:0], *(array[span] for span in spans)])
+
+    lengths = arrays.lengths.reshape(-1, size)[:, rows].flatten()
+    weights = None if arrays.weights is None else cut(arrays.weights)
+    return Arrays(arrays.dense[rows], cut(arrays.values), lengths, weights)
+
+
+def _slice_targets(targets: Targets | None, rows: slice) -> Targets | None:
+    return targets and Targets._make(None if part is None else part[rows] for part in targets)

@@ -1,0 +1,89 @@
+"""What a user can say about their data: the `[data]` and `[features.NAME]` sections of a recipe."""
+
+import codecs
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from serrate.data.limits import MAX_LIST_LENGTH, MAX_TABLE_ROWS
+
+Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+Value = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
+Role = Literal["categorical", "numeric", "list", "timestamp", "ignore"]
+
+
+class Reading(BaseModel):
+    """How to read a file. What is left unset is found from each file's first lines."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    separator: str | None = Field(None, min_length=1)
+    header: bool | None = None
+    skip_lines: int | None = Field(None, ge=0)
+    quote: str | None = Field(None, max_length=1)
+    encoding: str = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    skip_bad_rows: bool = False
+
+    @field_validator("separator")
+    @classmethod
+    def _spell_tab(cls, separator: str | None) -> str | None:
+        return "\t" if separator in ("tab", "\\t") else separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _name_codec(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding; try cp1252 or utf-16") from None
+        return codecs.lookup(encoding).name
+
+
+class DataSettings(Reading):
+    """What the columns are for, and which rows are held out."""
+
+    label: Names = []
+    positive: Value | None = None
+    task: Literal["binary", "regression"] | None = None
+    categorical: Names = []
+    numeric: Names = []
+    ignore: Names = []
+    weight: str | None = None
+    group: str | None = None
+    holdout: float = Field(0.1, ge=0, le=0.5)
+    split_by: str | None = None
+    min_count: int = Field(2, ge=1)
+    max_values: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
+    buckets: int | None = Field(None, ge=0, le=4096)
+
+
+class FeatureSettings(BaseModel):
+    """One column's settings or, with `cross`, a new feature made of others."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    role: Role | None = None
+    # Categories and lists
+    table: str | None = None
+    min_count: int | None = Field(None, ge=1)
+    max_values: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
+    hash: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
+    # Lists
+    separator: str | None = Field(None, min_length=1)
+    ordered: bool | None = None
+    max_length: int | None = Field(None, ge=1, le=MAX_LIST_LENGTH)
+    weights: str | None = None
+    weight_separator: str | None = Field(None, min_length=1)
+    # Numbers
+    scaling: Literal["standard", "log", "quantile", "none"] | None = None
+    buckets: int | None = Field(None, ge=0, le=4096)
+    # Timestamps
+    format: str | None = None
+    parts: list[Literal["time", "hour", "weekday", "day", "month"]] | None = None
+    # Crosses
+    cross: list[str] | None = Field(None, min_length=2)
+    # Labels
+    positive: Value | None = None
+    task: Literal["binary", "regression"] | None = None

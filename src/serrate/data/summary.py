@@ -1,0 +1,180 @@
+"""What was made of the data, for its user to check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serrate.data.cells import show
+from serrate.data.dataset import Dataset
+from serrate.data.encoder import Encoder
+from serrate.data.fitting import Counts
+from serrate.data.roles import Plan
+from serrate.data.schema import Label
+from serrate.data.sources import Source
+from serrate.data.vocabulary import RESERVED
+
+_LISTED_FILES = 5
+_LEAK_ROWS, _LEAK_CORRELATION = 20_000, 0.95
+
+
+@dataclass(frozen=True)
+class ColumnSummary:
+    name: str
+    role: str
+    detail: str = ""
+    rows: int = 0  # Of its table.
+    missing: float = 0.0  # The share of training rows.
+    unknown: float = 0.0  # The share of held-out values, or of training values if none are held.
+
+
+@dataclass(frozen=True)
+class Summary:
+    files: list[str]
+    train_rows: int
+    valid_rows: int
+    columns: list[ColumnSummary]
+    notes: list[str]
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Summary":
+        return cls(**{**record, "columns": [ColumnSummary(**one) for one in record["columns"]]})
+
+    def __str__(self) -> str:
+        table = [("column", "role", "table rows", "missing", "unknown", "")]
+        for column in self.columns:
+            name = column.name if column.name.isprintable() else repr(column.name)
+            rates = (f"{rate:.1%}" if rate else "" for rate in (column.missing, column.unknown))
+            table.append(
+                (name, column.role, f"{column.rows:,}" * bool(column.rows), *rates, column.detail)
+            )
+        widths = [min(max(map(len, cells)), 40) for cells in zip(*table, strict=True)]
+        layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(*widths)
+        counts = f"{self.train_rows:,} rows to train on, {self.valid_rows:,} to validate"
+        lines = [layout.format(*cells).rstrip() for cells in table]
+        return "\n".join([*self.files, counts, "", *lines, *[""] * bool(self.notes), *self.notes])
+
+
+def describe_files(sources: Sequence[Source]) -> list[str]:
+    """A line for each of the first files, and for any later one that is read differently."""
+    lines, seen = [], set()
+    for at, source in enumerate(sources):
+        if at < _LISTED_FILES or source.description not in seen:
+            lines.append(f"{source.name}: {source.description}")
+        seen.add(source.description)
+    others = len(sources) - len(lines)
+    return lines + [f"and {others:,} more like these"] * bool(others)
+
+
+def unknown_rate(counts: Counts, split: str, feature: str) -> float:
+    return float(counts[split, feature, "unknown"] / max(counts[split, feature, "values"], 1))
+
+
+def describe_columns(
+    plan: Plan, encoder: Encoder, rows: Mapping[str, int], counts: Counts
+) -> list[ColumnSummary]:
+    schema, tables = encoder.schema, {table.name: table for table in encoder.tables}
+    hashed = {vocabulary.table for vocabulary in schema.vocabularies if vocabulary.hash}
+    found = {name: ColumnSummary(name, "left out", why) for name, why in plan.left_out.items()}
+    if schema.weight:
+        found[schema.weight] = ColumnSummary(schema.weight, "weight")
+
+    def add(column: str, role: str, feature: str, table: str | None, details: list[str]) -> None:
+        others = [name for name in tables[table].features if name != feature] if table else []
+        details += ["hashed"] * (table in hashed)
+        details += [f"shares a table with {', '.join(others)}"] * bool(others)
+        details += ["also the group"] * (column == schema.group)
+        missing = float(counts["train", feature, "missing"] / rows["train"])
+        unknown = unknown_rate(counts, "valid" if rows["valid"] else "train", feature)
+        size = tables[table].rows if table else 0
+        found[column] = ColumnSummary(column, role, ", ".join(details), size, missing, unknown)
+
+    for category in schema.categories:
+        add(category.name, "categorical", category.name, category.table, [])
+    for f in schema.lists:
+        details = [
+            f"{f.mean_length:.1f} items a row",
+            *["in order"] * f.ordered,
+            *["weighted"] * f.weighted,
+        ]
+        add(f.name, "list", f.name, f.table, details)
+        if f.weights:
+            found[f.weights] = ColumnSummary(f.weights, "weights", f"of {f.name}")
+    for n in schema.numbers:
+        if n.part:
+            parts = [str(other.part) for other in schema.numbers if other.column == n.column]
+            add(
+                n.column,
+                "timestamp",
+                n.name,
+                None,
+                parts + [f"read as {n.format}"] * bool(n.format),
+            )
+        else:
+            buckets = tables[n.table].rows - RESERVED if n.table else 0
+            details = [f"{n.scaling} scaling" if n.scaling != "none" else "unscaled"]
+            add(
+                n.column,
+                "numeric",
+                n.name,
+                n.table,
+                details + [f"{buckets} buckets"] * (buckets > 1),
+            )
+    for cross in schema.crosses:
+        add(cross.name, "cross", cross.name, cross.table, [" x ".join(cross.features)])
+    found |= {
+        label.name: ColumnSummary(label.name, "label", _describe(label)) for label in schema.labels
+    }
+    position = {name: at for at, name in enumerate(plan.columns)}
+    return sorted(found.values(), key=lambda column: position.get(column.name, len(position)))
+
+
+def find_leaks(train: Dataset) -> list[str]:
+    """Warn of each feature that alone predicts a label almost perfectly, on unseen rows."""
+    encoder = train.encoder
+    limit = min(_LEAK_ROWS, 2_000_000 // (len(encoder.keys) + 1))
+    rows = np.random.default_rng(0).choice(len(train), min(len(train), limit), replace=False)
+    arrays, targets = train.take(rows)
+    half, warnings = len(rows) // 2, []
+    singles = encoder.sparse[: len(encoder.sparse) - len(encoder.schema.lists)]
+    ids = arrays.values[: len(singles) * len(rows)].reshape(len(singles), len(rows))
+    columns = [number.column for number in encoder.schema.numbers if number.scaling]
+    for label, truth in zip(encoder.labels, targets.labels.T.astype(np.float64), strict=True):
+        if half < 15 or np.ptp(truth[half:]) == 0:
+            continue
+        leaking = []
+        for feature, values in zip(singles, ids, strict=True):
+            codes = np.unique(values, return_inverse=True)[1]
+            sums = np.bincount(codes[:half], truth[:half] - truth.mean(), codes.max() + 1)
+            means = sums / np.bincount(codes[:half], minlength=len(sums)).clip(1)
+            if (
+                feature.kind != "cross"
+                and _correlation(means[codes[half:]], truth[half:]) > _LEAK_CORRELATION
+            ):
+                leaking.append(feature.columns[0])
+        for column, dense in zip(columns, arrays.dense.T, strict=True):
+            high, low = dense[truth > truth.mean()], dense[truth <= truth.mean()]
+            apart = min(len(high), len(low)) >= 10 and (
+                high.min() > low.max() or low.min() > high.max()
+            )
+            if apart or abs(_correlation(dense, truth)) > _LEAK_CORRELATION:
+                leaking.append(column)
+        warnings += [
+            f"Warning: column {column!r} gives the label {label.name!r} away. If it is not known"
+            " before the label is, leave it out with --ignore."
+            for column in dict.fromkeys(leaking)
+        ]
+    return warnings
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = first - first.mean(dtype=np.float64), second - second.mean()
+    return float((first * second).sum() / (np.sqrt((first**2).sum() * (second**2).sum()) or 1))
+
+
+def _describe(label: Label) -> str:
+    if label.kind == "regression":
+        return f"regression, mean {label.mean:.4g}, deviation {label.std:.4g}"
+    negative = "all others" if label.negative is None else show(label.negative)
+    return f"{show(label.positive)} is positive ({label.mean:.1%}), {negative} negative"

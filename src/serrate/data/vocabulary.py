@@ -1,0 +1,195 @@
+"""Counting a table's values, choosing the ones that get a row, and finding those rows again.
+
+Values are told apart by their 64-bit keys alone, so that a search reads one cache line. Among a
+hundred million values, the chance that any two share a key is 1 in 3,700.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serrate.data.keys import Bytes, Keys, Longs, Texts, canonical, kernel
+
+UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their number.
+
+Ints = NDArray[np.int32]
+
+_ONE_SIGHTING = 1 << 32
+_WINDOW = 32  # Slots touched together, so that their cache misses overlap.
+
+
+class Tally:
+    """Numbers each distinct value as it is first met, from 1, and counts its sightings.
+
+    Code 0 is the missing value. A slot is two words: the key, and `count << 32 | code`.
+    """
+
+    def __init__(self, known: Texts | None = None) -> None:
+        self._slots: Keys = np.zeros((1 << 10, 2), np.uint64)
+        self._data: Bytes = np.empty(0, np.uint8)
+        self._offsets: Longs = np.zeros(1, np.int64)
+        self.size = 0
+        if known:
+            self.add(known, np.zeros(len(known.offsets) - 1, np.bool_))
+        self._known = self.size
+
+    def add(self, texts: Texts, counted: NDArray[np.bool_]) -> Ints:
+        """The code of each text. Only those marked as `counted` add to their value's count."""
+        keys = texts.keys()
+        self._reserve(len(keys), int(texts.offsets[-1] - texts.offsets[0]))
+        codes = np.empty(len(keys), np.int32)
+        store = (self._slots, self._data, self._offsets, self.size)
+        self.size, _ = _count(*store, *texts, keys, counted, codes)
+        return codes
+
+    def counts(self) -> tuple[Keys, Longs]:
+        """The key and count of each value, in the order of their codes."""
+        keys, words = self._slots[self._slots[:, 0] != 0].T
+        order = np.empty(self.size, np.int64)
+        order[words.astype(np.uint32) - 1] = np.arange(self.size)
+        return keys[order], (words[order] >> 32).astype(np.int64)
+
+    def select(self, min_count: int, max_values: int | None) -> tuple[Texts, Ints]:
+        """The values that earn a row, in row order, and the row of every code.
+
+        Known values keep their rows. New ones follow, the commonest first, and equals by key, so
+        that the order of the data does not matter.
+        """
+        keys, counts = self.counts()
+        new = self._known + np.flatnonzero(counts[self._known :] >= min_count)
+        new = new[np.lexsort((keys[new], -counts[new]))]
+        room = None if max_values is None else max(max_values - self._known, 0)
+        chosen = np.concatenate([np.arange(self._known), new[:room]])
+        rows = np.full(self.size + 1, UNKNOWN, np.int32)
+        rows[0] = MISSING
+        rows[chosen + 1] = RESERVED + np.arange(len(chosen))
+        offsets = np.zeros(len(chosen) + 1, np.int64)
+        np.cumsum(self._offsets[chosen + 1] - self._offsets[chosen], out=offsets[1:])
+        data = np.empty(offsets[-1], np.uint8)
+        _copy_texts(self._data, self._offsets, chosen, data, offsets)
+        data.flags.writeable = False
+        return Texts(data, offsets), rows
+
+    def _reserve(self, values: int, size: int) -> None:
+        """Make room for the case that every coming value is new."""
+        if (self.size + values) * 4 > len(self._slots) * 3:
+            slots = np.zeros((_capacity(self.size + values), 2), np.uint64)
+            _move_slots(self._slots, slots)
+            self._slots = slots
+        used = int(self._offsets[self.size])
+        if used + size > len(self._data):
+            old, self._data = self._data, np.empty(2 * (used + size), np.uint8)
+            self._data[:used] = old[:used]
+        if self.size + values >= len(self._offsets):
+            bounds, self._offsets = self._offsets, np.empty(2 * (self.size + values) + 1, np.int64)
+            self._offsets[: self.size + 1] = bounds[: self.size + 1]
+
+
+class Index:
+    """The rows of many tables' values, in one array, so that one call serves a whole record.
+
+    A table is its vocabulary or, if it is hashed, its number of rows past the reserved ones.
+    """
+
+    def __init__(self, tables: Sequence[Texts | int]) -> None:
+        sizes = [0 if isinstance(t, int) else _capacity(len(t.offsets) - 1) for t in tables]
+        self._slots: Keys = np.zeros((sum(sizes), 2), np.uint64)
+        self._layout = np.zeros((len(tables), 3), np.int64)  # first slot, slots, hashed rows
+        start = 0
+        for layout, table, size in zip(self._layout, tables, sizes, strict=True):
+            layout[:] = start, size, table if isinstance(table, int) else 0
+            if not isinstance(table, int):
+                keys = table.keys()
+                rows = np.arange(RESERVED, RESERVED + len(keys), dtype=np.uint64)
+                _move_slots(np.stack([keys, rows], 1), self._slots[start : start + size])
+            start += size
+
+    def find(self, keys: Keys, tables: Longs, counts: Longs) -> Longs:
+        """The rows of `keys`, which come in runs: `counts[i]` of them for `tables[i]`."""
+        rows = np.empty(len(keys), np.int64)
+        _find(self._slots, self._layout, keys, tables, counts, rows)
+        return rows
+
+
+def hashed_rows(keys: Keys, size: int) -> Ints:
+    return np.where(keys == 0, MISSING, RESERVED + keys % np.uint64(size)).astype(np.int32)
+
+
+def _capacity(values: int) -> int:
+    return 1 << (values * 3 // 2 + 1).bit_length()
+
+
+@kernel
+def _count(
+    slots: Keys,
+    stored: Bytes,
+    bounds: Longs,
+    size: int,
+    data: Bytes,
+    offsets: Longs,
+    keys: Keys,
+    counted: NDArray[np.bool_],
+    codes: Ints,
+) -> tuple[int, np.uint64]:
+    mask, touched = np.uint64(len(slots) - 1), np.uint64(0)
+    for first in range(0, len(keys), _WINDOW):
+        last = min(first + _WINDOW, len(keys))
+        for i in range(first, last):
+            touched ^= slots[keys[i] & mask, 0]
+        for i in range(first, last):
+            key, slot = keys[i], keys[i] & mask
+            if key == 0:
+                codes[i] = 0
+                continue
+            while slots[slot, 0] != key and slots[slot, 0] != 0:
+                slot = (slot + np.uint64(1)) & mask
+            if slots[slot, 0] == 0:
+                start, end, lower = canonical(data, offsets[i], offsets[i + 1])
+                for at in range(end - start):
+                    stored[bounds[size] + at] = data[start + at] | lower
+                bounds[size + 1] = bounds[size] + end - start
+                size += 1
+                slots[slot, 0], slots[slot, 1] = key, size
+            word = slots[slot, 1]
+            codes[i] = word & np.uint64(_ONE_SIGHTING - 1)
+            if word >> np.uint64(63) == 0:  # A count stops at 2^31.
+                slots[slot, 1] = word + np.uint64(counted[i] * _ONE_SIGHTING)
+    return size, touched  # Returned only so that the compiler keeps the loads.
+
+
+@kernel
+def _move_slots(source: Keys, slots: Keys) -> None:
+    mask = np.uint64(len(slots) - 1)
+    for i in range(len(source)):
+        key, slot = source[i, 0], source[i, 0] & mask
+        if key != 0:
+            while slots[slot, 0] != 0:
+                slot = (slot + np.uint64(1)) & mask
+            slots[slot, 0], slots[slot, 1] = key, source[i, 1]
+
+
+@kernel
+def _copy_texts(data: Bytes, offsets: Longs, chosen: Longs, out: Bytes, bounds: Longs) -> None:
+    for i in range(len(chosen)):
+        for at in range(bounds[i + 1] - bounds[i]):
+            out[bounds[i] + at] = data[offsets[chosen[i]] + at]
+
+
+@kernel
+def _find(slots: Keys, layout: Longs, keys: Keys, tables: Longs, counts: Longs, out: Longs) -> None:
+    first = 0
+    for run in range(len(tables)):
+        table = tables[run]
+        start, mask = np.uint64(layout[table, 0]), np.uint64(layout[table, 1] - 1)
+        for i in range(first, first + counts[run]):
+            key, slot = keys[i], keys[i] & mask
+            if key == 0:
+                out[i] = MISSING
+            elif layout[table, 2]:
+                out[i] = np.uint64(RESERVED) + key % np.uint64(layout[table, 2])
+            else:
+                while slots[start + slot, 0] != key and slots[start + slot, 0] != 0:
+                    slot = (slot + np.uint64(1)) & mask
+                out[i] = slots[start + slot, 1]  # An empty slot holds UNKNOWN.
+        first += counts[run]
