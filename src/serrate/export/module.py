@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -51,9 +51,7 @@ def write_graph(
     path: Path,
     format: Format,
     names: Names | None = None,
-    oracle: Callable[..., Any] | None = None,
 ) -> None:
-    """`oracle`, by default the module itself, gives the results that the graph must match."""
     if path.is_dir():
         raise SerrateError(f"{path} is a folder. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +66,7 @@ def write_graph(
         _quiet(),
         TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder,
     ):
-        expected = {name: _run(oracle or module, inputs, name) for name, inputs in trials.items()}
+        expected = {name: _run(module, inputs, name) for name, inputs in trials.items()}
         draft = Path(folder, path.name)
         names = names or _names(module, example.inputs, expected["batch 1"])
         # Torch takes a size of 0 or 1 in the example for a constant.
@@ -93,7 +91,7 @@ def write_graph(
                 written.rename(place)
 
 
-def _run(module: Callable[..., Any], inputs: Arguments, trial: str) -> Any:
+def _run(module: nn.Module, inputs: Arguments, trial: str) -> Any:
     try:
         return module(*pytree.tree_map_only(Tensor, torch.clone, inputs))  # It may edit them.
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from serrate.errors import SerrateError
+
+
+def serve(
+    run: Annotated[Path, typer.Argument(help="A finished run, or an export.", metavar="RUN")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    deltas: Annotated[
+        Path | None,
+        typer.Option(help="Apply the deltas that appear in this folder.", metavar="DIR"),
+    ] = None,
+    max_body: Annotated[int, typer.Option(min=1, help="Bytes in one request.")] = 8 << 20,
+    max_rows: Annotated[int, typer.Option(min=1, help="Rows in one request.")] = 10_000,
+    max_queue: Annotated[int, typer.Option(min=1, help="Requests in hand at once.")] = 256,
+    trust_code: Annotated[
+        bool,
+        typer.Option("--trust-code", help="Run RUN's own model class, or its pt2 or aoti graph."),
+    ] = False,
+) -> None:
+    """Score over HTTP: POST /predict {"rows": [...]} gives {"scores": [...]}."""
+    import logging
+    from importlib.util import find_spec
+
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise SerrateError("the server needs an extra: pip install 'serrate[serve]'.")
+
+    from serrate.serving import Predictor, server
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("serrate").setLevel(logging.INFO)
+    predictor = Predictor.load(run, trust_code=trust_code)
+    server.serve(predictor, host, port, server.Limits(max_body, max_rows, max_queue), deltas)

@@ -1,0 +1,75 @@
+"""Requests that arrive while others are being scored are scored together."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Record = Mapping[str, Any]
+Scores = NDArray[np.float32]
+Score = Callable[[Sequence[Record], Record | None], Scores]
+
+
+class _Request(NamedTuple):
+    rows: Sequence[Record]
+    shared: Record | None
+    answer: "asyncio.Future[Scores]"
+
+
+class Batcher:
+    """Scores on one thread, in order of arrival. No request is held back to wait for company."""
+
+    def __init__(self, score: Score, max_rows: int) -> None:
+        self._score, self._max_rows = score, max_rows
+        self._waiting: deque[_Request] = deque()
+        self._thread = ThreadPoolExecutor(1, "serrate-scoring")
+        self._draining: asyncio.Task[None] | None = None
+
+    async def score(self, rows: Sequence[Record], shared: Record | None = None) -> Scores:
+        request = _Request(rows, shared, asyncio.get_running_loop().create_future())
+        self._waiting.append(request)
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        return await request.answer
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            batch = self._next_batch()
+            results = await asyncio.wrap_future(self._thread.submit(self._results, batch))
+            for request, result in zip(batch, results, strict=True):
+                if request.answer.cancelled():
+                    continue
+                if isinstance(result, Exception):
+                    request.answer.set_exception(result)
+                else:
+                    request.answer.set_result(result)
+
+    def _next_batch(self) -> list[_Request]:
+        batch = [self._waiting.popleft()]
+        rows = len(batch[0].rows)
+        while self._waiting and self._waiting[0].shared is None and batch[0].shared is None:
+            rows += len(self._waiting[0].rows)
+            if rows > self._max_rows:
+                break
+            batch.append(self._waiting.popleft())
+        return batch
+
+    def _results(self, batch: Sequence[_Request]) -> list[Scores | Exception]:
+        try:
+            scores = self._score([row for each in batch for row in each.rows], batch[0].shared)
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            # Halve until the culprit is alone, where its error counts rows as its sender does.
+            middle = len(batch) // 2
+            return self._results(batch[:middle]) + self._results(batch[middle:])
+        bounds = accumulate((len(each.rows) for each in batch), initial=0)
+        return [scores[start:end] for start, end in pairwise(bounds)]

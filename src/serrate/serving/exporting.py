@@ -1,0 +1,50 @@
+"""From a run to an export: a whole model, perhaps with a graph, or a delta."""
+
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+
+from serrate.errors import SerrateError
+from serrate.export.formats import writable_format
+from serrate.serving.deltas import apply_delta, write_delta
+from serrate.serving.graph import write_model_graph
+from serrate.serving.stored import FULL_BITS, StoredModel
+from serrate.storage import atomic
+
+BITS = (FULL_BITS, 16, 8, 4, 2)
+
+
+def export_model(
+    run: Path,
+    out: Path,
+    format: str | None = None,
+    bits: int | None = None,
+    since: Sequence[Path] = (),
+    trust_code: bool = False,
+) -> StoredModel:
+    """Write the new folder `out`, whole or not at all, and return the model that it stands for.
+
+    `since` is a run or an export, and then any deltas that have been applied to it.
+    """
+    if bits not in (None, *BITS):
+        raise SerrateError(f"tables cannot be exported in {bits} bits. Choose from {list(BITS)}.")
+    if format is not None and since:
+        raise SerrateError("a delta has no graph. Leave out either --format or --since.")
+    if format is not None:
+        writable_format(format)
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise SerrateError(f"{out} already exists. Choose another --out, or delete it first.")
+    model = StoredModel.open(run)
+    base = None
+    if since:
+        start = StoredModel.open(since[0]).with_bits(bits, trust_code)
+        base = reduce(apply_delta, since[1:], start)
+    model = model.with_bits(bits if base is None else base.bits, trust_code)
+    with atomic(out) as draft:
+        if base is not None:
+            write_delta(base, model, draft)
+        elif format is None:
+            model.write(draft)
+        else:
+            model.write(draft, write_model_graph(model, format, draft, trust_code))
+    return model

@@ -1,0 +1,221 @@
+"""The HTTP server: scores, health, its schema and its metrics."""
+
+import asyncio
+import json
+import logging
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import prometheus_client as prometheus
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from serrate.errors import SerrateError
+from serrate.serving.batching import Batcher, Record, Scores
+from serrate.serving.openapi import predict_operation
+from serrate.serving.predictor import Predictor
+from serrate.serving.watching import DeltaWatcher
+
+BODY_SECONDS = 30  # A client that stalls must not keep its place in the queue, nor delay a stop.
+WATCH_SECONDS = 0.5
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int
+    rows: int  # in one request, and in one batch
+    queue: int  # requests in hand: being read, waiting or being scored
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, **details: Any) -> None:
+        super().__init__(message)
+        known = {name: value for name, value in details.items() if value is not None}
+        self.status, self.body = status, {"error": message, **known}
+
+
+class Service:
+    """`POST /predict`, and the figures that `GET /metrics` gives of it."""
+
+    def __init__(self, predictor: Predictor, limits: Limits) -> None:
+        self.predictor, self.limits = predictor, limits
+        self.batcher = Batcher(self._score, limits.rows)
+        self.in_hand = 0
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "serrate", "registry": self.registry}
+        self._answered = prometheus.Counter("requests", "Requests answered.", ["status"], **ours)
+        self._seconds = prometheus.Histogram(
+            "request_seconds", "Time to answer.", buckets=[2**n / 4000 for n in range(16)], **ours
+        )
+        self._batches = prometheus.Histogram(
+            "batch_rows", "Rows scored at once.", buckets=[2**n for n in range(15)], **ours
+        )
+        queue = prometheus.Gauge("queue_requests", "Requests in hand.", **ours)
+        queue.set_function(lambda: self.in_hand)
+
+    async def predict(self, request: Request) -> Response:
+        start = time.perf_counter()
+        self.in_hand += 1
+        try:
+            status, body = 200, {"scores": await self._answer(request)}
+        except Refusal as refusal:
+            status, body = refusal.status, refusal.body
+        except Exception:
+            _log.exception("A request failed")
+            status, body = 500, {"error": "the model failed. The server's log has the cause."}
+        finally:
+            self.in_hand -= 1
+        self._answered.labels(status).inc()
+        self._seconds.observe(time.perf_counter() - start)
+        headers = {"Retry-After": "1"} if status == 503 else None
+        return Response(json.dumps(body), status, headers, "application/json")
+
+    async def _answer(self, request: Request) -> Any:
+        if self.in_hand > self.limits.queue:
+            raise Refusal(503, f"{self.limits.queue} requests are in hand already. Try again.")
+        rows, shared = self._parse(await self._read(request))
+        try:
+            scores = await self.batcher.score(rows, shared)
+        except SerrateError as error:
+            row, field = getattr(error, "row", None), getattr(error, "column", None)
+            raise Refusal(422, str(error), row=row, field=field) from error
+        if not np.isfinite(scores).all():  # JSON could not hold it.
+            row = int(np.nonzero(~np.isfinite(scores))[0][0])
+            raise Refusal(422, f"row {row} has no finite score. Look for a huge number.", row=row)
+        return scores.tolist()
+
+    async def _read(self, request: Request) -> bytearray:
+        body, limit = bytearray(), self.limits.body_bytes
+        too_large = f"the body is over the limit of {limit} bytes. Send fewer rows."
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise Refusal(413, too_large)
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > limit:
+                        raise Refusal(413, too_large)
+        except (TimeoutError, ClientDisconnect) as error:
+            raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} seconds.") from error
+        return body
+
+    def _parse(self, body: bytearray) -> tuple[list[Record], Record | None]:
+        try:
+            request = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, f"the body is not JSON: {error}.") from error
+        match request:
+            case {"rows": list(rows), **rest} if rest.keys() <= {"shared"}:
+                shared = rest.get("shared")
+            case _:
+                raise Refusal(422, 'the body must be {"rows": [...]}, and may have "shared" too.')
+        if len(rows) > self.limits.rows:
+            raise Refusal(
+                413, f"{len(rows)} rows are over the limit of {self.limits.rows}. Send fewer."
+            )
+        if not isinstance(shared, dict | None):
+            raise Refusal(422, '"shared" must be an object of the fields that all rows share.')
+        for number, row in enumerate(rows):
+            if not isinstance(row, dict):
+                raise Refusal(422, f"row {number} must be an object of fields.", row=number)
+        return rows, shared or None
+
+    def _score(self, rows: Sequence[Record], shared: Record | None) -> Scores:
+        scores = self.predictor.predict(rows, shared=shared)
+        self._batches.observe(len(rows))
+        return scores
+
+
+def build_app(predictor: Predictor, limits: Limits, deltas: DeltaWatcher | None = None) -> FastAPI:
+    service = Service(predictor, limits)
+
+    async def watch() -> None:
+        while deltas is not None:
+            await asyncio.sleep(WATCH_SECONDS)
+            await asyncio.to_thread(deltas.catch_up)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        watching = asyncio.create_task(watch())
+        yield
+        watching.cancel()
+        service.batcher.close()
+
+    # FastAPI's documentation pages are left out: they load their scripts from another site.
+    app = FastAPI(
+        title="Serrate",
+        version=version("serrate"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+    )
+    operation = predict_operation(predictor.encoder, limits.rows)
+    app.post("/predict", openapi_extra=operation)(service.predict)
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        state = {"status": "ok", "model": predictor.fingerprint, "format": predictor.format}
+        counts = (
+            {"deltas_applied": deltas.applied, "deltas_refused": deltas.refused} if deltas else {}
+        )
+        return JSONResponse({**state, **counts})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        text = prometheus.generate_latest(service.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def serve(
+    predictor: Predictor, host: str, port: int, limits: Limits, deltas: Path | None = None
+) -> None:
+    """Serve until SIGINT or SIGTERM, then finish the requests in hand and return."""
+    watcher = None if deltas is None else DeltaWatcher(predictor, deltas)
+    if watcher is not None:
+        watcher.catch_up()
+    # Kernels load on first use, which no request should have to wait for.
+    predictor.predict([dict.fromkeys(predictor.encoder.inputs)])
+    with _listen(host, port) as listener:
+        config = uvicorn.Config(
+            build_app(predictor, limits, watcher),
+            access_log=False,
+            log_level="warning",
+            timeout_graceful_shutdown=2 * BODY_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        # Uvicorn raises the signal again once it has stopped, which would look like a failure.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
+        address = f"[{host}]" if ":" in host else host
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        print(f"Serving model {predictor.fingerprint} ({predictor.format}) at {url}", flush=True)
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise SerrateError(
+            f"cannot listen on {host}, port {port}: {error.strerror}. Choose another --port or"
+            " --host."
+        ) from error
+    # Connections inherit it. Without it, a body waits 40 ms for its headers' acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

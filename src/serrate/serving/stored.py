@@ -1,0 +1,201 @@
+"""The model folder, which is `model/` in a run and the whole of an export.
+
+    manifest.json            the model's description, its tables' bits, its fingerprint, its graph
+    weights.safetensors      its state_dict
+    encoder.json             how raw values become ids and numbers
+    encoder.safetensors      its vocabularies
+    model.py                 only for a user's own class
+    model.onnx, ...          only in an export with a graph
+
+Every later release must open version 1: add fields, but never change what one means.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from serrate.data.encoder import Encoder
+from serrate.embedding import quantize
+from serrate.errors import SerrateError
+from serrate.models.spec import ModelSpec, build_model
+from serrate.storage import atomic, read_record, write_record
+
+VERSION = 1
+MANIFEST, WEIGHTS, CODE, DELTA = "manifest.json", "weights.safetensors", "model.py", "delta.json"
+IN_RUN = "model"
+FULL_BITS = 32  # Tables as they were trained.
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Two of these with one `fingerprint` hold the same encoder and the same weights."""
+
+    spec: ModelSpec
+    encoder: Encoder
+    weights: Mapping[str, Tensor]
+    fingerprint: str
+    bits: int = FULL_BITS
+    code: Path | None = None  # the file that defines a user's class
+    graph: tuple[str, Path] | None = None  # its format, and the folder that holds it
+
+    @staticmethod
+    def of(
+        spec: ModelSpec, encoder: Encoder, weights: Mapping[str, Tensor], folder: Path = Path()
+    ) -> "StoredModel":
+        """A model that has just been trained. A user's file is looked for in `folder`."""
+        schema, arrays = encoder.state()
+        file = _user_file(spec)
+        code = None if file is None else folder / file
+        source = None if code is None else code.read_bytes().hex()
+        fingerprint = digest([spec.to_json(), schema, source], all_tensors(weights, arrays))
+        return StoredModel(spec, encoder, weights, fingerprint, code=code)
+
+    @staticmethod
+    def open(run_or_export: str | os.PathLike[str]) -> "StoredModel":
+        """Read a folder, mapping its weights. This runs none of the folder's code."""
+        folder = _model_folder(Path(run_or_export).absolute())
+        manifest = read_record(folder / MANIFEST, "model", VERSION)
+        try:
+            spec = ModelSpec.from_json(manifest["model"])
+            fingerprint, bits, graph = manifest["fingerprint"], manifest["bits"], manifest["graph"]
+            graph = graph and (str(graph["format"]), folder)
+        except (KeyError, TypeError) as error:
+            raise damaged(folder / MANIFEST, error) from error
+        code = None if _user_file(spec) is None else folder / CODE
+        weights = map_tensors(folder / WEIGHTS)
+        return StoredModel(spec, Encoder.load(folder), weights, fingerprint, bits, code, graph)
+
+    def build(self, trust_code: bool = False) -> nn.Module:
+        """The model, in eval mode, on these very weights and not on copies."""
+        spec = self.spec
+        if spec.runs_user_code and not trust_code:
+            raise SerrateError(
+                f"this model is the class {spec.model!r}, and loading it runs that code. If you"
+                " trust whoever made the folder, pass --trust-code (in Python, trust_code=True)."
+                " An ONNX export needs no trust."
+            )
+        if self.code is not None:
+            spec = replace(spec, model=f"{self.code}:{spec.model.rpartition(':')[2]}")
+        with torch.random.fork_rng([]):  # Initial weights are drawn only to be replaced.
+            model = build_model(spec, "meta")
+        if self.bits != FULL_BITS:
+            model = quantize(model, self.bits)
+        try:
+            model.load_state_dict(self.weights, assign=True)
+        except RuntimeError as error:
+            raise SerrateError(
+                f"the stored weights do not fit the model {self.spec.model!r}. Restore the folder,"
+                f" or the model's code, from a copy. {error}"
+            ) from error
+        return model.eval().requires_grad_(False)
+
+    def with_bits(self, bits: int | None, trust_code: bool = False) -> "StoredModel":
+        """This model with its tables quantized. None leaves them as they are."""
+        if bits in (None, self.bits):
+            return self
+        if self.bits != FULL_BITS:
+            raise SerrateError(
+                f"this model's tables are in {self.bits} bits already. Export the run it came from."
+            )
+        assert bits is not None
+        weights = quantize(self.build(trust_code), bits).state_dict()
+        fingerprint = digest([self.fingerprint, bits], {})
+        return replace(self, weights=weights, fingerprint=fingerprint, bits=bits, graph=None)
+
+    def write(self, folder: Path, graph: Mapping[str, Any] | None = None) -> None:
+        """Fill a folder that nobody reads yet. `graph` describes one that is already in it."""
+        folder.mkdir(exist_ok=True)
+        save_tensors(folder / WEIGHTS, self.weights)
+        self.encoder.save(folder)
+        if self.code is not None:
+            shutil.copyfile(self.code, folder / CODE)
+        fields = {"fingerprint": self.fingerprint, "bits": self.bits, "graph": graph}
+        write_record(folder / MANIFEST, "model", VERSION, fields | {"model": self.spec.to_json()})
+
+
+def save_model(
+    run: Path,
+    spec: ModelSpec,
+    encoder: Encoder,
+    weights: Mapping[str, Tensor],
+    folder: Path | None = None,
+) -> None:
+    """Store a run's model in place of any older one. A user's file is in `folder`, or the run."""
+    target = run / IN_RUN
+    # The older model moves to a draft's name, and so is deleted, just as the new one takes its own.
+    with atomic(target) as draft:
+        StoredModel.of(spec, encoder, weights, run if folder is None else folder).write(draft)
+        older = draft.with_name(f"{draft.name}-older")
+        if target.exists():
+            target.rename(older)
+    shutil.rmtree(older, ignore_errors=True)
+
+
+def all_tensors(weights: Mapping[str, Tensor], arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A model's weights and its encoder's arrays, under names that cannot clash."""
+    tensors = {f"weights/{name}": tensor for name, tensor in weights.items()}
+    return tensors | {f"encoder/{name}": torch.tensor(array) for name, array in arrays.items()}
+
+
+def digest(record: object, tensors: Mapping[str, Tensor]) -> str:
+    layout = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
+    hasher = hashlib.sha256(json.dumps([record, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        hasher.update(as_bytes(tensors[name]).numpy().data)
+    return hasher.hexdigest()[:32]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    packed = tensor.detach().cpu().contiguous()
+    return packed.as_strided([packed.numel()], [1]).view(torch.uint8)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # Unlike safetensors' own writer, this one takes tied weights, and tensors on any device.
+    from serrate.distributed.tensor_files import stream_of, write_tensors
+
+    write_tensors(path, {name: stream_of(tensor.detach()) for name, tensor in tensors.items()})
+
+
+def map_tensors(path: Path) -> dict[str, Tensor]:
+    """Tensors that are views of the file: pages load when read, and processes share them."""
+    try:
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise damaged(path, error) from error
+
+
+def damaged(path: Path, cause: object) -> SerrateError:
+    return SerrateError(f"{path} is damaged ({cause}). Restore it from a copy, or export again.")
+
+
+def _user_file(spec: ModelSpec) -> str | None:
+    source = spec.model.rpartition(":")[0]
+    return source if source.endswith(".py") else None
+
+
+def _model_folder(path: Path) -> Path:
+    for folder in (path, path / IN_RUN):
+        if (folder / MANIFEST).is_file():
+            return folder
+    if (path / DELTA).is_file():
+        raise SerrateError(
+            f"{path} is a delta, not a whole model. Load its base, and apply it with"
+            " Predictor.apply or serrate serve --deltas."
+        )
+    if not path.is_dir():
+        raise SerrateError(f"there is no folder {path}. Give a run, or an export of one.")
+    raise SerrateError(
+        f"{path} holds no trained model. Give a finished run (`serrate train --resume` finishes an"
+        " interrupted one), or an export of one."
+    )

@@ -1,0 +1,149 @@
+import shutil
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from safetensors.torch import load_file
+
+from serrate import Predictor, SerrateError
+from serrate.data.encoder import Encoder
+from serrate.data.keys import Texts
+from serrate.data.schema import Category, Label, Schema, Vocabulary
+from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model
+from serrate.serving.deltas import apply_delta, write_delta
+from serrate.serving.exporting import export_model
+from serrate.serving.stored import StoredModel, save_model
+
+
+@pytest.fixture(scope="module")
+def deltas(days, tmp_path_factory):
+    first, second = (tmp_path_factory.mktemp("delta") for _ in range(2))
+    export_model(days[1].folder, first, since=[days[0].folder])
+    export_model(days[2].folder, second, since=[days[1].folder])
+    return first, second
+
+
+def test_replayed_deltas_score_as_each_days_run(days, deltas, rows):
+    predictor = Predictor.load(days[0].folder)
+    for day, delta in zip(days[1:], deltas, strict=True):
+        assert not np.array_equal(predictor.predict(rows), day.scores(rows))
+        predictor.apply(delta)
+        assert_array_equal(predictor.predict(rows), day.scores(rows))
+        assert predictor.fingerprint == Predictor.load(day.folder).fingerprint
+    assert_array_equal(Predictor.load(days[0].folder).predict(rows), days[0].scores(rows))
+
+
+def test_a_delta_holds_only_the_rows_that_changed(days, deltas):
+    changes = load_file(deltas[0] / "changes.safetensors")
+    users = {key.split("/")[0]: part for key, part in changes.items() if ".user.weight" in key}
+    known = days[0].encoder.encode(
+        [{**dict.fromkeys(days[0].encoder.inputs), "user": user} for user in ("u0", "u1")]
+    )
+    assert users["rows"].tolist() == sorted(known.sparse_features["user"].values().tolist())
+    assert (len(users["values"]), len(users["tail"])) == (2, 2)
+    assert len(changes["tail/encoder/user.text"]) == len("u40u41")
+    assert not any("item.text" in key for key in changes)
+
+
+def test_a_delta_that_is_early_late_or_damaged_changes_nothing(days, deltas, rows, tmp_path):
+    predictor = Predictor.load(days[0].folder)
+    with pytest.raises(SerrateError, match="deltas that come before it"):
+        predictor.apply(deltas[1])
+    with pytest.raises(SerrateError, match="is not a delta"):
+        predictor.apply(days[1].folder)
+    changes = shutil.copytree(deltas[0], tmp_path / "copy") / "changes.safetensors"
+    content = changes.read_bytes()
+    changes.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(SerrateError, match="checksum"):
+        predictor.apply(changes.parent)
+    assert_array_equal(predictor.predict(rows), days[0].scores(rows))
+    predictor.apply(deltas[0])
+    with pytest.raises(SerrateError, match="has been applied"):
+        predictor.apply(deltas[0])
+    with pytest.raises(SerrateError, match="is a delta, not a whole model"):
+        Predictor.load(deltas[0])
+
+
+def test_a_chain_of_quantized_deltas_equals_a_full_export(days, rows, tmp_path):
+    base, first, second, full = (tmp_path / name for name in "abcd")
+    export_model(days[0].folder, base, bits=4)
+    export_model(days[1].folder, first, since=[days[0].folder], bits=4)
+    export_model(days[2].folder, second, since=[base, first])
+    export_model(days[2].folder, full, bits=4)
+    predictor = Predictor.load(base)
+    predictor.apply(first)
+    predictor.apply(second)
+    assert_array_equal(predictor.predict(rows), Predictor.load(full).predict(rows))
+    with pytest.raises(SerrateError, match=r"4 bits.*32 bits"):
+        Predictor.load(days[0].folder).apply(first)
+
+
+def test_callers_see_the_old_model_or_the_new_and_never_a_mixture(days, deltas, rows, tmp_path):
+    export_model(days[0].folder, tmp_path, since=[days[1].folder])
+    predictor, seen, done = Predictor.load(days[0].folder), set(), threading.Event()
+
+    def call():
+        while not done.is_set():
+            seen.add(predictor.predict(rows).tobytes())
+
+    caller = threading.Thread(target=call)
+    caller.start()
+    try:
+        for delta in [deltas[0], tmp_path] * 10:
+            predictor.apply(delta)
+    finally:
+        done.set()
+        caller.join()
+    assert seen == {day.scores(rows).tobytes() for day in days[:2]}
+
+
+def test_a_dropped_value_becomes_unknown_and_its_row_goes_to_a_new_one(tmp_path):
+    def store(name, **values):
+        schema = Schema([Category("id", "id")], vocabularies=[Vocabulary("id")])
+        schema.labels = [Label("y", "binary")]
+        encoder = Encoder(schema, {"id": Texts.of([value.encode() for value in values])})
+        spec = ModelSpec("deepfm", [TableSpec("id", 4, 4, ["id"])], 0, [LabelSpec("y")])
+        torch.manual_seed(0)
+        weights = build_model(spec).state_dict()
+        table = next(weight for key, weight in weights.items() if key.endswith(".id.weight"))
+        table[2:] = torch.tensor([*values.values()])[:, None]
+        save_model(tmp_path / name, spec, encoder, weights)
+        return tmp_path / name
+
+    runs = store("base", A=1, B=2), store("changed", A=-1, B=2), store("swapped", A=-1, C=3)
+    predictor, rows = Predictor.load(runs[0]), [{"id": value} for value in "ABC?"]
+    a, b, c, unknown = predictor.predict(rows)
+    assert len({a, b, c}) == 3 and c == unknown
+    for day in (1, 2):
+        export_model(runs[day], tmp_path / str(day), since=[runs[day - 1]])
+        predictor.apply(tmp_path / str(day))
+    a, b, c, unknown = scores = predictor.predict(rows)
+    assert len({a, b, c}) == 3 and b == unknown
+    assert_array_equal(scores, Predictor.load(runs[2]).predict(rows))
+
+
+def test_a_delta_cannot_change_what_callers_send(train, run, tmp_path):
+    with pytest.raises(SerrateError, match="cannot change the columns"):
+        export_model(train(only=["user"]).folder, tmp_path / "delta", since=[run.folder])
+    assert not list(tmp_path.iterdir())
+
+
+VALUES = st.lists(st.sampled_from([0.0, 0.0, 0.0, -0.0, 1.0, float("nan")]), max_size=12)
+
+
+@given(VALUES, VALUES, st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([1, 8]))
+def test_any_tensor_is_rebuilt_bit_for_bit(run, tmp_path_factory, old, new, dtype, width):
+    stored, folder = StoredModel.open(run.folder), tmp_path_factory.mktemp("any") / "delta"
+    before = {"rows": torch.tensor(old)[:, None].repeat(1, 8), "gone": torch.ones(2)}
+    after = {
+        "rows": torch.tensor(new, dtype=dtype)[:, None].repeat(1, width),
+        "step": torch.tensor(3),
+    }
+    write_delta(replace(stored, weights=before), replace(stored, weights=after), folder)
+    rebuilt = apply_delta(replace(stored, weights=before), folder).weights
+    assert repr(sorted(rebuilt.items())) == repr(sorted(after.items()))
