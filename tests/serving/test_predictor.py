@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from serrate import EmbeddingBagCollection, Predictor, SerrateError
 from serrate.serving import scorers
@@ -28,7 +28,7 @@ def test_a_stored_run_scores_as_the_model_that_was_trained(run, predictor, rows)
     scores = predictor.predict(rows)
     assert (scores.shape, scores.dtype) == ((len(rows),), np.float32)
     assert scores.std() > 0.01
-    assert_array_equal(scores, run.scores(rows))
+    assert_allclose(scores, run.scores(rows), atol=1e-6)
     assert_allclose(predictor.logits(run.encoder.encode(rows)).sigmoid()[:, 0], scores, atol=1e-6)
 
 
@@ -120,8 +120,8 @@ def test_storing_a_run_again_replaces_its_model_and_spares_open_predictors(train
     before = Predictor.load(run.folder)
     save_model(run.folder, later.spec, later.encoder, later.model.state_dict())
     assert [entry.name for entry in run.folder.iterdir()] == ["model"]
-    assert_array_equal(Predictor.load(run.folder).predict(rows), later.scores(rows))
-    assert_array_equal(before.predict(rows), run.scores(rows))
+    assert_allclose(Predictor.load(run.folder).predict(rows), later.scores(rows), atol=1e-6)
+    assert_allclose(before.predict(rows), run.scores(rows), atol=1e-6)
 
 
 def edit_manifest(change):

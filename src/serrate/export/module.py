@@ -71,9 +71,10 @@ def write_graph(
         names = names or _names(module, example.inputs, expected["batch 1"])
         # Torch takes a size of 0 or 1 in the example for a constant.
         inputs = example.resized(2 * example.batch_size)
+        shapes = _by_name(module, example.dynamic_shapes(inputs))
         try:
             program = torch.export.export(
-                with_standard_tables(module), inputs, dynamic_shapes=example.dynamic_shapes(inputs)
+                with_standard_tables(module), inputs, {}, dynamic_shapes=shapes
             )
             format.files().write(program, draft, names)
             graph = format.files().load(draft)
@@ -131,8 +132,11 @@ def _names(module: nn.Module, inputs: Arguments, result: Any) -> Names:
             if isinstance(leaf, Tensor)
         ]
 
-    arguments = inspect.signature(module.forward).bind(*inputs).arguments
-    return Names(paths(dict(arguments)), paths({"output": result}))
+    return Names(paths(_by_name(module, inputs)), paths({"output": result}))
+
+
+def _by_name(module: nn.Module, arguments: Arguments) -> dict[str, Any]:
+    return dict(inspect.signature(module.forward).bind(*arguments).arguments)
 
 
 def _summary(error: BaseException) -> str:

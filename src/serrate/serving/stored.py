@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
+from serrate.kernels.memory import CACHE_LINE
 from serrate.models.spec import ModelSpec, build_model
 from serrate.storage import atomic, read_record, write_record
 
@@ -164,7 +165,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # Unlike safetensors' own writer, this one takes tied weights, and tensors on any device.
     from serrate.distributed.tensor_files import stream_of, write_tensors
 
-    write_tensors(path, {name: stream_of(tensor.detach()) for name, tensor in tensors.items()})
+    # Sizes that are whole cache lines go first, so that most tables and matrices start on one.
+    names = sorted(tensors, key=lambda name: tensors[name].nbytes % CACHE_LINE > 0)
+    write_tensors(path, {name: stream_of(tensors[name].detach()) for name in names})
 
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
