@@ -1,0 +1,129 @@
+"""Compiling kernels, and running jobs on torch's number of threads.
+
+A kernel is `kernel(job, part, scratch) -> faults`, all int64. `job` is the address of a record
+that begins with `HEADER`, and the kernel does one of that job's `parts`. Jobs of any mix of kernels
+share a launch. No two parts write the same place, so the number of threads changes no result.
+"""
+
+import threading
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from serrate.kernels.cpu.pointers import call, fetch_add, pointer
+from serrate.kernels.memory import CACHE_LINE
+
+HEADER = [("kernel", "i8"), ("parts", "i8")]
+SMALL = 1 << 15  # below about this many values, waking a second thread costs more than it saves
+
+_KERNELS: list[Any] = []  # compiled code lives only as long as its Python object
+_pool = threading.Lock()
+_local = threading.local()
+
+
+def compile_kernel(kernel: Callable[[int, int, int], int], *variant: object) -> int:
+    """Compile `kernel`, or load it from Numba's cache, and give its address.
+
+    `variant` must tell apart every closure made from the same text.
+    """
+    compiler = numba.cfunc("int64(int64, int64, int64)", cache=True, error_model="numpy")
+    _KERNELS.append(compiler(_named(kernel, *variant)))
+    return int(_KERNELS[-1].address)
+
+
+def launch(jobs: NDArray[np.void], size: float, scratch_bytes: int = 0) -> int:
+    """Run every part of `jobs`, in their order, and give the sum of what the parts returned.
+
+    `size` is roughly how many values they move. Each thread gets `scratch_bytes` of its own.
+    """
+    threads = thread_count(size)
+    # Numba's fallback threading layer must not be entered twice, so a second caller runs alone.
+    if threads > 1 and not _pool.acquire(blocking=False):
+        threads = 1
+    try:
+        each = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
+        counters = np.zeros(2, np.int64)  # parts handed out, and faults
+        arguments = jobs.view(np.int64), len(jobs), counters, _scratch(threads * each)
+        if threads == 1:
+            _work(*arguments)
+        else:
+            _size_pool(threads)
+            _work_in_parallel(*arguments, each, threads)
+        return int(counters[1])
+    finally:
+        if threads > 1:
+            _pool.release()
+
+
+def thread_count(size: float) -> int:
+    return 1 if size < SMALL else int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+@cache
+def _edition(file: Path) -> int:
+    """Numba notices changes to a kernel's own file, but not to the files that it draws on."""
+    here = Path(__file__).parent
+    shared = ("../request", "../rules", "pointers", "vectors", "formats", "grouping")
+    beside = [] if file.parent == here else sorted(file.parent.glob("*.py"))
+    files = [*(here / f"{name}.py" for name in shared), *beside]
+    return zlib.crc32(b"".join(source.read_bytes() for source in files))
+
+
+def _named(function: Any, *variant: object) -> Any:
+    # A cache file each: processes that add variants to one shared index can mix them up.
+    edition = _edition(Path(function.__code__.co_filename))
+    function.__qualname__ = "_".join(map(str, (function.__name__, *variant, edition)))
+    return function
+
+
+def _size_pool(threads: int) -> None:
+    if getattr(_local, "threads", None) != threads:
+        # Where both use one OpenMP, starting Numba's pool overwrites torch's thread count.
+        theirs = torch.get_num_threads()
+        numba.set_num_threads(threads)
+        if torch.get_num_threads() != theirs:
+            torch.set_num_threads(theirs)
+        _local.threads = threads
+
+
+def _scratch(size: int) -> int:
+    """Kept between calls, as fresh memory would cost a page fault every 4 KB."""
+    if getattr(_local, "size", -1) < size:
+        _local.size = size + size // 4
+        _local.buffer = np.empty(_local.size + CACHE_LINE, np.uint8)
+        _local.start = -(-address(_local.buffer) // CACHE_LINE) * CACHE_LINE
+    return int(_local.start)
+
+
+@numba.njit(nogil=True, cache=True)
+def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
+    """Take the next part until none is left, so that threads stay balanced whatever the sizes."""
+    next_part, faults = np.int64(counters.ctypes.data), 0
+    job, before, ticket = np.int64(words.ctypes.data), 0, fetch_add(next_part, 1)
+    for _ in range(count):
+        header = pointer(job, np.int64)
+        while ticket < before + header[1]:
+            faults += call(header[0], job, ticket - before, scratch)
+            ticket = fetch_add(next_part, 1)
+        before += header[1]
+        job += len(words) // count * 8
+    fetch_add(next_part + 8, faults)
+
+
+@numba.njit(nogil=True, cache=True, parallel=True)
+def _work_in_parallel(
+    words: Any, count: int, counters: Any, scratch: int, each: int, threads: int
+) -> None:
+    for thread in numba.prange(threads):
+        _work(words, count, counters, scratch + np.int64(thread) * each)

@@ -1,0 +1,211 @@
+"""The lookup, and the gradient of its per-id weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+from torch import Tensor
+
+from serrate.errors import SerrateError
+from serrate.kernels import reference
+from serrate.kernels.cpu.formats import (
+    FORMS,
+    float_bytes,
+    in_order,
+    load,
+    load_as,
+    scale_and_bias,
+    store,
+    zeros_as,
+)
+from serrate.kernels.cpu.launcher import HEADER, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
+from serrate.kernels.cpu.vectors import WIDEST, dot
+from serrate.kernels.faults import check_ids, check_offsets
+from serrate.kernels.request import Layout, Request, row_bytes
+
+_FIXED = ("first", "bags", "mean", "start", "stride")  # as in the slot
+_GATHERED = ("table", "rows", "ids", "id_count", "offsets", "weights", "output", "result")
+JOB = np.dtype(HEADER + [(name, "i8") for name in _FIXED + _GATHERED])
+BROKEN = 1 << 40  # what broken offsets add to the count of bad ids
+LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
+
+
+def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
+    layout, ids, offsets, _ = request
+    if max(layout.widths, default=0) > WIDEST:
+        return reference.lookup(tables, request, skipped)
+    if offsets is not None:
+        bounds = offsets.numpy()
+        if bounds[0] != 0 or bounds[-1] != len(ids):
+            check_offsets(request)
+    output = ids.new_empty(layout.shape, dtype=torch.float32)
+    faults = _run(_pool_kernel, tables, request, output, output)
+    if faults >= BROKEN:
+        check_offsets(request)
+    if faults and skipped is not None:
+        skipped += faults
+    elif faults:
+        check_ids([len(table) for table in tables], request)
+        raise SerrateError("the features changed during their lookup. Give each thread its own.")
+    return output
+
+
+def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Tensor) -> Tensor:
+    if max(request.layout.widths, default=0) > WIDEST:
+        return reference.id_weight_gradient(tables, request, gradient)
+    # Slots that read the same ids would race, so each further reader goes in a later launch.
+    result = gradient.new_zeros(len(request.ids))
+    for layout in _without_shared_ids(request.layout):
+        _run(_weigh_kernel, tables, request._replace(layout=layout), gradient, result)
+    return result
+
+
+def _run(
+    kernel: Callable[[int, int], int],
+    tables: Sequence[Tensor],
+    request: Request,
+    output: Tensor,
+    result: Tensor,
+) -> int:
+    layout, ids, offsets, weights = request
+    size = output.numel() + len(ids) * max(layout.widths, default=0)
+    dtypes = tuple([table.dtype for table in tables])
+    template, table_of = _template(kernel, layout, dtypes, thread_count(size))
+    words = template.copy()
+    gathered = words[:, -len(_GATHERED) :]
+    gathered[:, 0] = np.array([table.data_ptr() for table in tables], np.int64)[table_of]
+    gathered[:, 1] = np.array([table.shape[0] for table in tables], np.int64)[table_of]
+    gathered[:, 2:] = (
+        ids.data_ptr(),
+        len(ids),
+        0 if offsets is None else offsets.data_ptr(),
+        0 if weights is None else weights.data_ptr(),
+        output.data_ptr(),
+        result.data_ptr(),
+    )
+    return launch(words.ravel().view(JOB), size)
+
+
+@lru_cache(maxsize=256)
+def _template(
+    kernel: Callable[[int, int], int], layout: Layout, dtypes: tuple[torch.dtype, ...], threads: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A job a slot, with all that does not change from batch to batch; and each one's table."""
+    words = np.zeros((len(layout.slots), len(JOB)), np.int64)
+    least = LEAST_BAGS if len(layout.slots) >= threads else 1
+    for job, (table, *fixed) in zip(words, layout.slots, strict=True):
+        form = layout.bits[table] or FORMS[dtypes[table]]
+        parts = 1 if threads == 1 else min(-(-fixed[1] // least), 2 * threads)
+        job[: -len(_GATHERED)] = kernel(layout.widths[table], form), parts, *fixed
+    return words, np.array([slot.table for slot in layout.slots], np.int64)
+
+
+@lru_cache(maxsize=256)
+def _without_shared_ids(layout: Layout) -> list[Layout]:
+    rounds: list[dict[int, Any]] = []
+    for slot in layout.slots:
+        free = next((taken for taken in rounds if slot.first not in taken), None)
+        if free is None:
+            rounds.append(free := {})
+        free[slot.first] = slot
+    return [replace(layout, slots=tuple(taken.values())) for taken in rounds]
+
+
+@register_jitable(forceinline=True, error_model="numpy")
+def _bags_of_part(job: Any, part: int) -> tuple[int, int, bool]:
+    """The part's first bag and its end, and whether their offsets are unsafe to follow."""
+    low = job.first + job.bags * part // job.parts
+    high = job.first + job.bags * (part + 1) // job.parts
+    signs = 0
+    if job.offsets:
+        offsets = pointer(job.offsets, np.int64)
+        signs = offsets[high] | (job.id_count - offsets[high])
+        for bag in range(low, high):
+            signs |= offsets[bag] | (offsets[bag + 1] - offsets[bag])
+    return low, high, signs < 0
+
+
+def _row_size(width: int, form: int) -> int:
+    return width * float_bytes(form) if form > 8 else row_bytes(width, form)
+
+
+@cache
+def _pool_kernel(width: int, form: int) -> int:
+    size = _row_size(width, form)
+    ahead, quantized = prefetch_distance(size), form <= 8
+
+    def pool(address: int, part: int, scratch: int) -> int:
+        job = record(address, JOB)
+        low, high, broken = _bags_of_part(job, part)
+        if broken:
+            return BROKEN
+        table, rows, mean, stride = job.table, np.uint64(job.rows), job.mean, job.stride * 4
+        ids, offsets = pointer(job.ids, np.int64), pointer(job.offsets, np.int64)
+        weights, weighted, bagged = pointer(job.weights, np.float32), job.weights, job.offsets
+        output = job.output + job.start * 4 + (low - job.first) * stride
+        place, last = (offsets[low], offsets[high] - 1) if bagged else (low, high - 1)
+        for coming in range(place, min(place + ahead, last + 1)):
+            prefetch(table + ids[coming] * size, size)
+        faults = 0
+        for bag in range(low, high):
+            end = offsets[bag + 1] if bagged else bag + 1
+            length, total, biases = end - place, zeros_as(width, form), np.float32(0)
+            while place < end:
+                prefetch(table + ids[min(place + ahead, last)] * size, size)
+                row = ids[place]
+                if np.uint64(row) < rows:
+                    factor = weights[place] if weighted else np.float32(1)
+                    if quantized:
+                        scale, bias = scale_and_bias(table + row * size, width, form)
+                        factor, biases = factor * scale, biases + factor * bias
+                    total = total + load_as(table + row * size, width, form) * factor
+                else:
+                    faults += 1
+                place += 1
+            pooled = in_order(total, width, form)
+            if quantized:
+                pooled = pooled + biases
+            if mean and length > 1:
+                pooled = pooled / length
+            store(output, pooled)
+            output += stride
+        return faults
+
+    return compile_kernel(pool, width, form)
+
+
+@cache
+def _weigh_kernel(width: int, form: int) -> int:
+    size = _row_size(width, form)
+    ahead, quantized = prefetch_distance(size), form <= 8
+
+    def weigh(address: int, part: int, scratch: int) -> int:
+        job = record(address, JOB)
+        low, high, broken = _bags_of_part(job, part)
+        if broken:
+            return BROKEN
+        table, rows, result = job.table, np.uint64(job.rows), pointer(job.result, np.float32)
+        ids, offsets = pointer(job.ids, np.int64), pointer(job.offsets, np.int64)
+        for bag in range(low, high):
+            start, end = (offsets[bag], offsets[bag + 1]) if job.offsets else (bag, bag + 1)
+            gradient = load(job.output + (job.start + (bag - job.first) * job.stride) * 4, width)
+            if job.mean:
+                gradient = gradient / (end - start)
+            for place in range(start, end):
+                prefetch(table + ids[min(place + ahead, job.id_count - 1)] * size, size)
+                row = ids[place]
+                if np.uint64(row) < rows:
+                    values = in_order(load_as(table + row * size, width, form), width, form)
+                    if quantized:
+                        scale, bias = scale_and_bias(table + row * size, width, form)
+                        values = values * scale + bias
+                    result[place] += dot(values, gradient)
+        return 0
+
+    return compile_kernel(weigh, width, form)

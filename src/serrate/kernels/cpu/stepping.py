@@ -1,0 +1,205 @@
+"""What is done with each row's summed gradient: an optimizer's step, or handing it back."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numba.extending import register_jitable
+from torch import Tensor
+
+from serrate.kernels import reference, rules
+from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
+from serrate.kernels.cpu.grouping import JOB, RUNS, Batch
+from serrate.kernels.cpu.launcher import HEADER, address, compile_kernel, launch
+from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
+from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
+from serrate.kernels.request import Target
+from serrate.kernels.rules import RULES, Dense, Settings
+
+for _function in {rule.change for rule in RULES.values()} | {rules.adam_direction, rules.trusted}:
+    register_jitable(forceinline=True, error_model="numpy")(_function)
+
+DENSE_JOB = np.dtype(HEADER + [(name, "i8") for name in ("size", "w", "g", "m", "v", "settings")])
+DENSE_PART = 1 << 14  # elements
+
+
+def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
+    widths = [target.weight.shape[1] for target in targets]
+    if max(widths, default=0) > WIDEST:
+        return reference.update(targets, rule, settings)
+    batch, numbers = Batch(targets), np.array(settings, np.float64)
+    shared = address(numbers)
+    batch.jobs["finish"] = [
+        _step_kernel(rule, width, FORMS[target.weight.dtype])
+        for target, width in zip(targets, widths, strict=True)
+    ]
+    batch.jobs["arguments"] = np.array(
+        [
+            (weight.data_ptr(), _at(first), _at(second), _at(row_ids), seed, shared)
+            for weight, _, first, second, seed, row_ids in targets
+        ],
+        np.int64,
+    ).reshape(-1, 6)
+    return batch.run(split=True)
+
+
+def touched_rows(targets: Sequence[Target]) -> list[Tensor]:
+    return [rows for rows, _ in _collect(targets, [0] * len(targets))]
+
+
+def sum_rows(targets: Sequence[Target]) -> list[tuple[Tensor, Tensor]]:
+    widths = [target.weight.shape[1] for target in targets]
+    if max(widths, default=0) > WIDEST:
+        return reference.sum_rows(targets)
+    return _collect(targets, widths)
+
+
+def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> None:
+    numbers = np.array(settings, np.float64)
+    jobs, others, size = [], [], 0
+    for parameter in parameters:
+        plain = (t is None or (t.dtype == torch.float32 and t.is_contiguous()) for t in parameter)
+        if RULES[rule].norms or not all(plain):
+            others.append(parameter)
+        else:
+            count = parameter.weight.numel()
+            header = _dense_kernel(rule), -(-count // DENSE_PART)
+            jobs.append((*header, count, *map(_at, parameter), address(numbers)))
+            size += count
+    launch(np.array(jobs, DENSE_JOB), size)
+    for parameter in others:
+        reference.update_dense([parameter], rule, settings)
+
+
+def _at(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor, Tensor]]:
+    batch, found, results = Batch(targets), np.zeros(len(targets), np.int64), []
+    most = np.minimum(batch.jobs["id_count"], batch.jobs["rows"]).tolist()
+    for index, (job, size, width) in enumerate(zip(batch.jobs, most, widths, strict=True)):
+        rows = torch.empty(size, dtype=torch.int64, device="cpu")
+        results.append((rows, rows.new_empty((size, width), dtype=torch.float32)))
+        job["finish"] = _collect_kernel(width)
+        job["arguments"][:3] = *map(_at, results[-1]), address(found) + 8 * index
+    batch.run(split=False)
+    return [(rows[:n], sums[:n]) for (rows, sums), n in zip(results, found.tolist(), strict=True)]
+
+
+@register_jitable(inline="always")
+def _read_settings(address: int) -> Settings:
+    s = pointer(address, np.float64)
+    return Settings(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9])
+
+
+@cache
+def _collect_kernel(width: int) -> int:
+    lanes, summing = max(width, 1), width > 0
+
+    def collect(address: int, count: int, scratch: int) -> int:
+        arguments, runs = record(address, JOB).arguments, record(scratch, RUNS)
+        rows, ends = pointer(runs.rows, np.int64), pointer(runs.ends, np.int64)
+        keys, gradients = pointer(runs.keys, np.int64), pointer(runs.gradients, np.int64)
+        factors, mask, place = pointer(runs.factors, np.float32), runs.mask, 0
+        listed, sums = pointer(arguments[0], np.int64), arguments[1]
+        pointer(arguments[2], np.int64)[0] = count
+        for run in range(count):
+            listed[run] = rows[run]
+            if summing:
+                total, end = zeros(lanes), ends[run]
+                while place < end:
+                    term = keys[place] & mask
+                    total = total + load(gradients[term], lanes) * factors[term]
+                    place += 1
+                store(sums + run * width * 4, total)
+        return 0
+
+    return compile_kernel(collect, width)
+
+
+@cache
+def _step_kernel(rule: str, width: int, form: int) -> int:
+    change, has_first, second, *_ = RULES[rule]
+    size, has_second = width * float_bytes(form), second is not None
+    second_width = width if second == "element" else 1
+    first_size, second_size = width * 4, second_width * 4
+    ahead = prefetch_distance(size + has_first * first_size + has_second * second_size)
+
+    def step(address: int, count: int, scratch: int) -> int:
+        arguments, runs = record(address, JOB).arguments, record(scratch, RUNS)
+        table, firsts, seconds = arguments[0], arguments[1], arguments[2]
+        row_ids, seed, settings = arguments[3], arguments[4], _read_settings(arguments[5])
+        rows, ends = pointer(runs.rows, np.int64), pointer(runs.ends, np.int64)
+        keys, gradients = pointer(runs.keys, np.int64), pointer(runs.gradients, np.int64)
+        factors, mask, place = pointer(runs.factors, np.float32), runs.mask, 0
+        last = ends[count - 1] - 1 if count else 0
+        for run in range(-ahead if count else 0, count):
+            coming = rows[min(run + ahead, count - 1)]
+            prefetch(table + coming * size, size)
+            if has_first:
+                prefetch(firsts + coming * first_size, first_size)
+            if has_second:
+                prefetch(seconds + coming * second_size, second_size)
+            if run < 0:
+                continue
+            row, end, g = rows[run], ends[run], zeros(width)
+            while place < end:
+                prefetch(gradients[keys[min(place + 8, last)] & mask], first_size)
+                term = keys[place] & mask
+                g = g + load(gradients[term], width) * factors[term]
+                place += 1
+            w = load_as(table + row * size, width, form)
+            m = load(firsts + row * first_size, width) if has_first else w
+            v = (
+                load(seconds + row * second_size, second_width)
+                if has_second
+                else zeros(second_width)
+            )
+            down, m, v = change(w, g, m, v, settings, mean_square)
+            w = w * settings.shrink - down
+            if settings.max_norm:
+                excess = (mean_square(w) * width).sqrt() / settings.max_norm
+                w = w / excess.where(excess > 1, 1.0)
+            name = pointer(row_ids, np.int64)[row] if row_ids else row
+            store_as(table + row * size, w, form, seed + name * 0x2545F4914F6CDD1D)
+            if has_first:
+                store(firsts + row * first_size, m)
+            if has_second:
+                store(seconds + row * second_size, v)
+        return 0
+
+    return compile_kernel(step, rule, width, form)
+
+
+@cache
+def _dense_kernel(rule: str) -> int:
+    change, has_first, second, *_ = RULES[rule]
+    has_second = second is not None
+
+    def step_dense(address: int, part: int, scratch: int) -> int:
+        job = record(address, DENSE_JOB)
+        settings, ws, gs, ms, vs = _read_settings(job.settings), job.w, job.g, job.m, job.v
+        start, end = part * DENSE_PART * 4, min((part + 1) * DENSE_PART, job.size) * 4
+        for at in range(start, end & -64, 64):
+            w = load(ws + at, 16)
+            m, v = load(ms + at, 16) if has_first else w, load(vs + at, 16) if has_second else w
+            down, m, v = change(w, load(gs + at, 16), m, v, settings, mean_square)
+            store(ws + at, w * settings.shrink - down)
+            if has_first:
+                store(ms + at, m)
+            if has_second:
+                store(vs + at, v)
+        for at in range(end & -64, end, 4):
+            w1 = load(ws + at, 1)
+            m1, v1 = load(ms + at, 1) if has_first else w1, load(vs + at, 1) if has_second else w1
+            down1, m1, v1 = change(w1, load(gs + at, 1), m1, v1, settings, mean_square)
+            store(ws + at, w1 * settings.shrink - down1)
+            if has_first:
+                store(ms + at, m1)
+            if has_second:
+                store(vs + at, v1)
+        return 0
+
+    return compile_kernel(step_dense, rule)
