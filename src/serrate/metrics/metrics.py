@@ -125,6 +125,24 @@ class Metrics(Meter):
         return self.tallies.values()
 
 
+class Automatic(Metrics):
+    """AUC and log loss, or RMSE once a label lies outside 0 to 1. Ignores all but `Scored`."""
+
+    def __init__(self) -> None:
+        super().__init__(["auc", "log_loss", "rmse"])
+
+    def update(self, output: Any) -> None:
+        if isinstance(output, Scored):
+            super().update(output)
+
+    def results(self) -> tuple[dict[str, float], list[str]]:
+        return super().results() if self.tallies else ({}, [])
+
+    def _covers(self, formula: Formula, task: str) -> bool:
+        tally = self.tallies.get(task)
+        return tally is None or formula.kind == ("binary" if tally.binary else "regression")
+
+
 def usual_names(kinds: Collection[str], grouped: bool) -> list[str]:
     """Every metric that has a meaning for such labels, with or without a group column."""
     return [

@@ -77,6 +77,10 @@ class Tally:
         self.curve.add_state(state["curve"])
         self._add_grouped(state["groups"], state["rows"])
 
+    @property
+    def binary(self) -> bool:
+        return not (self.sums["negative"] or self.sums["above_one"])
+
     def measure(self, name: str) -> float:
         """The value of a metric such as `auc` or `ndcg@10`, or `Undefined`."""
         name, _, top = name.partition("@")
@@ -85,7 +89,7 @@ class Tally:
             raise Undefined(f"{self.sums['not_finite']:,.0f} scores are not finite")
         if not self.sums["weight"]:
             raise Undefined("no row has both a label and a weight above 0")
-        if formula.kind == "binary" and (self.sums["negative"] or self.sums["above_one"]):
+        if formula.kind == "binary" and not self.binary:
             raise Undefined("it needs labels from 0 to 1, and some lie outside")
         return formula.value(self, int(top)) if top else formula.value(self)
 

@@ -1,0 +1,104 @@
+"""A position in a set of batches, which another process can take up."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+
+from serrate.metrics import Meter
+from serrate.training.randomness import random_state, set_random_state
+
+_END = object()
+
+
+class Feed:
+    """One pass at a time over `batches`, handed out in stretches, and the meter that scores them.
+
+    `position` counts the batches that were used, since more than that may have been read. Batches
+    with `seek(epoch, batch)` are sent straight there. Others are read again from the start, with
+    the random state that the pass began with, so a shuffling DataLoader repeats its order.
+    """
+
+    def __init__(self, batches: Iterable[Any], meter: Meter) -> None:
+        self.batches, self.meter = batches, meter
+        self.position = 0
+        self.exhausted = False
+        self._iterator: Iterator[Any] | None = None
+        self._peeked: list[Any] = []
+        self._start: dict[str, Any] | None = None
+        try:
+            self.length: int | None = len(batches)  # type: ignore[arg-type]
+        except TypeError:  # A DataLoader has __len__ even if its data set has none.
+            self.length = None
+
+    def take(self, epoch: int, count: int | None) -> Iterator[Any]:
+        """The next `count` batches, or all that are left."""
+        if self._iterator is None:
+            self._open(epoch)
+        return islice(self._rest(), count)
+
+    def look_ahead(self) -> None:
+        """Find out whether the pass is over, once every batch that was taken has been used."""
+        self._peeked = [self._next()]
+        self.exhausted = self._peeked[0] is _END
+
+    def rewind(self) -> None:
+        self.close()
+        self.position, self.exhausted, self._start = 0, False, None
+
+    def close(self) -> None:
+        self._iterator, self._peeked = None, []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "exhausted": self.exhausted,
+            "start": self._start,
+            "generators": self._generator_states(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.close()
+        self.position, self.exhausted = state["position"], state["exhausted"]
+        self._start = state["start"]
+        self._set_generators(state["generators"])
+
+    def _rest(self) -> Iterator[Any]:
+        while (batch := self._next()) is not _END:
+            yield batch
+
+    def _next(self) -> Any:
+        assert self._iterator is not None
+        return self._peeked.pop() if self._peeked else next(self._iterator, _END)
+
+    def _open(self, epoch: int) -> None:
+        if seek := getattr(self.batches, "seek", None):
+            seek(epoch, self.position)
+            self._iterator = iter(self.batches)
+            return
+        if set_epoch := getattr(getattr(self.batches, "sampler", None), "set_epoch", None):
+            set_epoch(epoch)
+        if self._start is None:
+            self._start = random_state() | {"generators": self._generator_states()}
+            self._iterator = iter(self.batches)
+            self.look_ahead()  # A sampler draws its order now, and not on the loading thread.
+            return
+        now = random_state()
+        set_random_state(self._start)
+        self._set_generators(self._start["generators"])
+        self._iterator = islice(self.batches, self.position, None)
+        self.look_ahead()
+        set_random_state(now)
+
+    def _generators(self) -> list[torch.Generator]:
+        owners = self.batches, getattr(self.batches, "sampler", None)
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def _generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_generators(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(state)

@@ -1,0 +1,137 @@
+"""A moving average of the weights, whose cost for a table is in the rows that a step touches."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from serrate.embedding.table import Table
+from serrate.kernels.memory import allocate
+from serrate.training.settings import require_number
+from serrate.training.task import Hook, Task
+
+_BLOCK = 1 << 20  # Elements handled at once, so that no temporary is the size of a table.
+
+
+class MovingAverage(Hook):
+    """Evaluates, and ends the run, with `average = decay * average + (1 - decay) * weight`.
+
+    With `warmup`, step t uses a decay of at most (1 + t) / (10 + t), so that a short run is not
+    held back by its initial weights. Buffers are not averaged.
+
+    A table row that stays unchanged for n steps needs just one update, with the product of their
+    decays, and gets it when it is about to change or be evaluated. `clock` is the logarithm of the
+    product so far, and each row has the clock of its last update. Saving updates nothing, so a
+    run's result does not depend on when it was saved.
+    """
+
+    def __init__(self, decay: float = 0.999, warmup: bool = True) -> None:
+        require_number("decay", decay, most=1)
+        self.decay, self.warmup = decay, warmup
+        self.clock = 0.0
+        self.swapped = False  # The model holds the averages, and `_state` the weights.
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._listening: list[tuple[list[Any], Callable[[Tensor], None]]] = []
+
+    def on_start(self, task: Task) -> None:
+        self.clock, self.swapped = 0.0, False
+        self._state.clear()
+
+    def on_phase_start(self, task: Task) -> None:
+        if self.swapped == task.training:
+            self._swap()
+        self._stop_listening()
+        if task.training:
+            self._follow(task.model)
+
+    def on_step(self, task: Task) -> None:
+        if not task.training:
+            return
+        decay = min(self.decay, (1 + task.step) / (10 + task.step)) if self.warmup else self.decay
+        self.clock += math.log(max(decay, 1e-30))
+        if self._dense:
+            with torch.no_grad():
+                weights = [weight.to(average.dtype) for weight, average in self._dense]
+                torch._foreach_lerp_([average for _, average in self._dense], weights, 1 - decay)
+
+    def on_end(self, task: Task) -> None:
+        if not self.swapped:
+            self._swap()
+        self.on_error(task)
+
+    def on_error(self, task: Task) -> None:
+        self._stop_listening()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"clock": self.clock, "swapped": self.swapped}
+
+    def parameter_state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return self._state
+
+    def _follow(self, model: nn.Module) -> None:
+        """Take on the parameters that train. Only an owned table tells which rows change."""
+        tables = {m.weight: m for m in model.modules() if isinstance(m, Table) and m.owned}
+        self._dense: list[tuple[Tensor, Tensor]] = []
+        for weight in model.parameters():
+            if weight not in self._state and weight.requires_grad:
+                dtype = torch.promote_types(weight.dtype, torch.float32)
+                average = allocate(weight.shape, dtype, weight.device).copy_(weight.detach())
+                self._state[weight] = {"average": average}
+                if weight in tables:
+                    clocks = allocate(weight.shape[:1], torch.float64, weight.device)
+                    self._state[weight]["clock"] = clocks.fill_(self.clock)
+            state = self._state.get(weight, {})
+            if "clock" in state:
+                self._listen(tables[weight].listeners, self._catch_up, tables[weight])
+                self._listen(tables[weight].reset_listeners, self._restart, tables[weight])
+            elif state:
+                self._dense.append((weight, state["average"]))
+
+    def _listen(self, listeners: list[Any], method: Callable[..., None], table: Table) -> None:
+        listeners.append(listener := partial(method, table, **self._state[table.weight]))
+        self._listening.append((listeners, listener))
+
+    def _stop_listening(self) -> None:
+        while self._listening:
+            listeners, listener = self._listening.pop()
+            listeners.remove(listener)
+
+    def _catch_up(self, table: Table, rows: Tensor, average: Tensor, clock: Tensor) -> None:
+        weight = table.weight
+        if type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
+            from serrate.training.hooks.average_kernel import catch_up
+
+            arrays = weight.detach().numpy(), average.numpy(), clock.numpy(), rows.numpy()
+            catch_up(*arrays, self.clock)
+        else:
+            rows = rows.to(average.device)
+            weights = table.read_rows(rows).to(average)
+            average[rows] = _blend(weights, average[rows], self.clock - clock[rows])
+            clock[rows] = self.clock
+
+    def _restart(self, table: Table, rows: Tensor, average: Tensor, clock: Tensor) -> None:
+        """These rows were given to new ids, which must not inherit the old ones' averages."""
+        rows = rows.to(average.device)
+        average[rows] = table.read_rows(rows).to(average)
+        clock[rows] = self.clock
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for parameter, state in self._state.items():
+            weight, held = torch.atleast_1d(parameter, state["average"])
+            step = max(1, _BLOCK // max(1, math.prod(weight.shape[1:])))
+            for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+                leaving, arriving = weight[rows].to(held.dtype, copy=True), held[rows]
+                if "clock" in state and not self.swapped:
+                    arriving = _blend(leaving, arriving, self.clock - state["clock"][rows])
+                    state["clock"][rows] = self.clock
+                weight[rows] = arriving
+                held[rows] = leaving
+        self.swapped = not self.swapped
+
+
+def _blend(weights: Tensor, averages: Tensor, elapsed: Tensor) -> Tensor:
+    return weights.lerp(averages, elapsed.exp().to(weights.dtype).unsqueeze(1))

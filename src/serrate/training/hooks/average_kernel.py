@@ -1,0 +1,24 @@
+"""The moving average's update of float32 rows in host memory, in one pass."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+
+def _catch_up(weight: Any, average: Any, clocks: Any, rows: Any, clock: float) -> None:
+    # A loop of its own, so that its cache misses overlap.
+    elapsed = np.empty(len(rows))
+    for at, row in enumerate(rows):
+        elapsed[at] = clock - clocks[row]
+        clocks[row] = clock
+    for at, row in enumerate(rows):
+        if elapsed[at]:
+            kept = np.float32(math.exp(elapsed[at]))
+            weights, averages = weight[row], average[row]
+            for column in range(len(weights)):
+                averages[column] = weights[column] + kept * (averages[column] - weights[column])
+
+
+catch_up = njit(cache=True, nogil=True)(_catch_up)

@@ -1,0 +1,154 @@
+"""A run's numbers as JSON Lines, or for TensorBoard. Rank 0 writes, for all ranks."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from serrate.distributed import ranks
+from serrate.errors import SerrateError
+from serrate.training.settings import require_count
+from serrate.training.task import Hook, Task
+
+
+class Log(Hook, ABC):
+    """Makes a record of every `every` steps, with their mean loss, and one of each phase."""
+
+    def __init__(self, every: int) -> None:
+        require_count("every", every)
+        self.every = every
+        self.loss_sum, self.rows = 0.0, 0
+
+    @abstractmethod
+    def write(self, record: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def on_start(self, task: Task) -> None:
+        self.loss_sum, self.rows = 0.0, 0
+
+    def on_step(self, task: Task) -> None:
+        if not task.training:
+            return
+        if rows := task.last_batch.rows:
+            self.loss_sum += task.last_batch.loss.item() * rows
+            self.rows += rows
+        if task.step % self.every == 0:
+            sums = torch.tensor([self.loss_sum, self.rows], dtype=torch.float64)
+            loss_sum, all_rows = ranks.add_up(sums).tolist()
+            self.loss_sum, self.rows = 0.0, 0
+            rates = [float(group["lr"]) for each in task.optimizers for group in each.param_groups]
+            record = {"phase": "step", "epoch": task.epoch, "step": task.step}
+            self._emit({**record, "loss": loss_sum / (all_rows or math.nan), "lr": rates})
+
+    def on_phase_end(self, task: Task) -> None:
+        self._emit(task.history[-1] | task.metrics)  # An earlier hook may have added a metric.
+
+    def on_end(self, task: Task) -> None:
+        self.close()
+
+    def on_error(self, task: Task) -> None:
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_sum": self.loss_sum, "rows": self.rows}
+
+    def _emit(self, record: Mapping[str, Any]) -> None:
+        if ranks.rank() == 0:
+            self.write(record)
+
+
+class JsonLog(Log):
+    """Writes one JSON object a line. A resumed run first drops the lines after its checkpoint."""
+
+    VERSION = 1
+
+    def __init__(self, path: str | Path, every: int = 20) -> None:
+        super().__init__(every)
+        self.path = Path(path)
+        self.size = 0
+        self._file: BinaryIO | None = None
+
+    def on_start(self, task: Task) -> None:
+        super().on_start(task)
+        self.size = 0
+
+    def on_end(self, task: Task) -> None:
+        record = {"phase": "end", "step": task.step, "stop_reason": task.stop_reason}
+        self._emit({**record, "seconds": task.seconds})
+        self.close()
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        if self._file is None:  # Not in `on_start`, which comes before the checkpoint is loaded.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self.path.open("ab")
+            if self._file.tell() < self.size:
+                self.size = 0
+            if self._file.truncate(self.size) == 0:
+                self.write({"format": "serrate.log", "version": self.VERSION})
+        fields = {key: _finite_or_none(value) for key, value in record.items()}
+        self.size += self._file.write(f"{json.dumps(fields, default=float)}\n".encode())
+        self._file.flush()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"size": self.size}
+
+
+class TensorBoard(Log):
+    """Writes scalars such as `step/loss` and `valid/auc`. Needs `serrate[tensorboard]`."""
+
+    def __init__(self, folder: str | Path, every: int = 20) -> None:
+        super().__init__(every)
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise SerrateError(
+                "TensorBoard logs need the tensorboard package: pip install 'serrate[tensorboard]'"
+            ) from error
+        self.folder, self._open = Path(folder), SummaryWriter
+        self._writer: SummaryWriter | None = None
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        phase, step = record["phase"], record["step"]
+        # Purging hides what a killed run wrote after its last checkpoint.
+        self._writer = self._writer or self._open(str(self.folder), purge_step=step + 1)
+        scalars = {f"lr/{number}": rate for number, rate in enumerate(record.get("lr", ()))}
+        for name, value in record.items():
+            if name not in ("phase", "epoch", "step", "lr"):
+                scalars[f"{phase}/{name}"] = value
+        for tag, value in scalars.items():
+            self._writer.add_scalar(tag, value, step)
+        if phase != "step":
+            self._writer.flush()
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The records of a JsonLog file."""
+    try:
+        header, *records = map(json.loads, path.read_bytes().splitlines())
+        version = header["version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise SerrateError(f"{path} is damaged, or is not a Serrate log ({error}).") from error
+    if version > JsonLog.VERSION:
+        raise SerrateError(f"{path} has log format version {version}. Upgrade Serrate to read it.")
+    return records
+
+
+def _finite_or_none(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

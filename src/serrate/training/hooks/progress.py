@@ -1,0 +1,66 @@
+"""How far a run has come, how fast it goes, and what it has measured."""
+
+import shutil
+import time
+from datetime import timedelta
+
+from serrate.training.console import on_terminal, say, show
+from serrate.training.settings import require_number
+from serrate.training.task import Hook, Task
+
+_BAR = 20
+
+
+class Progress(Hook):
+    """Prints a line for each phase. In between, a terminal gets a live bar, and anything else a
+    plain line every `every_seconds`.
+    """
+
+    def __init__(self, every_seconds: float = 30) -> None:
+        require_number("every_seconds", every_seconds)
+        self.every_seconds = every_seconds
+        self._said: set[str] = set()
+
+    def on_phase_start(self, task: Task) -> None:
+        self._interval = 0.1 if on_terminal() else self.every_seconds
+        self._shown_at = time.monotonic()
+
+    def on_step(self, task: Task) -> None:
+        if time.monotonic() - self._shown_at < self._interval:
+            return
+        self._shown_at, phase = time.monotonic(), task.phase
+        parts = [_place(task), f"loss {phase.loss_sum / max(phase.rows, 1):.4f}", _speed(task)]
+        if (total := task.total_steps) and task.step:
+            done = min(task.step / total, 1)
+            left = sum(task.seconds.values()) * (1 - done) / done
+            parts.append(f"{done:4.0%}, {timedelta(seconds=round(left))} left")
+            if on_terminal():
+                parts.append(f"[{'#' * round(done * _BAR):.<{_BAR}}]")
+        if on_terminal():
+            show("  ".join(parts)[: shutil.get_terminal_size().columns - 1])
+        else:
+            say("  ".join(parts))
+
+    def on_phase_end(self, task: Task) -> None:
+        values = [f"{name} {value:.4f}" for name, value in task.metrics.items()]
+        say("  ".join([_place(task), *values, _speed(task)]))
+        for note in task.notes:
+            if note not in self._said:
+                self._said.add(note)
+                say(f"note: {note}")
+
+    def on_end(self, task: Task) -> None:
+        if task.stop_reason:
+            say(f"stopped at step {task.step:,}: {task.stop_reason}")
+
+    def on_error(self, task: Task) -> None:
+        show("")
+
+
+def _place(task: Task) -> str:
+    name = "train" if task.training else "valid"
+    return f"epoch {task.epoch + 1}/{task.epochs}  step {task.step:,}  {name}"
+
+
+def _speed(task: Task) -> str:
+    return f"{task.phase.all_ranks_rows / max(task.phase.seconds, 1e-9):,.0f} rows/s"

@@ -1,0 +1,235 @@
+"""The training loop. It knows nothing about recommendation, and leaves all else to hooks."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from serrate.distributed import ranks
+from serrate.distributed.state import as_sequence
+from serrate.errors import SerrateError
+from serrate.metrics import Means, Meter
+from serrate.metrics.metrics import Automatic
+from serrate.pipeline import TrainPipeline
+from serrate.pipeline.loop import NonFiniteLoss
+from serrate.training.feed import Feed
+from serrate.training.hooks import Checkpoint, Progress
+from serrate.training.settings import require_count
+from serrate.training.task import Hook, LastBatch, Phase, Task
+
+
+class Trainer:
+    """Trains a model whose `model(batch)` returns `(loss, output)`, the loss a mean over rows.
+
+    `metrics` measures the outputs of each evaluation; by default, `Scored` outputs get AUC and log
+    loss, or RMSE. Evaluation follows each epoch, and also every `evaluate_every` steps. Other
+    options are `TrainPipeline`'s: `ahead`, `device`, `accumulate`, `clip_norm` and `autocast`.
+    In a process group every rank runs it, with the same hooks and as many batches.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer] | None,
+        hooks: Iterable[Hook] | None = None,
+        *,
+        metrics: Meter | None = None,
+        train_metrics: Meter | None = None,
+        evaluate_every: int | None = None,
+        **options: Any,
+    ) -> None:
+        self.model, self.optimizers = model, as_sequence(optimizer)
+        hooks = [Progress()] if hooks is None else hooks
+        self.hooks = sorted(hooks, key=lambda hook: isinstance(hook, Checkpoint))
+        self.metrics, self.train_metrics = metrics or Automatic(), train_metrics or Means()
+        self.evaluate_every = evaluate_every
+        self.pipeline = TrainPipeline(model, optimizer, by_rows=True, check_finite=True, **options)
+        _check_hooks(self.hooks)
+        if evaluate_every is not None:
+            require_count("evaluate_every", evaluate_every)
+        if not isinstance(self.metrics, Meter) or not isinstance(self.train_metrics, Meter):
+            raise SerrateError("metrics must be a Meter, such as Metrics(['auc']) or Means(...).")
+
+    def fit(
+        self, train: Iterable[Any], valid: Iterable[Any] | None = None, epochs: int = 1
+    ) -> Task:
+        """Train, and return the finished task, whose `history` has the metrics of every phase."""
+        task, mode = self._new_task(train, valid, epochs), self.model.training
+        try:
+            _call_hooks(task, "on_start")
+            while self._next_phase(task):
+                _call_hooks(task, "on_phase_start")
+                for _ in self._steps(task):
+                    _call_hooks(task, "on_step")
+                _end_phase(task)
+                _call_hooks(task, "on_phase_end")
+            _call_hooks(task, "on_end")
+        except BaseException as error:
+            task.error = error
+            with ExitStack() as hooks:  # Each gets its turn, even if another raises.
+                for hook in reversed(task.hooks):
+                    hooks.callback(hook.on_error, task)
+            raise
+        finally:
+            task.train.close()
+            self.model.train(mode)
+        return task
+
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+        """The loss and the metrics of the model as it is now, over all ranks. No hook is called."""
+        feed, mode = _new_feed(batches, self.metrics), self.model.training
+        task = Task(self.model, (), (), feed, feed, epochs=1, training=False)
+        try:
+            self._start_phase(task, training=False)
+            for _ in self._steps(task):
+                pass
+            _end_phase(task, quiet=False)
+        finally:
+            self.model.train(mode)
+        return task.metrics
+
+    def _new_task(self, train: Iterable[Any], valid: Iterable[Any] | None, epochs: int) -> Task:
+        require_count("epochs", epochs, least=0)
+        if not self.optimizers:
+            raise SerrateError("this Trainer has no optimizer, so it can only `evaluate`.")
+        if isinstance(train, Iterator) and epochs > 1:
+            raise _read_once("training")
+        if isinstance(valid, Iterator) and (epochs > 1 or self.evaluate_every):
+            raise _read_once("validation")
+        feeds = (
+            _new_feed(train, self.train_metrics),
+            None if valid is None else _new_feed(valid, self.metrics),
+        )
+        task = Task(self.model, self.optimizers, self.hooks, *feeds, epochs)
+        task.accumulate = self.pipeline.accumulate
+        return task
+
+    def _next_phase(self, task: Task) -> bool:
+        """Move on from where the task stands, which a checkpoint may have set. False at the end."""
+        _agree_on_stop(task)
+        if task.phase.batches and not task.phase.ended:
+            self.model.train(task.training)
+        elif task.phase.ended and not task.judging:
+            self._start_phase(task, training=False)
+        else:
+            if task.train.exhausted:
+                task.epoch += 1
+                task.train.rewind()
+            if task.stop_reason or task.epoch >= task.epochs:
+                return False
+            self._start_phase(task, training=True)
+        return True
+
+    def _start_phase(self, task: Task, training: bool) -> None:
+        task.training, task.phase, task.metrics, task.notes = training, Phase(), {}, []
+        task.feed.meter.reset()
+        self.model.train(training)
+        if not training:
+            task.feed.rewind()
+        elif every := self.evaluate_every:
+            task.phase.limit = (every - task.step % every) * task.accumulate
+
+    def _steps(self, task: Task) -> Iterator[None]:
+        """Run what is left of the phase, pausing after each step."""
+        phase, feed = task.phase, task.feed
+        left = None if phase.limit is None else phase.limit - phase.batches
+        if task.training and _agree_on_stop(task):
+            return
+        mark = perf_counter()
+        batches = feed.take(task.epoch if task.training else 0, left)
+        try:
+            with closing(self.pipeline.run(batches)) as results:
+                for loss, output in results:
+                    self._count(task, loss, output)
+                    if task.training and not self.pipeline.stepped:
+                        continue
+                    task.step += task.training
+                    _spend(task, perf_counter() - mark)
+                    yield
+                    mark = perf_counter()
+                    if task.training and _agree_on_stop(task):
+                        feed.exhausted = feed.position == feed.length
+                        return
+        except NonFiniteLoss as error:
+            place = f"batch {feed.position + 1} of epoch {task.epoch + 1}"
+            raise _not_finite(f"the loss at step {task.step + 1} ({place})") from error
+        feed.look_ahead()
+
+    def _count(self, task: Task, loss: Tensor, output: Any) -> None:
+        phase, feed, rows = task.phase, task.feed, self.pipeline.rows
+        task.last_batch = LastBatch(self.pipeline.batch, loss, output, rows)
+        feed.position += 1
+        feed.meter.update(output)
+        phase.batches += 1
+        phase.rows += rows
+        phase.all_ranks_rows += self.pipeline.global_rows
+        phase.loss_sum += loss.item() * rows if rows else 0.0
+
+
+def _call_hooks(task: Task, event: str) -> None:
+    for hook in task.hooks:
+        mark = perf_counter()
+        getattr(hook, event)(task)
+        task.seconds[type(hook).__name__] += perf_counter() - mark
+
+
+def _spend(task: Task, seconds: float) -> None:
+    task.phase.seconds += seconds
+    task.seconds["training" if task.training else "evaluation"] += seconds
+
+
+def _end_phase(task: Task, quiet: bool = True) -> None:
+    mark, phase, meter = perf_counter(), task.phase, task.feed.meter
+    sums = torch.tensor([phase.loss_sum, phase.rows], dtype=torch.float64)
+    loss_sum, rows = ranks.add_up(sums).tolist()
+    if not math.isfinite(loss_sum) and task.optimizers:
+        raise _not_finite(f"the validation loss after step {task.step}")
+    meter.merge_ranks()
+    task.metrics = {"loss": loss_sum / (rows or math.nan), **meter.compute(quiet=quiet)}
+    task.notes, phase.ended = meter.notes, True
+    _spend(task, perf_counter() - mark)
+    name = "train" if task.training else "valid"
+    record = {"phase": name, "epoch": task.epoch, "step": task.step, "rows": int(rows)}
+    task.history.append({**record, "seconds": phase.seconds, **task.metrics})
+
+
+def _agree_on_stop(task: Task) -> bool:
+    if ranks.world_size() > 1 and ranks.add_up(torch.tensor([int(bool(task.stop_reason))])):
+        task.stop_reason = next(filter(None, ranks.gather(task.stop_reason)))
+    return task.stop_reason is not None
+
+
+def _new_feed(batches: Iterable[Any], meter: Meter) -> Feed:
+    feed = Feed(batches, meter)
+    if len(set(lengths := ranks.gather(feed.length))) > 1:
+        raise SerrateError(
+            f"the ranks hold {lengths} batches. Give each as many, using empty ones if need be."
+        )
+    return feed
+
+
+def _check_hooks(hooks: Sequence[Hook]) -> None:
+    for hook in hooks:
+        if not isinstance(hook, Hook):
+            raise SerrateError(f"{hook!r} is not a hook. Pass an instance of a subclass of Hook.")
+    if sum(isinstance(hook, Checkpoint) for hook in hooks) > 1:
+        raise SerrateError("there is more than one Checkpoint hook. Give one all the settings.")
+
+
+def _not_finite(loss: str) -> NonFiniteLoss:
+    return NonFiniteLoss(
+        f"{loss} is not finite. Lower the learning rate, clip the gradients, or look for extreme"
+        " values in the data."
+    )
+
+
+def _read_once(which: str) -> SerrateError:
+    return SerrateError(
+        f"the {which} batches are an iterator, which can be read only once. Pass a list, a"
+        " DataLoader, or another object that starts afresh each time it is iterated."
+    )

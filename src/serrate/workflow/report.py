@@ -1,0 +1,196 @@
+"""A run's report: one HTML file that fetches nothing and runs no script."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from serrate.metrics import Metrics
+from serrate.metrics.tally import Undefined
+from serrate.storage import atomic
+from serrate.training.hooks.logs import read_log
+from serrate.workflow.report_charts import Line, chart
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
+_HOOK_WORK = {"Checkpoint": "checkpoints", "MovingAverage": "moving average"}
+
+
+class Feature(NamedTuple):
+    name: str
+    role: str
+    size: int | None
+    unknown_rate: float | None
+    note: str = ""
+
+
+class _Share(float):
+    """A part of a whole, which a table draws as a bar."""
+
+
+class _Number(str):
+    """Text that a table aligns to the right."""
+
+
+def write_report(
+    path: Path,
+    *,
+    title: str,
+    log: Path,
+    evaluations: Mapping[str, Metrics],
+    features: Sequence[Feature],
+    seconds: Mapping[str, float],
+    facts: Mapping[str, str],
+    best_step: int | None = None,
+) -> None:
+    """`log` is the run's JsonLog, and `seconds` the time that was spent outside the Trainer."""
+    records = read_log(log)
+    end = records[-1] if records and records[-1]["phase"] == "end" else {}
+    terms = "".join(
+        f"<div><dt>{escape(name)}</dt> <dd>{escape(str(value))}</dd></div>"
+        for name, value in {**facts, **_training_facts(records, end)}.items()
+    )
+    sections = {
+        "Results": _results(evaluations),
+        "Learning": _figures(_learning_curves(records, best_step)),
+        "Scores": _figures(_score_plots(evaluations)),
+        "Features": _features(features),
+        "Time": _time({**seconds, **end.get("seconds", {})}),
+    }
+    body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
+    style = files("serrate.workflow").joinpath("report.css").read_text(encoding="utf-8")
+    page = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>{escape(title)} · Serrate</title>
+<style>
+{style}</style>
+<h1>{escape(title)}</h1>
+<dl>{terms}</dl>
+{body}
+</html>
+"""
+    with atomic(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _training_facts(records: list[dict[str, Any]], end: Mapping[str, Any]) -> dict[str, str]:
+    phases = [record for record in records if record["phase"] == "train"]
+    if not phases:
+        return {}
+    rows, seconds = (sum(phase[key] for phase in phases) for key in ("rows", "seconds"))
+    return {
+        "epochs": f"{phases[-1]['epoch'] + 1:,}",
+        "steps": f"{phases[-1]['step']:,}",
+        "speed": f"{rows / max(seconds, 1e-9):,.0f} rows/s",
+        **({"stopped because": end["stop_reason"]} if end.get("stop_reason") else {}),
+    }
+
+
+def _results(evaluations: Mapping[str, Metrics]) -> str:
+    values = {part: metrics.compute(quiet=True) for part, metrics in evaluations.items()}
+    names = list({name: None for measured in values.values() for name in measured})
+    rows = [
+        [part, *(_number(measured.get(name), ",.4f") for name in names)]
+        for part, measured in values.items()
+    ]
+    notes = [f"{part}: {note}" for part, metrics in evaluations.items() for note in metrics.notes]
+    paragraphs = "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
+    return _table(["data", *names], rows) + paragraphs
+
+
+def _learning_curves(records: list[dict[str, Any]], best_step: int | None) -> Iterator[str]:
+    def series(phase: str, name: str) -> tuple[list[float], list[float]]:
+        found = [r for r in records if r["phase"] == phase and isinstance(r.get(name), int | float)]
+        return [record["step"] for record in found], [record[name] for record in found]
+
+    steps, phases = series("step", "loss"), series("train", "loss")
+    training = steps if len(steps[0]) > len(phases[0]) else phases
+    losses = [Line("train", *training, "faint"), Line("valid", *series("valid", "loss"), "dotted")]
+    yield chart("loss", "step", losses, best_step=best_step)
+
+    by_metric: dict[str, list[str]] = {}
+    for name in {name: None for r in records if r["phase"] == "valid" for name in r}:
+        if name not in _NOT_METRICS | {"loss"}:
+            by_metric.setdefault(name.partition("/")[0], []).append(name)
+    for metric, names in by_metric.items():
+        names = [name for name in names if "/" in name] or names  # Tasks, rather than their mean.
+        lines = [Line(n.partition("/")[2] or "valid", *series("valid", n), "dotted") for n in names]
+        yield chart(metric, "step", lines, best_step=best_step)
+
+
+def _score_plots(evaluations: Mapping[str, Metrics]) -> Iterator[str]:
+    rocs, reliabilities = [], []
+    for part, metrics in evaluations.items():
+        for task, tally in metrics.tallies.items():
+            name = f"{part} {task}" if len(metrics.tallies) > 1 else part
+            try:
+                auc = tally.measure("auc") if "curve" in tally.needs else None
+            except Undefined:
+                continue
+            if auc is not None:
+                false, true = tally.curve.roc()
+                scores, labels = tally.curve.reliability()
+                rocs.append(Line(f"{name}, AUC {auc:.4f}", false.tolist(), true.tolist()))
+                reliabilities.append(Line(name, scores.tolist(), labels.tolist(), "dotted"))
+    yield chart("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
+    title = "Calibration: share of positives"
+    yield chart(title, "mean score, in tenths of the rows", reliabilities, diagonal=True)
+
+
+def _features(features: Sequence[Feature]) -> str:
+    rows = [
+        [name, role, _number(size, ","), _number(unknown_rate, ".1%"), note]
+        for name, role, size, unknown_rate, note in features
+    ]
+    return _table(["column", "role", "table rows", "unknown", "details"], rows)
+
+
+def _time(seconds: Mapping[str, float]) -> str:
+    total = sum(seconds.values()) or 1.0
+    shown = {name: spent for name, spent in seconds.items() if spent >= total / 500}
+    ordered = sorted(shown.items(), key=lambda item: -item[1])
+    if len(shown) < len(seconds):
+        ordered.append(("all else", max(total - sum(shown.values()), 0)))
+    rows = [
+        [
+            _HOOK_WORK.get(name, name),
+            _number(spent, ",.2f"),
+            _number(spent / total, ".1%"),
+            _Share(spent / total),
+        ]
+        for name, spent in ordered
+    ]
+    return _table(["activity", "seconds", "share", ""], rows)
+
+
+def _figures(charts: Iterable[str]) -> str:
+    drawn = "".join(charts)
+    return drawn and f'<div class="figures">{drawn}</div>'
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    if not rows:
+        return ""
+    titles = [
+        _Number(title) if isinstance(first, _Number) else title
+        for title, first in zip(header, rows[0], strict=True)
+    ]
+    lines = ["".join(_cell("th", title) for title in titles)]
+    lines += ["".join(_cell("td", value) for value in row) for row in rows]
+    return f'<div class="card"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+
+
+def _cell(tag: str, value: object) -> str:
+    if isinstance(value, _Share):
+        return f'<td class="share"><i class="series0" style="width: {value:.2%}"></i></td>'
+    kind = ' class="number"' if isinstance(value, _Number) else ""
+    return f"<{tag}{kind}>{escape(str(value))}</{tag}>"
+
+
+def _number(value: float | None, form: str) -> _Number:
+    return _Number("" if value is None else "NaN" if math.isnan(value) else format(value, form))
