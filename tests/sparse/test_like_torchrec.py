@@ -43,7 +43,8 @@ kjt.index_per_key(), kjt.lengths_offset_per_key(), varied.lengths_offset_per_key
 kjt.length_per_key_or_none(), kjt.sync().length_per_key_or_none(), kjt.offset_per_key_or_none()
 kjt.sync().unsync().length_per_key_or_none(), kjt.flatten_lengths()
 kjt.permute([2, 0, 0]), kjt.permute([1]), varied.permute([2, 1, 2])
-kjt.split([1, 2]), kjt.split([1, 0, 2])[1].stride(), kjt.split([3]), varied.split([2, 1])
+kjt.split([1, 2]), kjt.split([1, 0, 2])[1].stride(), kjt.split([3]), varied.split([2, 1])[0]
+varied.split([2, 1])[1].to_dict()
 KeyedJaggedTensor.concat([kjt, kjt]), KeyedJaggedTensor.concat([varied, varied])
 KeyedJaggedTensor.from_jt_dict(kjt.to_dict()), KeyedJaggedTensor.from_jt_dict(varied.to_dict())
 KeyedJaggedTensor.from_offsets_sync(["a", "b"], ids, offsets, weights)

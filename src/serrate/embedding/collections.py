@@ -11,7 +11,7 @@ from serrate.embedding.layouts import Wiring, end_to_end, side_by_side
 from serrate.embedding.lookup import look_up
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
-from serrate.kernels.request import Layout
+from serrate.kernels.request import Layout, Request
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
 from serrate.sparse.keyed import position_of
 
@@ -48,7 +48,7 @@ class Collection(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next((table.weight.device for table in self.tables()), torch.device("cpu"))
+        return next((table.device for table in self.tables()), torch.device("cpu"))
 
     @property
     def skipped_ids(self) -> int:
@@ -58,6 +58,17 @@ class Collection(nn.Module):
     def reset_parameters(self) -> None:
         for table in self.tables():
             table.reset_parameters()
+
+    def prefetch(self, features: Features) -> None:
+        """Start bringing a coming batch's rows into the row caches. No result depends on it."""
+        tables = self.tables()
+        if any(table.cache for table in tables):
+            from serrate.embedding.growing import prefetch
+
+            features = maybe_td_to_kjt(features, self._keys)
+            bounds = features.lengths_offset_per_key()
+            layout = end_to_end(self.wiring, (0,) * len(tables), features.keys(), bounds)
+            prefetch(tables, Request(layout, features.values(), features.offsets(), None))
 
     def _look_up(
         self,

@@ -1,7 +1,7 @@
 """The differentiable lookup that every collection is built on."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -33,6 +33,18 @@ def look_up(
             raise SerrateError(
                 f"{name} must be integers, not {tensor.dtype}. Convert with .long()."
             )
+    indirect = any([table._modules or table.cache for table in tables])  # noqa: C419 (faster)
+    if indirect and torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():
+            raise SerrateError(
+                "tables with dynamic ids or a row cache cannot be traced as they are. Export the"
+                " model with serrate.export.export_module."
+            )
+        # The maps' work depends on the data, and runs between two graphs.
+        eager: Tensor = torch.compiler.disable(look_up)(
+            tables, layout, ids, offsets, id_weights, skipped
+        )
+        return eager
     weights = [table.weight for table in tables]
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
 
@@ -42,29 +54,50 @@ def look_up(
 
     request = Request(
         layout,
-        private(ids, torch.int64),
+        ids.long().contiguous() if indirect else private(ids, torch.int64),
         None if offsets is None else private(offsets, torch.int64),
         None if id_weights is None else private(id_weights, torch.float32),
     )
     if torch.compiler.is_compiling():
         return look_up_traced(tables, request, skipped)
-    check_request(weights, request)
+    kernels: Reads = backend_for(ids.device)
+    if indirect:
+        from serrate.embedding.growing import IndirectReads
+
+        kernels = reads = IndirectReads(tables, request, skipped)
+        request = reads.request
+    else:
+        check_request(weights, request)
     if not trains and not (request.weights is not None and request.weights.requires_grad):
-        return backend_for(ids.device).lookup(weights, request, skipped)
-    output: Tensor = _Lookup.apply((tables, request, skipped), request.weights, *weights)
+        return kernels.lookup(weights, request, skipped)
+    output: Tensor = _Lookup.apply((tables, kernels, request, skipped), request.weights, *weights)
     return output
+
+
+class Reads(Protocol):
+    """The part of a back end that reads rows."""
+
+    def lookup(
+        self, tables: Sequence[Tensor], request: Request, skipped: Tensor | None
+    ) -> Tensor: ...
+
+    def id_weight_gradient(
+        self, tables: Sequence[Tensor], request: Request, gradient: Tensor
+    ) -> Tensor: ...
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, id_weights: Tensor | None, *weights: Tensor) -> Tensor:
-        ctx.tables, request, skipped = call
+        ctx.tables, ctx.kernels, request, skipped = call
         if id_weights is not None:
             request = request._replace(weights=id_weights.detach())
         if ctx.needs_input_grad[1]:
-            ctx.save_for_backward(*weights)
+            # Saved only so that autograd objects to a change. Evictions allow for this lookup.
+            ctx.save_for_backward(*(table.weight for table in ctx.tables if not table.id_map))
         ctx.request, ctx.weights = request, weights
-        return backend_for(request.ids.device).lookup(weights, request, skipped)
+        output: Tensor = ctx.kernels.lookup(weights, request, skipped)
+        return output
 
     @staticmethod
     @once_differentiable
@@ -73,8 +106,10 @@ class _Lookup(torch.autograd.Function):
         needs = ctx.needs_input_grad
         results: list[Tensor | None] = [None] * len(needs)
         if needs[1]:
-            backend = backend_for(gradient.device)
-            results[1] = backend.id_weight_gradient(ctx.saved_tensors, request, gradient)
+            _ = ctx.saved_tensors
+            results[1] = ctx.kernels.id_weight_gradient(ctx.weights, request, gradient)
+        if finish := getattr(ctx.kernels, "finish", None):
+            finish()
         edges = ctx.next_functions[-len(ctx.weights) :]
         for index, (table, weight) in enumerate(zip(ctx.tables, ctx.weights, strict=True)):
             if not needs[2 + index]:

@@ -29,11 +29,11 @@ class QuantizedTable(Table):
 
     @staticmethod
     def of(table: Table, bits: int) -> "QuantizedTable":
-        config = replace(table.config, data_type=TYPES_BY_BITS[bits], init_fn=None)
+        config = replace(table.config, data_type=TYPES_BY_BITS[bits], init_fn=None, cache=None)
         source, width = table.weight.detach(), config.embedding_dim
         columns = width if bits == 16 else row_bytes(width, bits)
         dtype = FLOAT_TYPES.get(config.data_type, torch.uint8)
-        weight = allocate((len(source), columns), dtype, source.device)
+        weight = allocate((len(source), columns), dtype, table.device)
         step = max(CHUNK // width, 1)
         for start in range(0, 0 if source.is_meta else len(source), step):
             rows = decode_rows(source[start : start + step], width, table.bits)
@@ -46,7 +46,10 @@ class QuantizedTable(Table):
                     " rows (only 8-bit ones hold values past 65504). Check how it was trained."
                 )
             weight[start : start + step] = small
-        return QuantizedTable(config, weight)
+        quantized = QuantizedTable(config, weight)
+        if quantized.id_map and table.id_map:
+            quantized.id_map.load_state_dict(table.id_map.state_dict())
+        return quantized
 
     def reset_parameters(self) -> None:
         raise SerrateError("a quantized table cannot be reset. Quantize a fresh model instead.")

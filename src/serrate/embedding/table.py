@@ -1,10 +1,12 @@
 """One table: its weight, and the ties to the optimizer that steps it."""
 
+from __future__ import annotations
+
 import copy
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,10 @@ from serrate.embedding.configs import FLOAT_TYPES, TableConfig
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import RowSum
+
+if TYPE_CHECKING:  # These load Numba, which a plain table on an accelerator has no use for.
+    from serrate.embedding.cache import Cache
+    from serrate.embedding.id_map import IdMap
 
 
 class Owner(Protocol):
@@ -34,7 +40,10 @@ class Table(nn.Module):
     row_sum: RowSum | None = None
     row_width: int = 0
     shard_sum: Callable[[Tensor], Tensor] | None = None
-    row_ids: Tensor | None = None  # for a weight that caches rows: which one each place holds
+    origin = (0, 0)  # its first row and column in the table that `id_map` describes
+
+    # With a cache, the weight and its optimizer state are still whole, and stay on the host.
+    cache: Cache | None = None
 
     def __init__(self, config: TableConfig, weight: Tensor) -> None:
         super().__init__()
@@ -46,6 +55,10 @@ class Table(nn.Module):
             self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
         else:
             self.register_buffer("weight", weight)
+        if config.dynamic:
+            from serrate.embedding.id_map import IdMap
+
+            self._modules["id_map"] = IdMap(config, self.seed)
 
     @classmethod
     def build(cls, config: TableConfig, device: torch.device) -> Self:
@@ -55,9 +68,23 @@ class Table(nn.Module):
                 " FP32, FP16 or BF16, and call serrate.quantize on the trained model."
             )
         shape = config.num_embeddings, config.embedding_dim
-        table = cls(config, allocate(shape, FLOAT_TYPES[config.data_type], device))
+        dtype = FLOAT_TYPES[config.data_type]
+        if config.cache and device.type != "meta":
+            table = cls(config, _cached_weight(config, dtype, device))
+        else:
+            table = cls(config, allocate(shape, dtype, device))
         table.reset_parameters()
         return table
+
+    @property
+    def id_map(self) -> IdMap | None:
+        """A submodule, if the table has dynamic ids."""
+        return cast("IdMap | None", self._modules.get("id_map"))
+
+    @property
+    def device(self) -> torch.device:
+        """Where lookups and steps run."""
+        return self.weight.device if self.cache is None else self.cache.device
 
     @property
     def num_embeddings(self) -> int:
@@ -72,6 +99,8 @@ class Table(nn.Module):
         config = self.config
         if self.weight.is_meta:
             return
+        if self.id_map:
+            self.id_map.clear()
         if config.init_fn is None:
             self.weight.uniform_(config.get_weight_init_min(), config.get_weight_init_max())
         else:
@@ -91,11 +120,33 @@ class Table(nn.Module):
 
     def row_state(self) -> dict[str, Tensor]:
         """The newest owner's tensors for this table, each with one entry a row."""
-        owner = self._owners[-1]() if self._owners else None
-        if owner is None or not self.weight.requires_grad:
-            return {}
-        state = owner.state_of(self.weight)
-        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in self._state().items() if isinstance(value, Tensor)}
+
+    def zero_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Zeros for an optimizer's state, kept where the weight is kept."""
+        if self.cache is None:
+            return allocate(shape, dtype, self.weight.device).zero_()
+        return self.cache.make_state(shape, dtype)
+
+    def readable(self) -> Tensor:
+        """What the kernels read: the weight, or the rows of it that are cached."""
+        return self.weight if self.cache is None else self.cache.copies[0]
+
+    def read_rows(self, rows: Tensor) -> Tensor:
+        """`weight[rows]` on the compute device, without the cost of writing a cache back."""
+        return self.weight.detach()[rows] if self.cache is None else self.cache.read(rows)
+
+    @torch.no_grad()
+    def restart_rows(self, rows: Tensor, values: Tensor) -> None:
+        """Give distinct rows these weights, and their optimizer state its first value."""
+        weight, *state = self.weight, *self.row_state().values()
+        if self.cache is not None:
+            self.cache.follow(self._state())
+            rows = self.cache.places_to_write(rows)
+            weight, *state = self.cache.copies
+        weight[rows] = values.to(weight)
+        for tensor in state:
+            tensor[rows] = 0
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.config.data_type.name}"
@@ -104,19 +155,51 @@ class Table(nn.Module):
         # No optimizer holds a weight that has just been assigned.
         if name == "weight" and param is not self._parameters.get(name):
             self._owners, self.owned = [], False
+            if self.config.cache and param is not None:
+                param = self._behind_cache(param)
         super().register_parameter(name, param)
+
+    def _behind_cache(self, weight: Any) -> Any:
+        if not weight.is_meta and getattr(weight, "home", None) is None:
+            device = weight.device if self.cache is None else self.cache.device
+            weight = _cached_weight(self.config, weight.dtype, device, weight)
+        self.cache = getattr(weight, "cache", None)
+        return weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if not self.config.cache:
+            return super()._apply(fn, recurse)
+        # The whole weight may fit nowhere else, so an empty tensor shows where `fn` leads.
+        old = self.weight
+        probe = fn(torch.empty(0, dtype=old.dtype, device=self.device))
+        if probe.is_meta:
+            self.weight = nn.Parameter(probe.new_empty(old.shape), old.requires_grad)
+        elif self.cache is not None and probe.dtype == old.dtype:
+            self.cache.move(probe.device)
+        else:
+            self.weight = _cached_weight(self.config, probe.dtype, probe.device, old)
+        return self
+
+    def _state(self) -> dict[str, Any]:
+        owner = self._owners[-1]() if self._owners else None
+        if owner is None or not self.weight.requires_grad:
+            return {}
+        return owner.state_of(self.weight)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_owners": [], "listeners": []}
+        return state | {"_owners": [], "listeners": [], "reset_listeners": [], "cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_unowned()
+        if self.config.cache:  # A copy of the weight comes with a cache of its own.
+            self.cache = getattr(self.weight, "cache", None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         weight = self.weight
-        if id(weight) not in memo:  # torch's own copy would leave the huge pages behind
+        if id(weight) not in memo and self.cache is None:
+            # torch's own copy would leave the huge pages behind.
             data = allocate(weight.shape, weight.dtype, weight.device).copy_(weight.detach())
             trains = isinstance(weight, nn.Parameter)
             memo[id(weight)] = nn.Parameter(data, weight.requires_grad) if trains else data
@@ -129,7 +212,17 @@ class Table(nn.Module):
         self.owned = False  # a plain attribute, so that torch.compile guards on it
         # Each is called with the distinct rows that a step is about to change.
         self.listeners: list[Callable[[Tensor], None]] = []
+        # Each is called with the rows that have just passed to new ids, and hold fresh weights.
+        self.reset_listeners: list[Callable[[Tensor], None]] = []
         _LIVE.add(self)
+
+
+def _cached_weight(
+    config: TableConfig, dtype: torch.dtype, device: torch.device, source: Tensor | None = None
+) -> Tensor:
+    from serrate.embedding.cache import cached_weight
+
+    return cached_weight(config, dtype, device, source)
 
 
 # An optimizer is handed bare parameters, and marks set on those would not survive `deepcopy`.

@@ -75,11 +75,15 @@ class RowOptimizer(Optimizer):
         state: dict[str, Any] = self.state[parameter]
         if not state:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
+            table = self._tables.get(parameter)
             for name, shape in self._moment_shapes(parameter).items():
-                state[name] = allocate(shape, dtype, parameter.device).zero_()
+                if table is None:
+                    state[name] = allocate(shape, dtype, parameter.device).zero_()
+                else:
+                    state[name] = table.zero_state(shape, dtype)
             state["step"] = 0
-            if parameter in self._tables and parameter.dtype != torch.float32:
-                state["seed"] = self._tables[parameter].seed
+            if table is not None and parameter.dtype != torch.float32:
+                state["seed"] = table.seed
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -130,6 +134,8 @@ class RowOptimizer(Optimizer):
                     continue
                 state, table = self.state_of(parameter), self._tables.get(parameter)
                 step = state["step"] = state["step"] + 1
+                if table is not None and table.cache is not None:
+                    table.cache.follow(state)
                 moments = state.get(self.first_name), state.get(self.second_name)
                 changed.append(parameter)
                 if table is None:
@@ -138,8 +144,11 @@ class RowOptimizer(Optimizer):
                 else:
                     seed = (state.get("seed", table.seed) << 31) + step
                     pieces = as_row_gradient(gradient).pieces()
-                    target = Target(parameter, pieces, *moments, seed, table.row_ids)
-                    tables[parameter.device, step].append((table, target))
+                    target = Target(parameter, pieces, *moments, seed)
+                    if table.cache is not None:  # Until it is localized, only the shape is read.
+                        shape = table.readable().new_empty(()).expand(parameter.shape)
+                        target = target._replace(weight=shape)
+                    tables[target.weight.device, step].append((table, target))
             for (device, step), pairs in tables.items():
                 _step_tables(device, pairs, self.rule, _settings(group, step))
             for (device, step), entries in dense.items():
@@ -186,6 +195,8 @@ def _step_tables(
     whole_rows = RULES[rule].second == "row" or RULES[rule].norms or settings.max_norm
     together = []
     for table, target in pairs:
+        if table.cache is not None:
+            target = table.cache.localize(target)
         if table.row_sum is None or not whole_rows:
             together.append(target)
         else:  # A column shard has to hear from the other ranks in the middle of the rule.

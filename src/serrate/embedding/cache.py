@@ -1,0 +1,327 @@
+"""A table's most recently used rows, with their optimizer state, on the compute device."""
+
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serrate.embedding.backing import Backed, Home
+from serrate.embedding.configs import RowCache, TableConfig
+from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_request, zeroed
+from serrate.kernels.cpu.maps.rows import Records, Swap, swap_rows
+from serrate.kernels.faults import id_range
+from serrate.kernels.memory import allocate
+from serrate.kernels.request import Piece, Request, Target
+
+NEVER = 2**63 - 1
+DISK_SECONDS = 3e-6  # A row that takes longer than this to swap was not in the page cache.
+CHUNK = 1 << 16  # rows sent to or from a device at a time
+
+_in_use = threading.RLock()  # Even a lookup changes a cache.
+
+
+class Visit(NamedTuple):
+    """Where a request's rows were put, so that its step need not find them again."""
+
+    rows: weakref.ref[Tensor]
+    version: int
+    places: Tensor
+    clock: int  # just before
+
+
+class Cache:
+    """Holds `copies` of some rows of its `homes`: the weight, then the optimizer's state.
+
+    Kernels run on the copies, with rows replaced by their places. A place is written back when it
+    is evicted, if it has been used since the first step after the last `write_back`.
+    """
+
+    def __init__(self, config: TableConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self.config, self.settings = config, config.cache or RowCache(1)
+        self.device = device
+        self.lookups = self.fetched = 0  # ids asked for, and rows read from their home
+        shape = config.num_embeddings, config.embedding_dim
+        self.homes = [Home(shape, dtype, self.settings.folder)]
+        self._dirty_since = NEVER
+        self._swapping: Future[None] | None = None
+        self._worker: ThreadPoolExecutor | None = None
+        self._on_disk = False
+        self._start(self.settings.rows)
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the ids looked up that needed no row to be fetched."""
+        return 1 - self.fetched / max(self.lookups, self.fetched, 1)
+
+    def maker(self) -> Callable[[Tensor], Tensor]:
+        """What makes a copy of the weight, behind a cache of its own."""
+        return partial(cached_weight, self.config, self.homes[0].tensor.dtype, self.device)
+
+    def make_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        home = Home(shape, dtype, self.settings.folder)
+        return Backed.of(home.tensor, self, home)
+
+    def follow(self, state: dict[str, Any]) -> None:
+        """Cache the tensors of this optimizer state beside the weight."""
+        names = [name for name, value in state.items() if isinstance(value, Tensor) and value.ndim]
+        for name in names:
+            if getattr(value := state[name], "cache", None) is not self or value.home is None:
+                state[name] = self.make_state(value.shape, value.dtype).copy_(value)
+        homes = [self.homes[0], *(state[name].home for name in names)]
+        if homes != self.homes:
+            self.write_back()
+            self.homes, self._current = homes, False
+            self.copies = [self.copies[0], *map(self._copy_of, homes[1:])]
+        self._refresh()
+
+    def move(self, device: torch.device) -> None:
+        if device != self.device:
+            self.write_back()
+            self.device = device
+            self._start(self.settings.rows)
+
+    def write_back(self) -> None:
+        """Bring the homes up to date. The cache stays warm."""
+        with _in_use:
+            self._wait()
+            if self._dirty_since != NEVER:
+                records = self._occupied(self._dirty_since)
+                records[:, 1] = -1
+                self._swap(records, self._dirty_since)
+                self._dirty_since = NEVER
+            for home in self.homes:
+                home.expect(scattered=False)
+
+    def forget_values(self) -> None:
+        """Something else has written a home, so the copies must be read again before their use."""
+        self._current = False
+
+    def read(self, rows: Tensor) -> Tensor:
+        """Some rows of the weight, without changing what is cached."""
+        with _in_use:
+            self._wait()
+            self._refresh()
+            rows = rows.to("cpu", torch.int64).contiguous()
+            places = Translation(flat_request(rows), [self.index], [-1], [False]).rows
+            values = self.copies[0][places.clamp(min=0).to(self.device)]
+            absent = (places < 0).nonzero()[:, 0]
+            values[absent.to(self.device)] = self.homes[0].tensor[rows[absent]].to(self.device)
+            return values
+
+    def places_to_write(self, rows: Tensor) -> Tensor:
+        """Bring rows in all at once, and give their places, which count as changed from now."""
+        with _in_use:
+            request = flat_request(rows.to(self.device))
+            places = fetch([self], request).ids
+            self._dirty_since = min(self._dirty_since, self._visits[-1].clock + 1)
+            return places
+
+    def localize(self, target: Target) -> Target:
+        """The same update, made to the copies of the weight and of the state that is followed."""
+        visits = [self._visit_of(piece.request.ids) for piece in target.pieces]
+        found = [visit for visit in visits if visit]
+        if found and all(visits):
+            self._dirty_since = min(self._dirty_since, *(visit.clock + 1 for visit in found))
+            ids = [visit.places for visit in found]
+        else:
+            ids = self._bring_together(target.pieces)
+        pieces = [
+            piece._replace(request=piece.request._replace(ids=places))
+            for piece, places in zip(target.pieces, ids, strict=True)
+        ]
+        copy_of = dict(zip(self.homes, self.copies, strict=True))
+        first, second = (
+            copy_of[moment.home] if isinstance(moment, Backed) and moment.home else None
+            for moment in (target.first, target.second)
+        )
+        return Target(self.copies[0], pieces, first, second, target.seed, self._row_ids)
+
+    def _bring_together(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        ids = [piece.request.ids.clone() for piece in pieces]
+        spans = [
+            span
+            for (request, _, table), own in zip(pieces, ids, strict=True)
+            for span in spans_of(request._replace(ids=own), table)
+        ]
+        if spans:
+            places = self.places_to_write(torch.cat(spans)).split([len(span) for span in spans])
+            for span, part in zip(spans, places, strict=True):
+                span.copy_(part)
+        return ids
+
+    def _visit_of(self, rows: Tensor) -> Visit | None:
+        for visit in self._visits:
+            if visit.rows() is rows and visit.version == rows._version:
+                return visit if self._newest_evicted <= visit.clock else None
+        return None
+
+    def _start(self, capacity: int) -> None:
+        """Begin again, empty."""
+        self.capacity = capacity = max(min(capacity, self.config.num_embeddings), 1)
+        with torch.inference_mode(False):
+            self.index = Index(zeroed((capacity, 2), torch.int64), zeroed((), torch.int64))
+            self.copies = [self._copy_of(home) for home in self.homes]
+            self._row_ids = None
+            if self.copies[0].dtype != torch.float32:  # Rounding must not depend on a row's place.
+                self._row_ids = torch.zeros(capacity, dtype=torch.int64, device=self.device)
+        self._visits: deque[Visit] = deque(maxlen=4)
+        self._newest_evicted, self._current = 0, True
+
+    def _copy_of(self, home: Home) -> Tensor:
+        return allocate((self.capacity, *home.tensor.shape[1:]), home.tensor.dtype, self.device)
+
+    def _occupied(self, since: int) -> Records:
+        """Records that would swap each place used since then with its own row."""
+        entries = self.index.entries.numpy()
+        places = np.flatnonzero(entries[:, 1] >= since)
+        rows, uses = entries[places].T
+        return np.stack([places, rows, rows, uses], 1)
+
+    def _refresh(self) -> None:
+        if not self._current:
+            self._wait()
+            self._swap(self._occupied(1), NEVER)
+            self._current = True
+
+    def _wait(self) -> None:
+        swapping, self._swapping = self._swapping, None
+        if swapping is not None:
+            swapping.result()
+
+    def _take(self, moves: Moves, early: bool) -> None:
+        records = moves.records
+        self.fetched += len(records)
+        self._newest_evicted = max(self._newest_evicted, int(records[:, 3].max(initial=0)))
+        if self._row_ids is not None:
+            places, rows = torch.from_numpy(records[:, :2]).to(self.device).unbind(1)
+            self._row_ids[places] = rows
+        if early and self.device.type == "cpu":
+            self._worker = self._worker or ThreadPoolExecutor(1, "serrate-rows")
+            self._swapping = self._worker.submit(self._swap, records, self._dirty_since, True)
+        else:
+            self._swap(records, self._dirty_since)
+
+    def _swap(self, records: Records, dirty_since: int, alone: bool = False) -> None:
+        for home in self.homes:
+            home.expect(scattered=True)
+            if self._on_disk:
+                leaving = records[records[:, 3] >= dirty_since, 2]
+                home.request(np.concatenate([leaving, records[records[:, 1] >= 0, 1]]))
+        pairs, start = zip(self.copies, self.homes, strict=True), time.perf_counter()
+        swaps = [Swap(records, copy, home.tensor, dirty_since) for copy, home in pairs]
+        if self.device.type == "cpu":
+            swap_rows(swaps, alone)
+        else:
+            swap_across_devices(swaps)
+        # This only decides how the disk is asked, so no result depends on the clock.
+        self._on_disk = time.perf_counter() - start > DISK_SECONDS * len(records) + 1e-3
+
+    def _swell(self, rows: Tensor) -> None:
+        needed = len(rows.unique())
+        warnings.warn(
+            f"a batch needs more rows of table {self.config.name!r} than its cache holds"
+            f" ({self.settings.rows}), so the cache grows for that batch, which is slow. Raise"
+            " RowCache.rows.",
+            stacklevel=1,
+        )
+        self.write_back()
+        self._start(needed)
+
+
+def cached_weight(
+    config: TableConfig, dtype: torch.dtype, device: torch.device, source: Tensor | None = None
+) -> Tensor:
+    """A parameter behind a new cache: a copy of `source`, or zeros."""
+    cache = Cache(config, dtype, device)
+    (home,) = cache.homes
+    if source is not None and not source.is_meta:
+        home.tensor.copy_(source.detach())
+    weight = Backed.of(home.tensor, cache, home)
+    vars(weight)["_is_param"] = True  # This is how a subclass counts as an nn.Parameter.
+    return weight.requires_grad_(source is None or source.requires_grad)
+
+
+def fetch(caches: Sequence[Cache | None], request: Request, early: bool = False) -> Request:
+    """Bring the request's rows into their caches, and replace them by their places.
+
+    With `early`, it is a hint: the rows are copied on another thread, and need not all fit.
+    """
+    present = [(table, cache) for table, cache in enumerate(caches) if cache is not None]
+    for _, cache in present:
+        cache._wait()
+        if cache.capacity > cache.settings.rows and not early:
+            cache.write_back()
+            cache._start(cache.settings.rows)
+        cache._refresh()
+    here = on_host(request)
+    limits = [-1 if cache is None else cache.config.num_embeddings for cache in caches]
+    while True:
+        clocks = [int(cache.index.clock) for _, cache in present]
+        indexes = [cache and cache.index for cache in caches]
+        translation = Translation(here, indexes, limits, [cache is not None for cache in caches])
+        by_table, settled = dict(present), True
+        for moves in translation.assign():
+            by_table[moves.table]._take(moves, early)
+            if moves.overflowed and not early:
+                by_table[moves.table]._swell(torch.cat(spans_of(here, moves.table)))
+                settled = False
+        if settled:
+            break
+    places = translation.rows.to(request.ids.device)
+    version = 0 if request.ids.is_inference() else request.ids._version
+    for (_, cache), clock in zip(() if early else present, clocks, strict=False):
+        cache._visits.append(Visit(weakref.ref(request.ids), version, places, clock))
+    return request._replace(ids=places)
+
+
+@contextmanager
+def resident(
+    caches: Sequence[Cache | None], weights: Sequence[Tensor], request: Request
+) -> Iterator[tuple[list[Tensor], Request]]:
+    """The tensors and the request to hand to a kernel that reads rows."""
+    if not any(caches):
+        yield list(weights), request
+        return
+    with _in_use:
+        request = fetch(caches, request)
+        for cache in filter(None, caches):
+            cache.lookups += int(cache.index.clock) - cache._visits[-1].clock
+        yield (
+            [w if c is None else c.copies[0] for c, w in zip(caches, weights, strict=True)],
+            request,
+        )
+
+
+def fetch_early(caches: Sequence[Cache | None], request: Request) -> None:
+    with _in_use:
+        fetch(caches, request, early=True)
+
+
+def swap_across_devices(swaps: Sequence[Swap]) -> None:
+    """`swap_rows` in plain torch."""
+    for records, cache, home, dirty_since in swaps:
+        for chunk in torch.from_numpy(records).split(CHUNK):
+            leaving, coming = chunk[chunk[:, 3] >= dirty_since], chunk[chunk[:, 1] >= 0]
+            home[leaving[:, 2]] = cache[leaving[:, 0].to(cache.device)].cpu()
+            cache[coming[:, 0].to(cache.device)] = home[coming[:, 1]].to(cache.device)
+
+
+def on_host(request: Request) -> Request:
+    offsets = None if request.offsets is None else request.offsets.cpu()
+    return Request(request.layout, request.ids.cpu(), offsets, None)
+
+
+def spans_of(request: Request, table: int) -> list[Tensor]:
+    """Views of the ids that one table reads."""
+    slots = [request.layout.slots[slot] for slot in request.layout.slots_of[table]]
+    return [request.ids[id_range(request.offsets, slot.first, slot.bags)] for slot in slots]

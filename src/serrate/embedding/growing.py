@@ -1,0 +1,124 @@
+"""From ids to rows, for a lookup in which some tables have dynamic ids or a row cache."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from serrate.embedding.cache import fetch_early, on_host, resident, spans_of
+from serrate.embedding.renewal import READERS, renew
+from serrate.embedding.table import Table
+from serrate.errors import SerrateError
+from serrate.kernels import backend_for
+from serrate.kernels.cpu.maps.index import Translation
+from serrate.kernels.faults import check_ids, check_offsets, check_request, id_range
+from serrate.kernels.request import Layout, Request
+from serrate.sparse.bags import offsets_of
+
+
+class IndirectReads:
+    """Stands in for the back end in one lookup, whose `request` it has turned into rows."""
+
+    def __init__(self, tables: Sequence[Table], request: Request, skipped: Tensor | None) -> None:
+        self.tables, self.request = tables, to_rows(tables, request, skipped)
+        self._backend = backend_for(request.ids.device)
+        self._caches = [table.cache for table in tables]
+        if torch.is_grad_enabled():
+            READERS.add(self)
+
+    def lookup(self, tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
+        # Every id has been checked, and those without a row are no fault.
+        with resident(self._caches, tables, request) as readable:
+            return self._backend.lookup(*readable, request.ids.new_zeros(()))
+
+    def id_weight_gradient(
+        self, tables: Sequence[Tensor], request: Request, gradient: Tensor
+    ) -> Tensor:
+        with resident(self._caches, tables, request) as readable:
+            return self._backend.id_weight_gradient(*readable, gradient)
+
+    def finish(self) -> None:
+        """The backward pass has run, so what this lookup is owed now lies in `.grad`."""
+        READERS.discard(self)
+
+
+def to_rows(
+    tables: Sequence[Table], request: Request, skipped: Tensor | None, admit: bool = True
+) -> Request:
+    """The request in its tables' own rows, with -1 for a raw id that has none here.
+
+    It is checked first, so a bad one changes no map.
+    """
+    check_request([table.readable() for table in tables], request)
+    request = _unshared(request)
+    here, maps = on_host(request), [table.id_map for table in tables]
+    pairs = list(zip(tables, maps, strict=True))
+    limits = [-1 if id_map else table.num_embeddings for table, id_map in pairs]
+    admits = [admit and m is not None and t.training and t.weight.requires_grad for t, m in pairs]
+    translation = Translation(here, [id_map and id_map.index() for id_map in maps], limits, admits)
+    if translation.outside and skipped is None:
+        _refuse_fixed_ids(here, limits)
+    if skipped is not None:
+        skipped += translation.outside
+
+    evictions = []
+    for index, records, evicted, _ in translation.assign():
+        if evicted and (id_map := maps[index]):
+            reused = records if evicted == len(records) else records[records[:, 3] != 0]
+            evictions.append((tables[index], id_map, reused))
+    if evictions:
+        renew(evictions)
+    for index, (table, id_map) in enumerate(pairs):
+        if id_map and id_map.config.num_embeddings != table.config.num_embeddings:
+            for rows in spans_of(here._replace(ids=translation.rows), index):
+                rows -= table.origin[0]
+                rows.masked_fill_((rows < 0) | (rows >= table.num_embeddings), -1)
+    return request._replace(ids=translation.rows.to(request.ids.device))
+
+
+def prefetch(tables: Sequence[Table], request: Request) -> None:
+    """Start bringing a coming request's rows into their caches. No result depends on it."""
+    caches = [table.cache for table in tables]
+    if any(caches):
+        offsets = None if request.offsets is None else request.offsets.long().contiguous()
+        request = Request(request.layout, request.ids.long().contiguous(), offsets, None)
+        with suppress(SerrateError):  # The lookup itself will say what is wrong.
+            fetch_early(caches, to_rows(tables, request, request.ids.new_zeros(()), admit=False))
+
+
+def _refuse_fixed_ids(request: Request, limits: Sequence[int]) -> None:
+    layout = request.layout
+    fixed = [index for index, slot in enumerate(layout.slots) if limits[slot.table] >= 0]
+    slots = tuple(layout.slots[index] for index in fixed)
+    names = tuple(layout.feature_names[index] for index in fixed)
+    check_ids(limits, request._replace(layout=replace(layout, slots=slots, feature_names=names)))
+
+
+def _unshared(request: Request) -> Request:
+    """Two tables that read one feature need rows of their own, so each slot gets its own ids."""
+    layout, ids, offsets, weights = request
+    apart = _apart(layout)
+    if apart is None:
+        return request
+    check_offsets(request)
+    spans = [id_range(offsets, slot.first, slot.bags) for slot in layout.slots]
+    if offsets is not None:
+        lengths = offsets.diff()
+        offsets = offsets_of(torch.cat([lengths[s.first : s.first + s.bags] for s in layout.slots]))
+    if weights is not None:
+        weights = torch.cat([weights[span] for span in spans])
+    return Request(apart, torch.cat([ids[span] for span in spans]), offsets, weights)
+
+
+@lru_cache(maxsize=256)
+def _apart(layout: Layout) -> Layout | None:
+    read = sorted((slot.first, slot.first + slot.bags) for slot in layout.slots)
+    if all(end <= start for (_, end), (start, _) in pairwise(read)):
+        return None
+    firsts = accumulate((slot.bags for slot in layout.slots), initial=0)
+    slots = [slot._replace(first=first) for slot, first in zip(layout.slots, firsts, strict=False)]
+    return replace(layout, slots=tuple(slots))

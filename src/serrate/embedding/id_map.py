@@ -1,0 +1,114 @@
+"""Which raw id each row of a dynamic table holds."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from serrate.embedding.configs import DynamicIds, TableConfig
+from serrate.kernels.cpu.maps.index import Index, Translation, flat_request, zeroed
+
+LEAST_CANDIDATES = 1 << 16
+
+
+class IdMap(nn.Module):
+    """The map's whole state is its int64 buffers, which stay on the host wherever the table goes.
+
+    `entries[row]` is the row's id and its use: 0 if the row is free, and least for the next to
+    leave. `clock` counts the ids seen in training, and `seed` gives reused rows their values. Ids
+    not yet admitted have entries in `waiting`, and counts in `sightings`.
+    """
+
+    entries: Tensor
+    clock: Tensor
+    seed: Tensor
+    waiting: Tensor
+    sightings: Tensor
+
+    def __init__(self, config: TableConfig, seed: int = 0) -> None:
+        super().__init__()
+        self.config = config  # of the whole table, even where a shard holds this map
+        self.settings = settings = config.dynamic or DynamicIds()
+        self.register_buffer("entries", zeroed((config.num_embeddings, 2), torch.int64))
+        self.register_buffer("clock", torch.tensor(0, device="cpu"))
+        self.register_buffer("seed", torch.tensor(seed, device="cpu"))
+        if settings.admit_after > 1:
+            room = settings.candidates or max(config.num_embeddings, LEAST_CANDIDATES)
+            self.register_buffer("waiting", zeroed((room, 2), torch.int64))
+            self.register_buffer("sightings", zeroed((room,), torch.int64))
+        self._index: tuple[object, Index] | None = None
+
+    def find(self, ids: Tensor) -> Tensor:
+        """Each id's row, or -1. It changes nothing."""
+        request = flat_request(ids.to("cpu", torch.int64).contiguous().view(-1))
+        rows = Translation(request, [self.index()], [-1], [False]).rows
+        return rows.view(ids.shape).to(ids.device)
+
+    def ids_and_rows(self) -> tuple[Tensor, Tensor]:
+        """The ids that have rows, and those rows in rising order."""
+        rows = self.entries[:, 1].nonzero()[:, 0]
+        return self.entries[rows, 0], rows
+
+    def frozen(self) -> nn.Module:
+        """`find` as it stands now, in operators that any export can hold."""
+        return SortedIds(*self.ids_and_rows())
+
+    def clear(self) -> None:
+        for name, buffer in self.named_buffers():
+            if name != "seed" and buffer.any():  # Zeros never written take no memory.
+                buffer.zero_()
+
+    def index(self) -> Index:
+        """What the kernels search, built anew if anything but them has written the buffers."""
+        stamp = self._stamp()
+        if self._index is None or self._index[0] != stamp:
+            for name, buffer in list(self.named_buffers()):
+                setattr(self, name, buffer.to("cpu", torch.int64).contiguous())
+            index = Index(self.entries, self.clock, self.settings.eviction == "lfu")
+            if self.settings.admit_after > 1:
+                waiting = Index(self.waiting, self.clock)
+                index.admit_after(self.settings.admit_after, waiting, self.sightings)
+            self._index = self._stamp(), index
+        return self._index[1]
+
+    def extra_repr(self) -> str:
+        return f"{self.settings.eviction}, admit_after={self.settings.admit_after}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_index": None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._index = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _stamp(self) -> object:
+        buffers: Any = self._buffers.values()
+        return [(b.data_ptr(), b.is_inference() or b._version) for b in buffers]
+
+
+class SortedIds(nn.Module):
+    """Gives each id's row, or -1, by a binary search with a fixed number of steps."""
+
+    ids: Tensor
+    rows: Tensor
+
+    def __init__(self, ids: Tensor, rows: Tensor) -> None:
+        super().__init__()
+        if not len(ids):
+            ids, rows = ids.new_zeros(1), rows.new_full((1,), -1)
+        ids, order = ids.sort()
+        self.count = len(ids)
+        self.register_buffer("ids", ids)
+        self.register_buffer("rows", rows[order])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        low, left = torch.zeros_like(ids), self.count
+        while left > 1:
+            middle, left = low + left // 2, left - left // 2
+            low = middle.where(self.ids.index_select(0, middle) <= ids, low)
+        return self.rows.index_select(0, low).where(self.ids.index_select(0, low) == ids, -1)

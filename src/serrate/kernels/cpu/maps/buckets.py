@@ -1,0 +1,131 @@
+"""The hash index that finds an id's row.
+
+A map's whole state is its entries: `(id, use)` for each row. Everything else in a MAP is derived
+from those, and changes no result. A bucket is one cache line: 15 slots, each a few bits of an id's
+hash above its row plus one, then a count of the ids that found the bucket full and went on.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from serrate.kernels.cpu.pointers import I32, I64, pointer, prefetch
+from serrate.kernels.cpu.vectors import splat
+
+_INDEX = ("entries", "capacity", "buckets", "bucket_count", "row_mask", "salt")
+_USE = ("clock", "count_step", "free", "queue", "head", "tail", "heap", "heaped", "held", "covered")
+_ADMISSION = ("waiting", "sightings", "admit_after")
+MAP = np.dtype([(name, "i8") for name in _INDEX + _USE + _ADMISSION])
+
+SLOTS = 15
+IDS_A_BUCKET = 8  # on average, when full: then under 1% of buckets overflow
+AHEAD = 32  # ids fetched ahead of the one in hand
+
+
+@intrinsic
+def _first_within(_: Any, bucket: Any, low: Any, span: Any) -> Any:
+    """The first slot that holds one of the `span` values from `low` up; SLOTS if none does."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        slots = builder.load(
+            builder.inttoptr(args[0], ir.VectorType(I32, 16).as_pointer()), align=4
+        )
+        lows, spans = (splat(builder, builder.trunc(value, I32), 16) for value in args[1:])
+        within = builder.icmp_unsigned("<", builder.sub(slots, lows), spans)
+        mask = builder.zext(builder.bitcast(within, ir.IntType(16)), I64)
+        return builder.cttz(builder.or_(mask, I64(1 << SLOTS)), ir.IntType(1)(1))
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+@register_jitable
+def scramble(value: int) -> int:
+    """A bijection of int64 in which every bit depends on every other."""
+    value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * 0x2545F4914F6CDD1D
+    value = (value ^ ((value >> 32) & 0xFFFFFFFF)) * 0x5851F42D4C957F2D
+    return value ^ ((value >> 32) & 0xFFFFFFFF)
+
+
+@register_jitable
+def _home(hashed: int, count: int) -> int:
+    return (((hashed >> 32) & 0xFFFFFFFF) * count) >> 32
+
+
+@register_jitable
+def _place_of(table: Any, key: int) -> tuple[int, int]:
+    """An id's first bucket, and the part of its slot that is not the row."""
+    hashed = scramble(key ^ table.salt)
+    return _home(hashed, table.bucket_count), hashed & 0xFFFFFFFF & ~table.row_mask
+
+
+@register_jitable
+def _next(table: Any, bucket: int) -> int:
+    return 0 if bucket + 1 == table.bucket_count else bucket + 1
+
+
+@register_jitable
+def prefetch_bucket(table: Any, key: int) -> None:
+    prefetch(table.buckets + _place_of(table, key)[0] * 64, 64)
+
+
+@register_jitable
+def guess(table: Any, ids: Any, rows: Any, start: int, end: int) -> None:
+    """Write each id's likely row, or -1, without a branch that depends on the data."""
+    buckets, count, mask, salt = table.buckets, table.bucket_count, table.row_mask, table.salt
+    for coming in range(start, end + AHEAD):
+        if coming < end:
+            rows[coming] = hashed = scramble(ids[coming] ^ salt)
+            prefetch(buckets + _home(hashed, count) * 64, 64)
+        if coming >= start + AHEAD:
+            hashed = rows[coming - AHEAD]
+            bucket = buckets + _home(hashed, count) * 64
+            slot = _first_within(bucket, (hashed & ~mask) + 1, mask)
+            row = np.int64(pointer(bucket, np.uint32)[slot]) & mask
+            rows[coming - AHEAD] = row * (slot != SLOTS) - 1
+
+
+@register_jitable
+def locate(table: Any, key: int) -> int:
+    """An id's row, or -1."""
+    entries, mask = pointer(table.entries, np.int64), table.row_mask
+    bucket, tag = _place_of(table, key)
+    for _ in range(table.bucket_count):
+        address = table.buckets + bucket * 64
+        slots = pointer(address, np.uint32)
+        for slot in range(_first_within(address, tag + 1, mask), SLOTS):
+            row = np.int64(slots[slot]) - tag - 1
+            if 0 <= row < mask and entries[2 * row] == key:
+                return int(row)
+        if slots[SLOTS] == 0:
+            break
+        bucket = _next(table, bucket)
+    return -1
+
+
+@register_jitable
+def insert(table: Any, key: int, row: int) -> None:
+    bucket, tag = _place_of(table, key)
+    while True:  # There are more slots than rows.
+        address = table.buckets + bucket * 64
+        slots, slot = pointer(address, np.uint32), _first_within(address, 0, 1)
+        if slot < SLOTS:
+            slots[slot] = tag + row + 1
+            return
+        slots[SLOTS] += 1
+        bucket = _next(table, bucket)
+
+
+@register_jitable
+def remove(table: Any, key: int, row: int) -> None:
+    bucket, tag = _place_of(table, key)
+    for _ in range(table.bucket_count):
+        address = table.buckets + bucket * 64
+        slots, slot = pointer(address, np.uint32), _first_within(address, tag + row + 1, 1)
+        if slot < SLOTS:
+            slots[slot] = 0
+            return
+        slots[SLOTS] -= 1
+        bucket = _next(table, bucket)
