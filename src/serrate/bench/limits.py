@@ -10,11 +10,13 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from serrate.bench.timing import Step, measure
+from serrate.kernels.cpu.pointers import pointer, prefetch
+from serrate.kernels.memory import CACHE_LINE, allocate
 
-_BEYOND_CACHES = 1 << 29  # bytes
-_LINE = 16  # words in a cache line
+_BEYOND_CACHES = 1 << 30  # bytes
 
 
 @dataclass(frozen=True)
@@ -27,22 +29,22 @@ class RowRates:
 
 @cache
 def random_row_rates(row_bytes: int) -> RowRates:
-    """The CPU's limit on rows of this size: one word of each line is touched, and nothing else."""
-    width = -(-row_bytes // 4)
-    words = _words()
-    count, tries = min(1 << 19, (1 << 25) // row_bytes + 1), 4
-    rows = np.random.default_rng(0).integers(len(words) // width, size=(2, tries + 1, count))
-    starts = (rows * width).astype(np.uint64)
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
-    read = _fastest(lambda call: _read(words, starts[0, call], width), tries)
-    rewrite = _fastest(lambda call: _rewrite(words, starts[1, call], width), tries)
+    """The CPU's limit on rows of this size: one byte of each line is touched, and nothing else."""
+    buffer, tries = _buffer(), 4
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    count = threads * ((1 << 24) // max(row_bytes, CACHE_LINE) + 1)
+    rows = np.random.default_rng(0).integers(len(buffer) // row_bytes, size=(2, tries + 1, count))
+    first, second = buffer.data_ptr() + rows * row_bytes
+    numba.set_num_threads(threads)
+    read = _fastest(lambda call: _touch(first[call], row_bytes, False, threads), tries)
+    rewrite = _fastest(lambda call: _touch(second[call], row_bytes, True, threads), tries)
     return RowRates(count / read, count / rewrite)
 
 
 @cache
 def copy_bandwidth(device: str = "cpu") -> float:
     """Bytes a second, counting both those read and those written, of one long copy."""
-    source, target = torch.from_numpy(_words()).to(device).chunk(2)
+    source, target = _buffer().to(device).chunk(2)
     return 2 * source.nbytes / _fastest(lambda _: target.copy_(source), 4, device)
 
 
@@ -62,30 +64,24 @@ def _fastest(step: Step, tries: int, device: str = "cpu") -> float:
     return min(measure(step, calls=tries, device=device).seconds)
 
 
-def _words() -> NDArray[np.int32]:
-    """Aligned to a cache line. NumPy asks Linux for huge pages, as Serrate's tables do."""
-    raw = np.ones(_BEYOND_CACHES // 4 + _LINE, np.int32)
-    return raw[-raw.ctypes.data % 64 // 4 :][: _BEYOND_CACHES // 4]
+def _buffer() -> Tensor:
+    """Allocated as tables are: aligned, and on huge pages."""
+    return allocate([_BEYOND_CACHES], torch.uint8, torch.device("cpu")).fill_(1)
 
 
-# No load waits for another, so the processor keeps as many in flight as it can.
 @numba.njit(parallel=True, cache=True)  # type: ignore[untyped-decorator]
-def _read(words: NDArray[np.int32], starts: NDArray[np.uint64], width: int) -> int:
-    total = 0
-    for i in numba.prange(len(starts)):
-        word, last = starts[i], starts[i] + np.uint64(width - 1)
-        while word < last:
-            total += words[word]
-            word += np.uint64(_LINE)
-        total += words[last]
+def _touch(rows: NDArray[np.int64], size: int, rewrite: bool, threads: int) -> int:
+    """Read or change a byte in each line of the rows at these addresses, prefetching ahead."""
+    total, ahead, share = 0, max(4, 8192 // (size + CACHE_LINE)), len(rows) // threads
+    for thread in numba.prange(threads):
+        own = rows[thread * share : (thread + 1) * share]
+        for i in range(share):
+            coming = own[min(i + ahead, share - 1)]
+            for line in range(coming & -CACHE_LINE, coming + size, CACHE_LINE):
+                prefetch(line, 1)
+            for line in range(own[i] & -CACHE_LINE, own[i] + size, CACHE_LINE):
+                if rewrite:
+                    pointer(line, np.uint8)[0] += 1
+                else:
+                    total += int(pointer(line, np.uint8)[0])
     return total
-
-
-@numba.njit(parallel=True, cache=True)  # type: ignore[untyped-decorator]
-def _rewrite(words: NDArray[np.int32], starts: NDArray[np.uint64], width: int) -> None:
-    for i in numba.prange(len(starts)):
-        word, last = starts[i], starts[i] + np.uint64(width - 1)
-        while word < last:
-            words[word] += 1
-            word += np.uint64(_LINE)
-        words[last] += 1

@@ -1,0 +1,128 @@
+"""`serrate bench tables`: each suite, and a user's own shape or ids, as a report."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from serrate.bench import table_memory
+from serrate.bench.report import Report
+from serrate.bench.table_cases import Case, Traffic, suite_cases
+from serrate.bench.table_peers import TRAINED
+from serrate.bench.table_race import Race
+from serrate.errors import SerrateError
+from serrate.testing import Workload
+
+if TYPE_CHECKING:
+    from serrate.data.settings import DataSettings
+
+SUITES = ("standard", "varied", "quantized", "mlperf", "memory", "growth")
+OPTIMIZERS = ("RowWiseAdagrad", "Adagrad", "SGD")  # those that FBGEMM has on a CPU
+_OWN = Workload(8, 100_000, 64, 2048, 10)  # what a user's shape leaves unsaid
+
+
+@dataclass(frozen=True)
+class Options:
+    peers: Sequence[str]
+    optimizer: str = "RowWiseAdagrad"
+    rounds: int = 5
+    suites: Sequence[str] = ()
+    cases: Sequence[int] = ()  # counting from 1; all of them if empty
+    shape: Mapping[str, Any] | None = None  # fields of a `Workload`
+    lookup_bits: int | None = None
+    files: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        _check("--against", self.peers, list(TRAINED))
+        _check("--optimizer", [self.optimizer], OPTIMIZERS)
+        _check("--suite", self.suites, SUITES)
+        _check(
+            "--lookup", [] if self.lookup_bits is None else [self.lookup_bits], (32, 16, 8, 4, 2)
+        )
+        own = self.files or (self.shape and list(self.suites) != ["memory"])
+        if own and (self.suites or self.cases):
+            raise SerrateError(
+                "A suite has its own shapes. Drop --suite and --case, or your shape."
+            )
+        width = (self.shape or {}).get("width", 1)
+        if self.files and ({*(self.shape or {})} - {"width", "batch"} or isinstance(width, tuple)):
+            raise SerrateError(
+                "--ids takes its shape from the file. Give only --batch and a --width."
+            )
+
+
+def run(
+    options: Options, reading: Callable[[], "DataSettings"], device: torch.device
+) -> Iterator[Report]:
+    """`reading` says how to read the options' files, and is called only if there are any."""
+    race = Race(options.peers, options.optimizer, options.rounds)
+    if options.files:
+        from serrate.bench.table_replay import replay
+
+        report, shape = _report(race, "replay", [options.lookup_bits], device), _own(options, _OWN)
+        width = shape.configs()[0].embedding_dim
+        traffic = replay(options.files, reading(), width, shape.batch, race.requests, device)
+        race.run(report, traffic, options.lookup_bits)
+        yield report
+    elif options.shape and not options.suites:
+        yield _run_cases(race, "own", [Case(_own(options, _OWN), options.lookup_bits)], device)
+    else:
+        for suite in options.suites or ["mlperf" if device.type == "cuda" else "standard"]:
+            yield from _run_suite(race, suite, options, device)
+
+
+def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -> Iterator[Report]:
+    if suite == "growth":
+        from serrate.bench.growth import run_growth
+
+        yield from run_growth(race.peers, race.rounds)
+    elif suite == "memory":
+        title = f"Memory of tables under {race.optimizer}"
+        report = Report("tables-memory", title, str(device), "% of weights and state")
+        _note_stand_in(report, race)
+        workload = _own(options, table_memory.WORKLOAD)
+        table_memory.measure_memory(report, workload, race.peers, race.optimizer, device)
+        yield report
+    else:
+        cases = dict(enumerate(suite_cases(suite, device), 1))
+        _check("--case", options.cases, list(cases))
+        chosen = [cases[number] for number in options.cases or cases]
+        if options.lookup_bits:
+            chosen = list(dict.fromkeys(Case(c.workload, options.lookup_bits) for c in chosen))
+        yield _run_cases(race, suite, chosen, device)
+
+
+def _run_cases(race: Race, name: str, cases: Sequence[Case], device: torch.device) -> Report:
+    report = _report(race, name, [case.lookup_bits for case in cases], device)
+    for case in cases:
+        race.run(report, Traffic.generate(case.workload, race.requests, device), case.lookup_bits)
+    return report
+
+
+def _own(options: Options, base: Workload) -> Workload:
+    """Sizes given for each table also say how many tables there are."""
+    shape = options.shape or {}
+    counts = [{"tables": len(sizes)} for sizes in shape.values() if isinstance(sizes, tuple)]
+    return replace(base, **{**(counts[0] if counts else {}), **shape})
+
+
+def _report(race: Race, name: str, bits: Sequence[int | None], device: torch.device) -> Report:
+    work = "Lookup" if all(bits) else f"Lookup, backward and {race.optimizer} step"
+    report = Report(f"tables-{name}", f"{work}: {name}", str(device))
+    if not all(bits):
+        _note_stand_in(report, race)
+    return report
+
+
+def _note_stand_in(report: Report, race: Race) -> None:
+    if "torch" in race.peers and race.optimizer == "RowWiseAdagrad":
+        report.note("torch has no row-wise Adagrad, so it runs its own Adagrad.")
+
+
+def _check(flag: str, given: Sequence[object], choices: Sequence[object]) -> None:
+    for value in given:
+        if value not in choices:
+            listed = ", ".join(map(str, choices))
+            raise SerrateError(f"{flag} has no {value!r}. Choose from {listed}.")
