@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from serrate.cli.options import with_data
+
+if TYPE_CHECKING:
+    from serrate.data.settings import DataSettings
+
+
+@with_data
+def train(
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or globs.")],
+    out: Annotated[Path, Option(help="A new folder for the run.")],
+    valid: Annotated[
+        list[str] | None, Option(help="Validation data. Without it, some rows are held out.")
+    ] = None,
+    test: Annotated[list[str] | None, Option(help="Data to measure the final model on.")] = None,
+    recipe: Annotated[Path | None, Option(help="A TOML file of settings; flags win.")] = None,
+    model: Annotated[
+        str | None, Option(help="dcnv2, deepfm, din, dlrm, finalmlp, mmoe, or file.py:Class.")
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1, help="The most passes over the data.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Rows a step, over all workers.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="For weights, order and held-out rows.")] = None,
+    workers: Annotated[int, Option(min=1, help="Processes to shard the tables over.")] = 1,
+    device: Annotated[str, Option(help="cpu or cuda; auto takes the GPU if any.")] = "auto",
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    start_from: Annotated[
+        Path | None, Option("--from", help="A finished run to continue on the new data.")
+    ] = None,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Let --from run the model class that its run holds.")
+    ] = False,
+    *,
+    data: "DataSettings",
+) -> None:
+    """Train a model on raw files."""
+    from serrate.workflow.recipe import read_recipe
+
+    flags = {
+        "data": data.model_dump(exclude_unset=True),
+        "model": {"name": model},
+        "training": {"epochs": epochs, "batch_size": batch_size, "seed": seed},
+    }
+    settings = read_recipe(recipe, flags).given()
+
+    from serrate import workflow
+    from serrate.workflow.scoring import format_results
+
+    results = workflow.train(
+        files,
+        out,
+        valid=valid or None,
+        test=test or None,
+        recipe=settings,
+        workers=workers,
+        device=device,
+        resume=resume,
+        start_from=start_from,
+        trust_code=trust_code,
+    )
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, every rank gets here.
+        if sets := {name: results[name] for name in ("valid", "test") if name in results}:
+            print(f"\n{format_results(sets)}")
+        print(f"\nThe model is in {out}, and its report is {out / 'report.html'}.")

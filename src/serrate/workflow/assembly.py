@@ -1,0 +1,165 @@
+"""From a recipe and the data's sizes to a model, its optimizers and its hooks."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from serrate import optim
+from serrate.data.encoder import Encoder
+from serrate.distributed import ranks
+from serrate.errors import SerrateError
+from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model, find_model
+from serrate.training import Hook, hooks
+from serrate.training.hooks.named import make_hook
+from serrate.workflow.defaults import choose_defaults
+from serrate.workflow.recipe import (
+    Named,
+    Recipe,
+    Table,
+    check_options,
+    overlay,
+    parse_recipe,
+    suggest,
+)
+from serrate.workflow.run_folder import RunFolder
+
+T = TypeVar("T")
+
+_OPTIMIZERS = {name.lower(): name for name in optim.__all__ if name[0].isupper()}
+
+
+def fill_defaults(recipe: Recipe, encoder: Encoder, rows: int) -> Recipe:
+    sizes = [table.rows for table in encoder.tables for _ in table.features]
+    width, labels = len(encoder.dense_names), len(encoder.labels)
+    chosen = choose_defaults(rows, sizes, width, labels, recipe.model.name)
+
+    def optimizer(asked: Named, name: str, lr: float, weight_decay: float) -> dict[str, Any]:
+        # A rate that suits one rule can be a hundred times too high for another.
+        same = (asked.name or name).lower() == name.lower()
+        return {"name": name, "lr": lr, "weight_decay": weight_decay} if same else {}
+
+    tables = chosen.table_optimizer, chosen.table_lr, chosen.table_weight_decay
+    dense = chosen.dense_optimizer, chosen.dense_lr, chosen.dense_weight_decay
+    defaults = {
+        "model": {
+            "name": chosen.model,
+            "width": chosen.width,
+            "init_std": chosen.init_std,
+            "numeric_bins": chosen.numeric_bins,
+            **chosen.options,
+        },
+        "training": {
+            "seed": recipe.training.seed,
+            "epochs": chosen.epochs,
+            "batch_size": chosen.batch_size,
+            "metric": "loss",
+            "patience": chosen.patience,
+            "average": chosen.average,
+        },
+        "optimizer": {
+            "tables": optimizer(recipe.optimizer.tables, *tables),
+            "dense": optimizer(recipe.optimizer.dense, *dense),
+        },
+    }
+    return parse_recipe(overlay(defaults, recipe.given()), "the recipe")
+
+
+def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
+    """The model of a recipe whose defaults are filled in."""
+    model, names = recipe.model, [table.name for table in encoder.tables]
+    assert model.name and model.width
+    assert model.init_std is not None and model.numeric_bins is not None
+    check_options(model, find_model(model.name), "model", given=3)
+    for name in recipe.tables:
+        if name not in names:
+            raise SerrateError(f"[tables.{name}] names no table. {suggest(name, names)}")
+    tables = []
+    for table in encoder.tables:
+        own = recipe.tables.get(table.name, Table())
+        settings = own.pooling or model.pooling, own.precision or model.precision
+        tables.append(
+            TableSpec(table.name, table.rows, own.width or model.width, table.features, *settings)
+        )
+    return ModelSpec(
+        model.name,
+        tables,
+        len(encoder.dense_names),
+        [LabelSpec(label.name, label.kind, label.mean, label.std) for label in encoder.labels],
+        options=model.options,
+        numeric_bins=model.numeric_bins,
+        init_std=model.init_std,
+        weighted=encoder.weighted,
+    )
+
+
+def make_model(recipe: Recipe, spec: ModelSpec, device: torch.device) -> nn.Module:
+    """The model on this rank, sharded if there are others."""
+    torch.manual_seed(recipe.training.seed)
+    if ranks.world_size() == 1:
+        return build_model(spec, device)
+    from serrate.distributed import shard
+
+    model = shard(
+        build_model(spec, "meta"),
+        sharding={name: table.sharding for name, table in recipe.tables.items() if table.sharding},
+        device=device,
+        optimizer=_optimizer_name(recipe.optimizer.tables, "optimizer.tables"),
+        batch_size=recipe.training.batch_size,
+    )
+    torch.manual_seed(recipe.training.seed + ranks.rank())  # Each rank has its own dropout masks.
+    return model
+
+
+def make_optimizers(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
+    """One for the tables and one for the rest, even where a rank or a model has none of either."""
+    sections = {"tables": recipe.optimizer.tables, "dense": recipe.optimizer.dense}
+    optimizers = []
+    for (key, section), group in zip(sections.items(), optim.split_parameters(model), strict=True):
+        make = getattr(optim, _optimizer_name(section, f"optimizer.{key}"))
+        optimizers.append(_construct(section, make, f"optimizer.{key}", [{"params": group}]))
+    return optimizers
+
+
+def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
+    """The user's hooks come before those that read or record the metrics, so they can add one."""
+    training, made = recipe.training, list[Hook]()
+    assert training.metric and training.patience
+    if training.average:
+        made.append(hooks.MovingAverage(training.average))
+    if recipe.schedule.name == "plateau":
+        made.append(_construct(recipe.schedule, hooks.Plateau, "schedule"))
+    elif recipe.schedule.name or recipe.schedule.options:
+        kind = recipe.schedule.name or "constant"
+        made.append(_construct(recipe.schedule, hooks.Schedule, "schedule", kind))
+    for hook in recipe.hooks:
+        name = hook.name.lower().replace("_", "")
+        folder = {"folder": run.path / name} if name in ("tensorboard", "profiler") else {}
+        made.append(make_hook(hook.name, folder | hook.options))
+    if training.time_limit:
+        made.append(hooks.TimeLimit(training.time_limit))
+    if validating:
+        made.append(hooks.EarlyStopping(training.metric, training.patience))
+        made.append(hooks.BestWeights(training.metric))
+    saving = hooks.Checkpoint(run.checkpoints, resume=True, **recipe.checkpoints.model_dump())
+    return [*made, hooks.Progress(), hooks.JsonLog(run.log), saving]
+
+
+def _optimizer_name(section: Named, where: str) -> str:
+    name = _OPTIMIZERS.get(str(section.name).lower().replace("_", ""))
+    if name is None:
+        hint = suggest(str(section.name), _OPTIMIZERS.values())
+        raise SerrateError(f"[{where}] there is no optimizer {section.name!r}. {hint}")
+    return name
+
+
+def _construct(section: Named, make: Callable[..., T], where: str, *arguments: Any) -> T:
+    check_options(section, make, where, given=len(arguments))
+    try:
+        return make(*arguments, **section.options)
+    except (TypeError, ValueError) as error:
+        raise SerrateError(
+            f"[{where}] cannot use the options {section.options}: {error}"
+        ) from error

@@ -1,0 +1,80 @@
+"""A run that starts from the tables, weights and optimizer state of an earlier one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from serrate.data.settings import Reading
+from serrate.errors import SerrateError
+from serrate.serving.stored import StoredModel
+from serrate.workflow.recipe import Recipe, overlay, parse_recipe
+from serrate.workflow.run_folder import RunFolder
+
+# What is said about one day's files and how they are split, and so may differ on the next day.
+_OF_THE_FILES = {*Reading.model_fields, "holdout", "split_by"}
+_FIXED: dict[str, Any] = {
+    "data": True,
+    "features": True,
+    "model": True,
+    "tables": True,
+    "optimizer": {"tables": {"name"}, "dense": {"name"}},
+}
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    folder: RunFolder
+    model: StoredModel
+
+    @classmethod
+    def open(cls, path: Path, out: Path) -> Self:
+        folder = RunFolder(path)
+        if out.resolve().is_relative_to(path.resolve()):
+            raise SerrateError(f"--from leaves {path} untouched. Give --out a folder outside it.")
+        if not folder.finished:
+            advice = "Finish it with --resume." if folder.started else "Give the --out of a run."
+            raise SerrateError(f"--from needs a finished run, and {path} is not one. {advice}")
+        return cls(folder, StoredModel.open(path))
+
+    def inherit(self, recipe: Recipe, trust_code: bool) -> Recipe:
+        """Lay `recipe` over the earlier run's. Hooks are not inherited, since they may be code."""
+        asked, resolved = self.folder.recipes()
+        former = asked.given() | {key: resolved.given()[key] for key in ("model", "optimizer")}
+        former.pop("hooks", None)
+        former["data"] = {k: v for k, v in former["data"].items() if k not in Reading.model_fields}
+        if self.model.spec.runs_user_code:
+            former["model"]["name"] = recipe.model.name or self._user_class(trust_code)
+        merged = parse_recipe(overlay(former, recipe.given()), "the recipe")
+        old, new = _fixed(parse_recipe(former, str(self.folder.path))), _fixed(merged)
+        for key in new:
+            if str(old.get(key)).casefold() != str(new[key]).casefold():
+                raise SerrateError(
+                    f"--from keeps the features, model and optimizers of {self.folder.path}, where"
+                    f" {key} is {old.get(key)!r}, not {new[key]!r}. Leave that setting out, or"
+                    " train afresh."
+                )
+        return merged
+
+    def _user_class(self, trust_code: bool) -> str:
+        name = self.model.spec.model
+        if not trust_code:
+            raise SerrateError(
+                f"the model of {self.folder.path} is the class {name!r}, and loading it runs that"
+                " code. Name the class in a recipe, or pass --trust-code."
+            )
+        return f"{self.model.code}:{name.rpartition(':')[2]}" if self.model.code else name
+
+
+def _fixed(recipe: Recipe) -> dict[str, Any]:
+    """The settings that shape the stored state, by dotted name."""
+    free: dict[str, Any] = {"data": _OF_THE_FILES, "tables": {"__all__": {"sharding"}}}
+    return _flat(recipe.model_dump(include=_FIXED, exclude=free, exclude_none=True), "")
+
+
+def _flat(keys: dict[str, Any], prefix: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in keys.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

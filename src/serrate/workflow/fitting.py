@@ -1,0 +1,154 @@
+"""What each rank does with encoded data: train, then store the model and its results."""
+
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from serrate.data.dataset import Dataset
+from serrate.data.loader import Loader
+from serrate.data.preparation import Prepared
+from serrate.distributed import ranks
+from serrate.distributed.launch import process_group
+from serrate.distributed.state import load_state, merge_weights, save_state
+from serrate.metrics import Metrics
+from serrate.metrics.tally import FORMULAS
+from serrate.models.spec import ModelSpec
+from serrate.serving import Predictor
+from serrate.serving.stored import map_tensors, save_model
+from serrate.storage import remove_drafts
+from serrate.training import Task, Trainer
+from serrate.training.hooks import BestWeights
+from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
+from serrate.workflow.recipe import Recipe
+from serrate.workflow.report import Feature, write_report
+from serrate.workflow.run_folder import RunFolder
+from serrate.workflow.scoring import all_metrics, measure, results_of
+
+_LEAST_EVALUATION_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a rank needs, in a form that can be sent to a new process."""
+
+    run: RunFolder
+    recipe: Recipe  # with its defaults filled in
+    spec: ModelSpec
+    encoded: Path
+    test: Any
+    earlier_state: Path | None
+    device: str
+    encoding_seconds: float
+
+
+def fit(job: Job) -> dict[str, Any]:
+    # The run is seeded, but its caller's random numbers should not be.
+    with process_group(job.device) as device, torch.random.fork_rng([]):
+        prepared, training = Prepared.open(job.encoded), job.recipe.training
+        assert training.epochs and training.batch_size
+        model = make_model(job.recipe, job.spec, device)
+        trainer = _make_trainer(job, model, device, validating=prepared.valid is not None)
+        if job.earlier_state:
+            with ranks.together():
+                load_state(job.earlier_state, model, trainer.optimizers, grow=True)
+        if ranks.rank() == 0:
+            print(prepared.summary, "", _describe(job, device), sep="\n", flush=True)
+
+        train = _loader(prepared.train, training.batch_size, shuffle=True, seed=training.seed)
+        valid = None
+        if prepared.valid is not None:
+            valid = _loader(prepared.valid, max(training.batch_size, _LEAST_EVALUATION_BATCH))
+        task = trainer.fit(train, valid, training.epochs)
+
+        started, evaluations = perf_counter(), {}
+        if valid is not None:
+            trainer.metrics = evaluations["valid"] = all_metrics(prepared.encoder)
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                trainer.evaluate(valid)  # `results_of` says why a metric is undefined.
+        ranks.on_first_rank(lambda: shutil.rmtree(job.run.state, ignore_errors=True))
+        save_state(job.run.state, model, trainer.optimizers)
+        return ranks.on_first_rank(lambda: _finish(job, prepared, task, evaluations, started))
+
+
+def _make_trainer(job: Job, model: nn.Module, device: torch.device, validating: bool) -> Trainer:
+    training = job.recipe.training
+    watched = str(training.metric).partition("/")[0]
+    names = ["auc", "log_loss", "rmse"]
+    names += [watched] if watched.partition("@")[0] in FORMULAS.keys() - names else []
+    kinds = {label.name: label.kind for label in job.spec.labels}
+    if "regression" not in kinds.values() and watched != "rmse":
+        names.remove("rmse")
+    return Trainer(
+        job.spec.with_loss(model).to(device),
+        make_optimizers(job.recipe, model),
+        make_hooks(job.recipe, job.run, validating),
+        metrics=Metrics(names, kinds),
+        evaluate_every=training.evaluate_every,
+        ahead=training.ahead,
+        device=device,
+        accumulate=training.accumulate,
+        clip_norm=training.clip_norm,
+        autocast=torch.bfloat16 if training.precision == "bf16" else None,
+    )
+
+
+def _loader(rows: Dataset, batch_size: int, shuffle: bool = False, seed: int = 0) -> Loader:
+    return rows.loader(
+        batch_size, shuffle=shuffle, seed=seed, rank=ranks.rank(), world_size=ranks.world_size()
+    )
+
+
+def _describe(job: Job, device: torch.device) -> str:
+    model, training = job.recipe.model, job.recipe.training
+    where = device.type + f" with {ranks.world_size()} workers" * (ranks.world_size() > 1)
+    return (
+        f"training {Path(job.spec.model).name} of width {model.width} on {where}, in batches of"
+        f" {training.batch_size:,}; every setting is in {job.run.path / 'recipe.toml'}"
+    )
+
+
+def _finish(
+    job: Job, prepared: Prepared, task: Task, evaluations: dict[str, Metrics], started: float
+) -> dict[str, Any]:
+    """Store the model before reading the test data, so that a fault in those loses nothing."""
+    run, summary = job.run, prepared.summary
+    weights = run.path / ".partial-weights.safetensors"
+    merge_weights(run.state, weights)
+    save_model(run.path, job.spec, prepared.encoder, map_tensors(weights))
+    remove_drafts(run.path)
+
+    best = next((hook.best.step for hook in task.hooks if isinstance(hook, BestWeights)), None)
+    results: dict[str, Any] = {"steps": task.step, "best_step": best}
+    if "valid" in evaluations:
+        results["valid"] = results_of(evaluations["valid"], summary.valid_rows)
+    if job.test is not None:
+        predictor = Predictor.load(run.path, trust_code=True)
+        evaluations["test"], rows = measure(predictor, job.test, job.recipe.data)
+        results["test"] = results_of(evaluations["test"], rows)
+
+    write_report(
+        run.report,
+        title=run.path.resolve().name,
+        log=run.log,
+        evaluations=evaluations,
+        features=[
+            Feature(c.name, c.role, c.rows or None, c.unknown if c.rows else None, c.detail)
+            for c in summary.columns
+        ],
+        seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},
+        facts={
+            "model": Path(job.spec.model).name,
+            "training rows": f"{summary.train_rows:,}",
+            "batch size": f"{job.recipe.training.batch_size:,}",
+            "workers": str(ranks.world_size()),
+        },
+        best_step=best,
+    )
+    run.finish(results)
+    return results

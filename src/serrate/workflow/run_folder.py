@@ -1,0 +1,141 @@
+"""The folder that a run fills.
+
+run.json        the settings that were asked for, what they came to, and digests of the data
+recipe.toml     the settings with every default filled in, to read or to reuse
+log.jsonl
+checkpoints/    for --resume
+state/          the final weights with the optimizers' state, for --from
+model/          what scoring and exports read
+report.html
+metrics.json    written last, so it marks a finished run
+"""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from serrate.errors import SerrateError
+from serrate.storage import atomic, read_record, remove_drafts, write_record
+from serrate.training.checkpoints import numbered
+from serrate.training.lock import lock_folder
+from serrate.training.settings import require_same
+from serrate.workflow.recipe import Recipe, parse_recipe
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def state(self) -> Path:
+        return self.path / "state"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return self.started and (self.path / "metrics.json").is_file()
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether there is anything to resume, or to lose."""
+        return self.finished or bool(numbered(self.checkpoints))
+
+    @contextmanager
+    def claim(self, resume: bool) -> Iterator[None]:
+        """Lock the folder. A new run that fails with nothing saved leaves no trace."""
+        self._check_usable()
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        with lock_folder(self.path):
+            new = not self.started
+            if not new and not resume:
+                advice = (
+                    "Choose another --out" if self.finished else "Add --resume to go on with it"
+                )
+                raise SerrateError(f"{self.path} already holds a run. {advice}, or delete it.")
+            remove_drafts(self.path)
+            try:
+                yield
+            except BaseException:
+                if new and not self.has_progress:
+                    self._erase(made)
+                raise
+
+    def start(self, asked: Recipe, resolved: Recipe, inputs: Mapping[str, Any]) -> None:
+        fields = {"asked": asked.given(), "resolved": resolved.given(), "inputs": inputs}
+        write_record(self.path / "run.json", "run", VERSION, fields)
+        with atomic(self.path / "recipe.toml") as draft:
+            draft.write_text(tomli_w.dumps(resolved.given()), encoding="utf-8")
+
+    def recipes(self) -> tuple[Recipe, Recipe]:
+        """The settings as they were asked for, and with the defaults filled in."""
+        asked, resolved = self._read("run", "asked", "resolved")
+        return parse_recipe(asked, str(self.path)), parse_recipe(resolved, str(self.path))
+
+    def require_same(self, asked: Recipe, inputs: Mapping[str, Any]) -> None:
+        """Refuse to resume with other data, or with settings that could change the result."""
+        former, resolved = self.recipes()
+        # To name a default that the run had anyway changes nothing.
+        same = [_deciding(former), _deciding(resolved)]
+        saved = _deciding(asked) if _deciding(asked) in same else same[0]
+        (saved_inputs,) = self._read("run", "inputs")
+        require_same({**saved_inputs, **saved}, {**inputs, **_deciding(asked)}, self.path)
+
+    def finish(self, results: Mapping[str, Any]) -> None:
+        write_record(self.path / "metrics.json", "metrics", VERSION, {"results": results})
+
+    def results(self) -> dict[str, Any]:
+        return dict(*self._read("metrics", "results"))
+
+    def _read(self, kind: str, *keys: str) -> list[Any]:
+        path = self.path / f"{kind}.json"
+        record = read_record(path, kind, VERSION)
+        if not all(isinstance(record.get(key), dict) for key in keys):
+            raise SerrateError(f"{path} is damaged. Restore it from a copy.")
+        return [record[key] for key in keys]
+
+    def _check_usable(self) -> None:
+        if self.started or not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise SerrateError(f"{self.path} is a file. Give --out a new or empty folder.")
+        for entry in self.path.iterdir():
+            if not entry.name.startswith((".lock", ".partial-")):
+                raise SerrateError(
+                    f"{self.path} holds files that are not a run's, such as {entry.name}. Give"
+                    " --out a new or empty folder."
+                )
+
+    def _erase(self, made: list[Path]) -> None:
+        """Remove only our own names: somebody may have put a file here meanwhile."""
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        with suppress(OSError):
+            for name in (self.log.name, "recipe.toml", "run.json", ".lock"):
+                (self.path / name).unlink(missing_ok=True)
+            for folder in made:
+                folder.rmdir()
+
+
+def _deciding(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(mode="json", exclude={"checkpoints"})

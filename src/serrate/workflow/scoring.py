@@ -1,0 +1,108 @@
+"""Metrics and scores of a stored model on raw data, a batch at a time."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from serrate.data.encoder import Encoder
+from serrate.data.scan import Scan
+from serrate.data.scores import write_scores
+from serrate.data.settings import Reading
+from serrate.data.sources import expand
+from serrate.errors import SerrateError
+from serrate.metrics import Metrics, Scored
+from serrate.metrics.metrics import usual_names
+from serrate.serving import Predictor
+from serrate.training.console import say
+from serrate.workflow.recipe import parse_recipe
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: Any,
+    *,
+    reading: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """The row count and the metrics of a run or an export on labelled data.
+
+    A metric that the data leave undefined is None. `reading` holds options such as `separator`.
+    """
+    predictor = Predictor.load(run, trust_code=trust_code)
+    return results_of(*measure(predictor, data, _reading(reading)))
+
+
+def predict(
+    run: str | os.PathLike[str],
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    keep: Sequence[str] = (),
+    reading: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> int:
+    """Write a score for each row, in order, after the `keep` columns. Returns the row count."""
+    out, rows = Path(out), 0
+    if out.exists() and any(isinstance(s, Path) and out.samefile(s) for s in expand(data)):
+        raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
+    predictor = Predictor.load(run, trust_code=trust_code)
+    keep = [keep] if isinstance(keep, str) else keep
+    scan = Scan(predictor.encoder, data, _reading(reading), keep=keep)
+    with write_scores(out, predictor.encoder) as write:
+        for batch, kept in scan:
+            write(predictor.scores(batch), kept)
+            rows += len(batch)
+    for note in scan.notes:
+        say(note)
+    return rows
+
+
+def all_metrics(encoder: Encoder) -> Metrics:
+    kinds = {label.name: label.kind for label in encoder.labels}
+    return Metrics(usual_names(kinds.values(), grouped=bool(encoder.group)), kinds)
+
+
+def measure(predictor: Predictor, data: Any, reading: Reading) -> tuple[Metrics, int]:
+    """The filled metrics, and the row count."""
+    metrics, rows = all_metrics(predictor.encoder), 0
+    scan = Scan(predictor.encoder, data, reading, labels=True)
+    for batch, _ in scan:
+        assert batch.labels is not None
+        metrics.update(Scored(predictor.logits(batch), batch.labels, batch.weights, batch.groups))
+        rows += len(batch)
+    for note in scan.notes:
+        say(note)
+    if not rows:
+        raise SerrateError("there are no rows to evaluate. Check the step that wrote the data.")
+    return metrics, rows
+
+
+def results_of(metrics: Metrics, rows: int) -> dict[str, Any]:
+    """The metrics as JSON can hold them, having said why any is undefined."""
+    values = metrics.compute(quiet=True)
+    for note in metrics.notes:
+        say(f"note: {note}")
+    return {"rows": rows} | {name: v if math.isfinite(v) else None for name, v in values.items()}
+
+
+def format_results(columns: Mapping[str, Mapping[str, Any]]) -> str:
+    """A table with a line for each metric and a column for each set."""
+
+    def cell(value: float | None) -> str:
+        return (
+            "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+        )
+
+    names = list(next(iter(columns.values())))
+    lines = [["", *columns]] if any(columns) else []
+    lines += [[name, *(cell(values[name]) for values in columns.values())] for name in names]
+    width = max(map(len, names))
+    return "\n".join(
+        name.ljust(width) + "".join(f"  {text:>10}" for text in cells) for name, *cells in lines
+    )
+
+
+def _reading(options: Mapping[str, Any] | None) -> Reading:
+    return parse_recipe({"data": dict(options or {})}, "the reading options").data

@@ -1,0 +1,135 @@
+"""From raw data to a finished run folder."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from serrate.data.preparation import prepare
+from serrate.data.scan import Scan
+from serrate.data.sources import fingerprint
+from serrate.distributed import ranks
+from serrate.distributed.launch import process_group, run_workers
+from serrate.errors import SerrateError
+from serrate.models.spec import find_model
+from serrate.training.console import say
+from serrate.workflow.assembly import describe_model, fill_defaults
+from serrate.workflow.continuing import EarlierRun
+from serrate.workflow.fitting import Job, fit
+from serrate.workflow.recipe import Recipe, RecipeSource, read_recipe
+from serrate.workflow.run_folder import RunFolder
+
+
+def train(
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    label: str | list[str] | None = None,
+    valid: Any = None,
+    test: Any = None,
+    recipe: RecipeSource = None,
+    workers: int = 1,
+    device: str = "auto",
+    resume: bool = False,
+    start_from: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Do what `serrate train` does, and return the results that it stores in `metrics.json`.
+
+    `data`, `valid` and `test` are each a path, a glob, an Arrow table or a data frame, or a list of
+    them. `recipe` is a TOML file, or a dict of the same shape.
+    """
+    asked, run = read_recipe(recipe, {"data": {"label": label}}), RunFolder(Path(out))
+    earlier = None if start_from is None else EarlierRun.open(Path(start_from), run.path)
+    if earlier:
+        asked = earlier.inherit(asked, trust_code)
+    if not asked.data.label:
+        raise SerrateError("there is no label. Name the column to predict with --label.")
+    if asked.model.name:
+        find_model(asked.model.name)  # A misspelt name should not wait for the data.
+
+    with process_group(device), _claimed(run, resume):
+        if ranks.in_group() and workers != 1:
+            raise SerrateError("torchrun has started the workers already. Leave out --workers.")
+        with ranks.together():
+            inputs = _digests(data, valid, asked, earlier)
+            resuming = run.has_progress
+            if resuming:
+                run.require_same(asked, inputs)
+        _require_agreement(inputs, run.finished)
+        if run.finished:
+            say(f"{run.path} is finished already: there is nothing to resume.")
+            return run.results()
+        with ranks.together():  # Hosts need not share a cache, so each encodes for itself.
+            job = _plan(run, asked, data, valid, test, earlier, device)
+        if not resuming:
+            ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs))
+        return fit(job) if workers == 1 else run_workers(fit, workers, job, device=device)
+
+
+@contextmanager
+def _claimed(run: RunFolder, resume: bool) -> Iterator[None]:
+    with ExitStack() as held:
+        ranks.on_first_rank(lambda: held.enter_context(run.claim(resume)))
+        yield
+
+
+def _digests(data: Any, valid: Any, recipe: Recipe, earlier: EarlierRun | None) -> dict[str, Any]:
+    """What decides a run's result, besides its recipe."""
+    code = Path(str(recipe.model.name).rpartition(":")[0])
+    digests = {
+        "the training data's digest": fingerprint(data),
+        "the validation data's digest": None if valid is None else fingerprint(valid),
+        "the digest of the run given to --from": earlier and earlier.model.fingerprint,
+        "the digest of the model's code": (
+            hashlib.sha256(code.read_bytes()).hexdigest() if code.suffix == ".py" else None
+        ),
+    }
+    return {name: digest[:16] for name, digest in digests.items() if digest}
+
+
+def _require_agreement(*facts: object) -> None:
+    first, *others = ranks.gather(facts)
+    if any(other != first for other in others):
+        raise SerrateError(
+            "the ranks see different data, or different run folders. Give every host the same"
+            " files, and an --out on a file system that they share."
+        )
+
+
+def _plan(
+    run: RunFolder,
+    asked: Recipe,
+    data: Any,
+    valid: Any,
+    test: Any,
+    earlier: EarlierRun | None,
+    device: str,
+) -> Job:
+    started = perf_counter()
+    prepared = prepare(
+        data,
+        valid,
+        data=asked.data,
+        features=asked.features,
+        seed=asked.training.seed,
+        base=earlier.model.encoder if earlier else None,
+    )
+    seconds, encoder = perf_counter() - started, prepared.encoder
+    if test is not None:
+        Scan(
+            encoder, test, asked.data, labels=True
+        )  # A missing column should not wait for the end.
+    if run.has_progress:  # A later release may choose other defaults than the run began with.
+        recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
+    else:
+        recipe = fill_defaults(asked, encoder, len(prepared.train))
+    spec = describe_model(recipe, encoder)
+    if earlier:  # Its weights were trained around its own labels' means.
+        spec = replace(spec, labels=earlier.model.spec.labels)
+    state = earlier.folder.state if earlier and not run.has_progress else None
+    return Job(run, recipe, spec, prepared.folder, test, state, device, seconds)
