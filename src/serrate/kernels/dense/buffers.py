@@ -13,10 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from serrate.kernels.memory import CACHE_LINE
+
 _SMALLEST, _LARGEST = 1 << 15, 1 << 24  # values in a block worth keeping
 _KEPT = 1 << 24  # values kept in the free blocks of each size
 
 _free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+_lent: dict[int, tuple[NDArray[np.float32], object]] = {}  # by the id of the view's weak reference
 
 
 def new_floats(*shape: int) -> Tensor:
@@ -28,13 +31,15 @@ def new_floats(*shape: int) -> Tensor:
     try:
         block = _free[size].pop()
     except IndexError:
-        block = np.empty(size + 16, np.float32)
-    start = -block.__array_interface__["data"][0] % 64 // 4
-    view = block[start : start + count].reshape(shape)
-    weakref.finalize(view, _release, size, block).atexit = False
+        raw = np.empty(size + 16, np.float32)
+        block = raw[-raw.ctypes.data % CACHE_LINE // 4 :][:size]
+    view = block[:count].reshape(shape)
+    watch = weakref.ref(view, _release)
+    _lent[id(watch)] = block, watch
     return torch.from_numpy(view)
 
 
-def _release(size: int, block: NDArray[np.float32]) -> None:
-    if len(_free[size]) * size < _KEPT:
-        _free[size].append(block)
+def _release(watch: object) -> None:
+    block, _ = _lent.pop(id(watch))
+    if len(_free[block.size]) * block.size < _KEPT:
+        _free[block.size].append(block)

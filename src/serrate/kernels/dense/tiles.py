@@ -126,7 +126,7 @@ def transpose_block(
             upper = [BLOCK + j - bit if j & bit else j for j in range(BLOCK)]
             lower = [BLOCK + j if j & bit else j + bit for j in range(BLOCK)]
             lines = [
-                shuffle(builder, lines[i & ~bit], lines[i | bit], lower if i & bit else upper)
+                shuffle(builder, lines[i & ~bit], lower if i & bit else upper, lines[i | bit])
                 for i in range(BLOCK)
             ]
         for i, line in enumerate(lines):

@@ -1,0 +1,75 @@
+"""Time to quality: from files to a test AUC, as whole commands, beside a plain PyTorch DeepFM."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from serrate.bench.report import OURS, Report
+from serrate.errors import SerrateError
+from serrate.workflow.run_folder import RunFolder
+
+PEER = "plain DeepFM"
+
+
+def race_to_quality(
+    folder: Path, label: str, target: float, recipe: Path | None, against_plain: bool
+) -> Report:
+    """`folder` holds train, valid and test files. An untimed first run compiles our kernels."""
+    files = [_part(folder, part) for part in ("train", "valid", "test")]
+    report = Report("train-quality", f"From files to test AUC {target}", plotted="seconds")
+    _serrate(files, label, recipe, "--epochs", "1")
+    results = {OURS: _serrate(files, label, recipe)}
+    if against_plain and find_spec("pandas"):
+        seconds, printed = _timed(PEER, "serrate.bench.quality_peer", *files, label, str(target))
+        results[PEER] = seconds, json.loads(printed)["auc"]
+        report.note(f"The {PEER} stops as soon as its validation AUC reaches the target.")
+    elif against_plain:
+        report.note(f"The {PEER} was left out: pandas is not installed. Install serrate[bench].")
+    for name, (seconds, auc) in results.items():
+        figures: dict[str, float | str] = {"seconds": seconds, "test AUC": f"{auc:.4f}"}
+        figures["reached"] = "yes" if auc >= target else "no"
+        if name != OURS and results[OURS][1] >= target:
+            figures["speed-up"] = seconds / results[OURS][0]
+        report.add(folder.resolve().name, name, None, figures)
+    return report
+
+
+def _serrate(
+    files: Sequence[str], label: str, recipe: Path | None, *options: str
+) -> tuple[float, float]:
+    """Seconds and test AUC. The cache of encoded data starts empty, so that parsing counts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch, "run")
+        line = ["train", files[0], "--valid", files[1], "--test", files[2], f"--label={label}"]
+        line += ["--out", str(run), *options, *([f"--recipe={recipe}"] if recipe else [])]
+        seconds, _ = _timed(OURS, "serrate", *line, SERRATE_CACHE=str(Path(scratch, "cache")))
+        metrics = RunFolder(run).results()["test"]
+    if metrics.get("auc") is None:
+        raise SerrateError(f"the label {label!r} has no AUC. Race on one with two classes.")
+    return seconds, metrics["auc"]
+
+
+def _timed(name: str, module: str, *arguments: str, **environment: str) -> tuple[float, str]:
+    start = time.perf_counter()
+    line = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode:
+        reason = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("error: ")
+        raise SerrateError(f"{name} failed: {reason}")
+    return time.perf_counter() - start, done.stdout
+
+
+def _part(folder: Path, part: str) -> str:
+    found = [path for end in ("parquet", "csv", "csv.gz") for path in folder.glob(f"{part}.{end}")]
+    if not found:
+        raise SerrateError(
+            f"{folder} has no {part}.parquet, {part}.csv or {part}.csv.gz. Give --data a folder"
+            " with train, valid and test files."
+        )
+    return str(found[0].resolve())

@@ -1,0 +1,54 @@
+"""`serrate bench train`: whole training steps, and whole runs, beside the peers."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from serrate.errors import SerrateError
+
+_SUITES = "step", "quality", "trainer", "sharded"
+_SUITE = (
+    "step: a whole DLRM step. quality: from files to a test AUC. trainer: the Trainer against a"
+    " bare loop. sharded: a step over several ranks. The default is step, or quality with --data,"
+    " or sharded with --workers."
+)
+
+
+def bench_train(
+    suite: Annotated[str | None, Option(help=_SUITE)] = None,
+    against: Annotated[str, Option(help="The peers, as A,B.")] = "torchrec,torch",
+    rounds: Annotated[int, Option(min=1, max=100, help="Timed turns for each contender.")] = 5,
+    workers: Annotated[int | None, Option(min=1, help="sharded: how many local ranks.")] = None,
+    data: Annotated[Path | None, Option(help="quality: a folder of train, valid and test.")] = None,
+    label: Annotated[str, Option(help="quality: the column to predict.")] = "label",
+    target: Annotated[float, Option(min=0.5, max=1, help="quality: the AUC to reach.")] = 0.9,
+    recipe: Annotated[Path | None, Option(help="quality: Serrate's recipe.")] = None,
+    out: Annotated[Path | None, Option(help="Write the JSON and the plot here.")] = None,
+) -> None:
+    """Time training beside TorchRec and plain torch."""
+    suite = suite or ("quality" if data else "sharded" if workers else "step")
+    peers = list(dict.fromkeys(against.replace(",", " ").split()))
+    if suite not in _SUITES:
+        raise SerrateError(f"--suite has no {suite!r}. Choose from {', '.join(_SUITES)}.")
+    if not set(peers) <= {"torchrec", "torch"}:
+        raise SerrateError(f"--against is {against!r}. Choose from torchrec and torch.")
+    if (workers and suite != "sharded") or ((data or recipe) and suite != "quality"):
+        raise SerrateError("--workers goes with --suite sharded, --data and --recipe with quality.")
+    if suite == "step":
+        from serrate.bench.train import SHAPES, race_steps
+
+        report = race_steps(SHAPES, peers, rounds)
+    elif suite == "quality":
+        from serrate.bench.quality import race_to_quality
+
+        report = race_to_quality(data or Path(), label, target, recipe, "torch" in peers)
+    elif suite == "trainer":
+        from serrate.bench.trainer import race_trainer
+
+        report = race_trainer(rounds)
+    else:
+        from serrate.bench.sharded import race_sharded
+
+        report = race_sharded(workers or 2, peers, rounds)
+    report.publish(out)
