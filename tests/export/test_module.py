@@ -5,6 +5,7 @@ import torch
 from torch import nn, tensor
 
 from serrate import (
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     KeyedJaggedTensor,
@@ -107,6 +108,19 @@ def test_weighted_bags_give_the_worked_answer_in_every_precision(tmp_path):
     for outside in (10, -1):
         with pytest.raises(Exception, match="out of data bounds"):
             run([outside], [1.0], [1])
+
+
+def test_dynamic_ids_keep_their_rows_and_unknown_ones_read_as_zeros(tmp_path):
+    known = [5, 5 + 2**32, 2**63 - 1, -(2**63), 2**24 + 1]
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(8, 4, "a", dynamic=DynamicIds())])
+    example = KeyedJaggedTensor.from_rows([{"a": id} for id in known])
+    rows = tables(example).values().detach()
+    path = export_module(tables, example, tmp_path / "dynamic.onnx")
+    assert_standard_and_loop_free(path)
+    ids = tensor([*known, 2**24, 0])
+    inputs = {"features.values": ids, "features.lengths": torch.ones(7, dtype=torch.int32)}
+    assert len(rows.unique(dim=0)) == 5
+    torch.testing.assert_close(run_onnx(path, **inputs)[0], torch.cat([rows, torch.zeros(2, 4)]))
 
 
 def test_a_compiled_dlrm_takes_keyed_jagged_tensors_of_any_size(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import shutil
 import threading
 from dataclasses import replace
@@ -10,7 +11,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
 
-from serrate import Predictor, SerrateError
+from serrate import (
+    DynamicIds,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    KeyedJaggedTensor,
+    Predictor,
+    SerrateError,
+)
 from serrate.data.encoder import Encoder
 from serrate.data.keys import Texts
 from serrate.data.schema import Category, Label, Schema, Vocabulary
@@ -126,6 +134,24 @@ def test_a_dropped_value_becomes_unknown_and_its_row_goes_to_a_new_one(tmp_path)
     a, b, c, unknown = scores = predictor.predict(rows)
     assert len({a, b, c}) == 3 and b == pytest.approx(unknown)
     assert_allclose(scores, Predictor.load(runs[2]).predict(rows), atol=1e-6)
+
+
+def test_a_delta_carries_the_ids_that_a_dynamic_table_evicted_and_admitted(run, tmp_path):
+    def tables(device):
+        config = EmbeddingBagConfig(2, 4, "id", dynamic=DynamicIds())
+        return EmbeddingBagCollection([config], device=device)
+
+    def look_up(tables, *ids):
+        return tables(KeyedJaggedTensor.from_rows([{"id": id} for id in ids])).values().detach()
+
+    trained, (a, b, c) = tables("cpu"), (5, 5 + 2**32, 2**63 - 1)
+    look_up(trained, a, b)
+    base = replace(StoredModel.open(run.folder), weights=copy.deepcopy(trained.state_dict()))
+    expected = torch.cat([look_up(trained, a), torch.zeros(1, 4), look_up(trained, c)])
+    write_delta(base, replace(base, weights=trained.state_dict()), tmp_path / "delta")
+    served = tables("meta").eval()
+    served.load_state_dict(apply_delta(base, tmp_path / "delta").weights, assign=True)
+    assert look_up(served, a, b, c).equal(expected)
 
 
 def test_a_delta_cannot_change_what_callers_send(train, run, tmp_path):

@@ -27,12 +27,12 @@ def with_standard_tables(module: nn.Module) -> nn.Module:
     # deepcopy takes these for copies that it has already made.
     memo: dict[int, Any] = {id(part): part for part in (*module.parameters(), *module.buffers())}
     for collection in collections:
-        if type(collection) not in _STANDARD_FORMS or "forward" in vars(collection):
+        if (form := _STANDARD_FORMS.get(type(collection).forward)) is None:
             raise SerrateError(
                 f"a {type(collection).__name__} that is sharded, or has a forward of its own, has"
                 " no standard form. Load its state_dict into plain collections, and export those."
             )
-        memo[id(collection)] = _STANDARD_FORMS[type(collection)](collection)
+        memo[id(collection)] = form(collection)
     return copy.deepcopy(module, memo).eval()
 
 
@@ -156,7 +156,7 @@ class StandardSequences(StandardCollection):
         }
 
 
-_STANDARD_FORMS: dict[type, Any] = {
-    EmbeddingBagCollection: StandardBags,
-    EmbeddingCollection: StandardSequences,
+_STANDARD_FORMS: dict[Any, Any] = {
+    EmbeddingBagCollection.forward: StandardBags,
+    EmbeddingCollection.forward: StandardSequences,
 }

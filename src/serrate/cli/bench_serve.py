@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from serrate.errors import SerrateError
+
+
+def bench_serve(
+    formats: Annotated[
+        str, Option(help="The formats to time. The server gets the first that can be made.")
+    ] = "onnx,aoti,pt2,safetensors",
+    rounds: Annotated[int, Option(min=0, help="Turns of each contender; 0 times none.")] = 7,
+    clients: Annotated[int, Option(min=1, max=512, help="Connections to the server.")] = 32,
+    seconds: Annotated[float, Option(min=0, max=3600, help="Of load; 0 starts no server.")] = 60,
+    work: Annotated[
+        Path | None, Option(help="Keep the exports here, and use those it holds.", metavar="DIR")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Write JSON and plots here.", metavar="DIR")] = None,
+) -> None:
+    """Time each export format beside plain torch, then put a server on loopback under load."""
+    from tempfile import TemporaryDirectory
+
+    from serrate.bench.serve import Models, race_formats
+    from serrate.bench.serve_load import load_server
+    from serrate.bench.train import SHAPES
+    from serrate.export.formats import FORMATS
+
+    names, known = [name.strip() for name in formats.split(",")], ["safetensors", *FORMATS]
+    if unknown := set(names) - set(known):
+        raise SerrateError(f"there is no format {min(unknown)!r}. Choose from {', '.join(known)}.")
+    with TemporaryDirectory() as temporary:
+        models = Models(work or Path(temporary))
+        if rounds:
+            race_formats(models, names, rounds).publish(out)
+        if seconds:
+            folder = next(iter(models.exports(SHAPES[0], names).values()), None)
+            if folder is None:
+                raise SerrateError(" ".join(models.left_out.values()))
+            load_server(folder, models.records, clients, seconds).publish(out)
