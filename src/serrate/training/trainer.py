@@ -97,10 +97,9 @@ class Trainer:
         require_count("epochs", epochs, least=0)
         if not self.optimizers:
             raise SerrateError("this Trainer has no optimizer, so it can only `evaluate`.")
-        if isinstance(train, Iterator) and epochs > 1:
-            raise _read_once("training")
-        if isinstance(valid, Iterator) and (epochs > 1 or self.evaluate_every):
-            raise _read_once("validation")
+        _check_batches("training", train, again=epochs > 1)
+        if valid is not None:
+            _check_batches("validation", valid, again=epochs > 1 or bool(self.evaluate_every))
         feeds = (
             _new_feed(train, self.train_metrics),
             None if valid is None else _new_feed(valid, self.metrics),
@@ -140,18 +139,19 @@ class Trainer:
         left = None if phase.limit is None else phase.limit - phase.batches
         if task.training and _agree_on_stop(task):
             return
-        mark = perf_counter()
+        mark, waited = perf_counter(), 0.0
         batches = feed.take(task.epoch if task.training else 0, left)
         try:
             with closing(self.pipeline.run(batches)) as results:
                 for loss, output in results:
                     self._count(task, loss, output)
+                    waited += self.pipeline.waited
                     if task.training and not self.pipeline.stepped:
                         continue
                     task.step += task.training
-                    _spend(task, perf_counter() - mark)
+                    _spend(task, perf_counter() - mark, waited)
                     yield
-                    mark = perf_counter()
+                    mark, waited = perf_counter(), 0.0
                     if task.training and _agree_on_stop(task):
                         feed.exhausted = feed.position == feed.length
                         return
@@ -178,9 +178,10 @@ def _call_hooks(task: Task, event: str) -> None:
         task.seconds[type(hook).__name__] += perf_counter() - mark
 
 
-def _spend(task: Task, seconds: float) -> None:
+def _spend(task: Task, seconds: float, waiting: float = 0.0) -> None:
     task.phase.seconds += seconds
-    task.seconds["training" if task.training else "evaluation"] += seconds
+    task.seconds["training" if task.training else "evaluation"] += seconds - waiting
+    task.seconds["waiting for data"] += waiting
 
 
 def _end_phase(task: Task, quiet: bool = True) -> None:
@@ -228,8 +229,11 @@ def _not_finite(loss: str) -> NonFiniteLoss:
     )
 
 
-def _read_once(which: str) -> SerrateError:
-    return SerrateError(
-        f"the {which} batches are an iterator, which can be read only once. Pass a list, a"
-        " DataLoader, or another object that starts afresh each time it is iterated."
-    )
+def _check_batches(which: str, batches: object, again: bool) -> None:
+    if not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise SerrateError(f"the {which} batches are {batches!r}. Pass an iterable of batches.")
+    if again and isinstance(batches, Iterator):
+        raise SerrateError(
+            f"the {which} batches are an iterator, which can be read only once. Pass a list, a"
+            " DataLoader, or another object that starts afresh each time it is iterated."
+        )

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_USERS, _ITEMS, _TASTES = 1000, 300, 3
+_USERS, _ITEMS, _TASTES = 500, 200, 2
 _DEVICES = {"phone": 0.3, "laptop": -0.3, "tablet": 0.0}
 _TAGS = {"new": 0.4, "sale": 0.6, "gift": 0.1, "eco": 0.2, "used": -0.6, "bulky": -0.4}
 

@@ -54,8 +54,7 @@ def write_report(
     )
     sections = {
         "Results": _results(evaluations),
-        "Learning": _figures(_learning_curves(records, best_step)),
-        "Scores": _figures(_score_plots(evaluations)),
+        "Curves": _figures([*_learning_curves(records, best_step), *_score_plots(evaluations)]),
         "Features": _features(features),
         "Time": _time({**seconds, **end.get("seconds", {})}),
     }
@@ -120,7 +119,14 @@ def _learning_curves(records: list[dict[str, Any]], best_step: int | None) -> It
     for metric, names in by_metric.items():
         names = [name for name in names if "/" in name] or names  # Tasks, rather than their mean.
         lines = [Line(n.partition("/")[2] or "valid", *series("valid", n), "dotted") for n in names]
-        yield chart(metric, "step", lines, best_step=best_step)
+        if len(lines) > 1 or not _repeats(lines[0], losses[1]):
+            yield chart(metric, "step", lines, best_step=best_step)
+
+
+def _repeats(line: Line, other: Line) -> bool:
+    """As log loss does the loss, unless there are weights or several tasks."""
+    pairs = zip(line.y, other.y, strict=False)
+    return all(math.isclose(one, two, rel_tol=1e-5) for one, two in pairs)
 
 
 def _score_plots(evaluations: Mapping[str, Metrics]) -> Iterator[str]:

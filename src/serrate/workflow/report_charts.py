@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-_WIDTH, _HEIGHT = 460, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 440, 10, 226
+_WIDTH, _HEIGHT = 340, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 322, 10, 216
 _MOST_POINTS = 400
 _MOST_DOTS = 30
 
@@ -28,7 +28,7 @@ class _Axis:
         if high - low <= 1e-9 * abs(high):
             margin = abs(high) / 100 or 1
             low, high = low - margin, high + margin
-        rough = max((high - low) / 6, 1 if whole else 0)
+        rough = max((high - low) / 5, 1 if whole else 0)
         power = 10.0 ** math.floor(math.log10(rough))
         gap = next(power * size for size in (1, 2, 5, 10) if power * size >= rough)
         self.ticks = [gap * n for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

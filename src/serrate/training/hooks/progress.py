@@ -9,6 +9,7 @@ from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
 
 _BAR = 20
+_REDRAW_SECONDS = 0.1
 
 
 class Progress(Hook):
@@ -22,7 +23,7 @@ class Progress(Hook):
         self._said: set[str] = set()
 
     def on_phase_start(self, task: Task) -> None:
-        self._interval = 0.1 if on_terminal() else self.every_seconds
+        self._interval = _REDRAW_SECONDS if on_terminal() else self.every_seconds
         self._shown_at = time.monotonic()
 
     def on_step(self, task: Task) -> None:
