@@ -51,24 +51,37 @@ def with_data(command: Command) -> Command:
     return _with_options(command, "data", _ROLES | _READING, "DataSettings")
 
 
-def _with_options(command: Command, target: str, options: Options, model: str) -> Command:
+def with_data_later(command: Command) -> Command:
+    """As `with_data`, for a command that seldom reads data: `data` receives a function that builds
+    the settings, so pydantic loads only if that is called."""
+    return _with_options(command, "data", _ROLES | _READING, "DataSettings", later=True)
+
+
+def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
+    from pydantic import ValidationError
+
+    from serrate.data import settings
+
+    for name in given:
+        if options[name][0] is list:
+            names = ",".join(given[name]).split(",")
+            given[name] = [column.strip() for column in names if column.strip()]
+    try:
+        return getattr(settings, model)(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        raise SerrateError(f"{options[str(first['loc'][0])][1]}: {reason}.") from None
+
+
+def _with_options(
+    command: Command, target: str, options: Options, model: str, later: bool = False
+) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        from pydantic import ValidationError
-
-        from serrate.data import settings
-
         given = {name: value for name in options if (value := arguments.pop(name)) is not None}
-        for name in given:
-            if options[name][0] is list:
-                names = ",".join(given[name]).split(",")
-                given[name] = [column.strip() for column in names if column.strip()]
-        try:
-            arguments[target] = getattr(settings, model)(**given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise SerrateError(f"{options[str(first['loc'][0])][1]}: {first['msg']}.") from None
-        command(**arguments)
+        build = functools.partial(_build, model, options, given)
+        command(**arguments, **{target: build if later else build()})
 
     own = inspect.signature(command, eval_str=False).parameters
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != target]

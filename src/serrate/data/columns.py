@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from serrate.data import cells
 from serrate.data.cells import BLANKS, BadCell, Notation
+from serrate.data.keys import Texts
+from serrate.data.plain_text import read_plain_numbers
 
 Floats = NDArray[np.float64]
 
-_WHOLE = r"^-?\d+$"
-_FRACTIONAL = {".": r"^-?\d+(\.\d+)?$", ",": r"^-?\d+(,\d+)?$"}
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -66,17 +66,13 @@ def as_numbers(column: pa.Array, notation: Notation) -> Floats:
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return _floats(column)
     column = as_texts(column)
-    if notation.point == "decimal":
-        with suppress(pa.ArrowInvalid):
-            _floats(column[:16])  # A cast is slow to fail, so try it on a few cells first.
-            return _floats(column)
     mark = "." if notation.point == "decimal" else "," if notation.comma == "decimal" else None
-    trimmed = pc.ascii_trim_whitespace(column)
-    simple = pc.match_substring_regex(trimmed, _FRACTIONAL[mark] if mark else _WHOLE)
-    common = _floats(pc.replace_substring(pc.if_else(simple, trimmed, None), ",", "."))
-    others = pc.if_else(simple, None, trimmed)
-    rest = for_each_value(others, lambda text: cells.number_of(text, notation), pa.float64())
-    return np.where(np.isnan(common), _floats(rest), common)
+    numbers = read_plain_numbers(Texts.from_arrow(column), mark)
+    if (others := np.isinf(numbers)).any():
+        rest = pc.if_else(others, column, None)
+        rest = for_each_value(rest, lambda text: cells.number_of(text, notation), pa.float64())
+        numbers[others] = _floats(rest)[others]
+    return numbers
 
 
 def as_moments(column: pa.Array, date_format: str | None) -> Floats:
@@ -88,7 +84,7 @@ def as_moments(column: pa.Array, date_format: str | None) -> Floats:
     column = as_texts(column)
     for kind in () if date_format else (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
-            column[:16].cast(kind)
+            column[:16].cast(kind)  # A cast is slow to fail, so try it on a few cells first.
             return as_moments(column.cast(kind), None)
     if not date_format and pc.all(pc.match_substring_regex(column, r"^[1-9]\d{8,18}$")).as_py():
         return np.asarray(cells.seconds_of_epoch(_floats(column)))

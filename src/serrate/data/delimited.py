@@ -13,11 +13,14 @@ from pyarrow import csv
 from serrate.data.cells import show
 from serrate.data.chunks import SKIP_HINT, Chunk, Skipped
 from serrate.data.dialect import STAND_IN, sniff
+from serrate.data.plain_text import split_plain
 from serrate.data.settings import Reading
 from serrate.data.textfiles import read_blocks
 from serrate.errors import SerrateError
 
 BLOCK_BYTES = 1 << 22
+
+_CACHED_BYTES = 1 << 18  # Arrow passes over its input once a column, so it should stay in cache.
 
 
 class Delimited:
@@ -37,7 +40,9 @@ class Delimited:
             yield partial(self._parse, columns, *block)
 
     def _parse(self, wanted: Mapping[str, int], first: int, count: int, data: bytes) -> Chunk:
-        cells, ragged = self._split(data)
+        if self._delimiter == STAND_IN:
+            data = data.replace(self._dialect.separator.encode(), STAND_IN.encode())
+        cells, ragged = self._split(data, count)
         rows = len(cells[0])
         regular = np.ones(rows + len(ragged), np.bool_)
         regular[[row.number - 1 for row in ragged]] = False
@@ -65,20 +70,30 @@ class Delimited:
         )
         return chunk.select(~blank) if blank.any() else chunk
 
-    def _split(self, data: bytes) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
+    def _split(self, data: bytes, lines: int) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
         """The columns of the rows that have the right number of cells, and the other rows."""
+        dialect = self._dialect
+        if not any(mark and mark.encode() in data for mark in (dialect.quote, dialect.escape)):
+            bare_returns = b"\r" in data and data.count(b"\n") != lines
+            width = len(dialect.names)
+            if not bare_returns and (cells := split_plain(data, lines, width, self._delimiter)):
+                return cells, []
+        try:
+            return self._split_any(data, _CACHED_BYTES)
+        except pa.ArrowInvalid:  # A row is longer than that.
+            return self._split_any(data, len(data) + 1)
+
+    def _split_any(self, data: bytes, step: int) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
         dialect, ragged = self._dialect, []
 
         def set_aside(row: csv.InvalidRow) -> str:
             ragged.append(row)
             return "skip"
 
-        if self._delimiter == STAND_IN:
-            data = data.replace(dialect.separator.encode(), STAND_IN.encode())
         names = [str(at) for at in range(len(dialect.names))]
         table = csv.read_csv(
             pa.BufferReader(data),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=step),
             csv.ParseOptions(
                 delimiter=self._delimiter,
                 quote_char=dialect.quote or False,

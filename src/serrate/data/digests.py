@@ -4,11 +4,15 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
+from serrate.data.chunks import in_order
 from serrate.storage import atomic
+
+_PART_BYTES = 1 << 25  # Parts are hashed side by side.
 
 
 def cache_home() -> Path:
@@ -31,11 +35,20 @@ def _of_file(path: Path, notes: Path) -> str:
     with suppress(OSError, UnicodeError):
         if (known := note.read_text()).startswith(stamp):
             return known.removeprefix(stamp)
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    parts = (partial(_of_part, path, start) for start in range(0, status.st_size, _PART_BYTES))
+    digest = hashlib.sha256(b"".join(in_order(parts))).hexdigest()
     with suppress(OSError), atomic(note) as draft:  # The note only saves time.
         draft.write_text(stamp + digest)
     return digest
+
+
+def _of_part(path: Path, start: int) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_PART_BYTES >> 18):
+            digest.update(file.read(1 << 18))
+    return digest.digest()
 
 
 def _of_table(table: pa.Table) -> str:

@@ -142,7 +142,7 @@ class Fit:
         parts, counts = [], Counts()
         for split, chosen in zip(SPLITS, (~staged.held, staged.held), strict=True):
             bags = [_select(one, chosen) for one in lists]
-            parts.append((lines[chosen], bags))
+            parts.append((lines.compress(chosen, axis=0), bags))
             for category, row in zip(schema.categories, codes, strict=True):
                 counts[split, category.name, "values"] += np.count_nonzero(chosen)
                 counts[split, category.name, "unknown"] += np.count_nonzero(

@@ -76,7 +76,7 @@ def guess_role(
         name, texts, date_format, bool(re.search(rf"\b({_TIME_WORDS})\b", words))
     ):
         return dated
-    if np.isfinite(_numbers(pa.array(common))).mean() >= 0.5:
+    if np.isfinite(_numbers(pa.array(common[:50]))).mean() >= 0.5:
         numbers = _numbers(texts)
         filled = ~np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING_NUMBERS)))
         share = np.mean(~np.isnan(numbers[filled]))

@@ -19,8 +19,9 @@ Bytes = NDArray[np.uint8]
 Keys = NDArray[np.uint64]
 Longs = NDArray[np.int64]
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-inlined = numba.njit(inline="always", error_model="numpy")
+# These kernels allocate nothing, and counting references to their arrays would double their time.
+kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+inlined = numba.njit(inline="always", error_model="numpy", _nrt=False)
 
 
 class Texts(NamedTuple):
@@ -107,6 +108,16 @@ def canonical(data: Bytes, start: int, end: int) -> tuple[int, int, int]:
 
 
 @inlined
+def _may_change(data: Bytes, start: int, end: int) -> bool:
+    """A quick test that spares most texts `canonical`."""
+    first, last = data[np.uint64(start)], data[np.uint64(end - 1)]
+    before = data[np.uint64(max(end - 2, start))]
+    edged = (first <= 0x20) | (last <= 0x20) | (first == 0xC2) | (last == 0xA0)
+    zeros = (last == 0x30) & ((before == 0x30) | (before == 0x2E))
+    return bool(edged | zeros | ((end - start <= 5) & (last | 0x20 == 0x65)))
+
+
+@inlined
 def _is_blank(byte: int) -> bool:
     return byte <= 0x20 and (byte == 0x20 or byte == 0x09 or byte == 0x0D or byte == 0x0A)
 
@@ -114,7 +125,9 @@ def _is_blank(byte: int) -> bool:
 @kernel
 def _hash_texts(data: Bytes, offsets: Longs, keys: Keys) -> None:
     for i in range(len(keys)):
-        start, end, lower = canonical(data, offsets[i], offsets[i + 1])
+        start, end, lower = offsets[i], offsets[i + 1], 0
+        if start < end and _may_change(data, start, end):
+            start, end, lower = canonical(data, start, end)
         word = np.uint64(0xCBF29CE484222325)
         for at in range(start, end):
             word = (word ^ np.uint64(data[np.uint64(at)] | lower)) * np.uint64(0x100000001B3)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from serrate.data.chunks import Chunk
 from serrate.data.columns import as_texts
-from serrate.data.keys import mixed
+from serrate.data.keys import Keys, mixed
 from serrate.data.labels import is_settled
 from serrate.data.sources import Source, find_jobs
 
@@ -84,16 +84,19 @@ class Reservoir:
 
     def __init__(self, size: int) -> None:
         self._size, self._seen, self._limit = size, 0, 2**64 - 1
-        self._parts: list[tuple[NDArray[np.uint64], NDArray[Any]]] = []
+        self._parts: list[tuple[Keys, NDArray[Any]]] = []
 
     def add(self, matrix: NDArray[Any]) -> None:
         draws = mixed(np.arange(matrix.shape[1], dtype=np.uint64) + self._seen + 1)
         self._seen += len(draws)
-        self._parts.append((draws[draws <= self._limit], matrix[:, draws <= self._limit]))
+        self._parts.append(self._thin(draws, matrix))
         while sum(len(draws) for draws, _ in self._parts) > self._size:
             self._limit //= 2
-            draws, sample = np.concatenate([d for d, _ in self._parts]), self.sample()
-            self._parts = [(draws[draws <= self._limit], sample[:, draws <= self._limit])]
+            self._parts = [self._thin(*part) for part in self._parts]
 
     def sample(self) -> NDArray[Any]:
         return np.concatenate([matrix for _, matrix in self._parts], axis=1)
+
+    def _thin(self, draws: Keys, matrix: NDArray[Any]) -> tuple[Keys, NDArray[Any]]:
+        kept = np.flatnonzero(draws <= self._limit)
+        return draws[kept], matrix.take(kept, axis=1)

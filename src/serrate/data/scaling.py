@@ -16,6 +16,7 @@ Singles = NDArray[np.float32]
 LARGEST = float(np.finfo(np.float32).max)
 PART_VALUES = {"hour": range(24), "weekday": range(7), "day": range(1, 32), "month": range(1, 13)}
 
+_TILE = 512
 _REACH = 8.0  # Standardised values are held within this many deviations.
 _SCORES = np.linspace(-4, 4, 129)
 _QUANTILES = np.array([NormalDist().cdf(score) for score in _SCORES])
@@ -43,7 +44,7 @@ def fit_scaling(number: Number, sample: Singles) -> None:
     if not len(values):
         number.knots, number.levels = [0.0], [0.0]
     elif number.scaling == "quantile":
-        knots = np.unique(np.quantile(values, _QUANTILES, method="inverted_cdf"))
+        knots = np.unique(values[(_QUANTILES * len(values)).astype(np.int64)])
         ranks = np.searchsorted(values, knots, "left") + np.searchsorted(values, knots, "right")
         scores = [NormalDist().inv_cdf(rank / 2 / len(values)) for rank in ranks]
         number.knots, number.levels = knots.tolist(), scores
@@ -87,44 +88,63 @@ class Scaler:
         self._points = np.array(points, np.float64)
 
     def apply(self, numbers: Singles, buckets: Longs) -> Singles:
-        """From numbers [N, B], fill `buckets` [with a table, B] and give the dense [B, width]."""
+        """From finite or NaN numbers [N, B], fill `buckets` and give the dense [B, width]."""
         dense = np.empty((numbers.shape[1], self.width), np.float32)
-        _scale(self._layout, self._points, numbers, dense, buckets)
+        work = np.empty(_TILE, np.float64), np.empty(_TILE, np.int64)
+        _scale(self._layout, self._points, numbers, dense, buckets, *work)
         return dense
 
 
 @inlined
-def _count_up_to(points: NDArray[np.float64], start: int, size: int, value: float) -> int:
-    """How many of `size` sorted points are at most `value`, with no branch that depends on it."""
-    low = start
-    while size > 1:
-        half = size >> 1
-        low += half * (points[np.uint64(low + half)] <= value)
+def _count_up_to(points: NDArray[np.float64], values: NDArray[np.float64], counts: Longs) -> None:
+    """How many of the sorted points are at most each value.
+
+    All the binary searches take each step together, so that none waits on a branch or a load.
+    """
+    counts[:] = 0
+    size = len(points)
+    while size:
+        half = max(size >> 1, 1)
+        ahead = half if size > 1 else 0
+        for i in range(len(counts)):
+            counts[i] += half * (points[np.uint64(counts[i] + ahead)] <= values[i])
         size -= half
-    return int(low - start + (size == 1 and points[np.uint64(low)] <= value))
 
 
 @kernel
 def _scale(
-    layout: Longs, points: NDArray[np.float64], numbers: Singles, dense: Singles, buckets: Longs
+    layout: Longs,
+    points: NDArray[np.float64],
+    numbers: Singles,
+    dense: Singles,
+    buckets: Longs,
+    work: NDArray[np.float64],
+    found: Longs,
 ) -> None:
-    for n in range(len(layout)):
-        column, table, start = layout[n, 0], layout[n, 1], layout[n, 2]
-        knots, edges, log = layout[n, 3], layout[n, 4], layout[n, 5]
-        for i in range(numbers.shape[1] if table >= 0 else 0):
-            value = float(numbers[n, i])
-            bucket = _count_up_to(points, start + 2 * knots, edges, value)
-            buckets[table, i] = MISSING if np.isnan(value) else RESERVED + bucket
-        for i in range(numbers.shape[1] if column >= 0 else 0):
-            if np.isnan(numbers[n, i]):
-                dense[i, column] = 0
+    for first in range(0, numbers.shape[1], _TILE):
+        size = min(_TILE, numbers.shape[1] - first)
+        values, counts = work[:size], found[:size]
+        for n in range(len(layout)):
+            column, table, start = layout[n, 0], layout[n, 1], layout[n, 2]
+            middle, end = start + layout[n, 3], start + 2 * layout[n, 3]
+            knots, levels = points[start:middle], points[middle:end]
+            for i in range(size):
+                values[i] = numbers[n, np.uint64(first + i)]
+            if table >= 0:
+                _count_up_to(points[end : end + layout[n, 4]], values, counts)
+                for i in range(size):
+                    row = MISSING if np.isnan(values[i]) else RESERVED + counts[i]
+                    buckets[table, np.uint64(first + i)] = row
+            if column < 0:
                 continue
-            value = min(max(np.float64(numbers[n, i]), -LARGEST), LARGEST)
-            if log:
-                value = np.sign(value) * np.log1p(abs(value))
-            if knots:
-                passed = _count_up_to(points, start, knots, value)
-                low, high = start + max(passed - 1, 0), start + min(passed, knots - 1)
-                share = (value - points[low]) / (points[high] - points[low]) if high > low else 0.0
-                value = points[low + knots] + share * (points[high + knots] - points[low + knots])
-            dense[i, column] = value
+            for i in range(size if layout[n, 5] else 0):
+                values[i] = np.sign(values[i]) * np.log1p(abs(values[i]))
+            _count_up_to(knots, values, counts)
+            for i in range(size):
+                value = values[i]
+                if len(knots):
+                    low = np.uint64(max(counts[i] - 1, 0))
+                    high = np.uint64(min(counts[i], len(knots) - 1))
+                    share = (value - knots[low]) / max(knots[high] - knots[low], 1e-200)
+                    value = levels[low] + share * (levels[high] - levels[low])
+                dense[np.uint64(first + i), column] = 0.0 if np.isnan(value) else value

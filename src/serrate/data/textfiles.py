@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 import pyarrow as pa
 
 from serrate.data.limits import MAX_LINE_BYTES
@@ -48,12 +49,12 @@ def read_blocks(
                 quotes, extra = quotes + parts[-1].count(quote), extra + len(parts[-1])
             block = "".join(parts)
             block += "" if block.endswith(("\n", "\r")) else "\n"
-            lines = count_lines(block)
             try:
                 data = block.encode()
             except UnicodeEncodeError as error:
                 where = f"{path}, line {line + count_lines(block[: error.start])}"
                 raise not_text(where, encoding) from None
+            lines = count_lines(block) if "\r" in block else _count_feeds(data)
             yield line, lines, data
             line += lines
 
@@ -63,6 +64,10 @@ def not_text(where: str, encoding: str) -> SerrateError:
         f"{where}: this is not {encoding.upper()} text. Name the file's encoding with --encoding"
         " (Excel writes cp1252 or utf-16), or save it as UTF-8 CSV or as Parquet."
     )
+
+
+def _count_feeds(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Ten times str.count.
 
 
 @contextmanager

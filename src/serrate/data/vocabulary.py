@@ -45,10 +45,9 @@ class Tally:
 
     def counts(self) -> tuple[Keys, Longs]:
         """The key and count of each value, in the order of their codes."""
-        keys, words = self._slots[self._slots[:, 0] != 0].T
-        order = np.empty(self.size, np.int64)
-        order[words.astype(np.uint32) - 1] = np.arange(self.size)
-        return keys[order], (words[order] >> 32).astype(np.int64)
+        keys, counts = np.empty(self.size, np.uint64), np.empty(self.size, np.int64)
+        _list_slots(self._slots, keys, counts)
+        return keys, counts
 
     def select(self, min_count: int, max_values: int | None) -> tuple[Texts, Ints]:
         """The values that earn a row, in row order, and the row of every code.
@@ -156,6 +155,14 @@ def _count(
             if word >> np.uint64(63) == 0:  # A count stops at 2^31.
                 slots[slot, 1] = word + np.uint64(counted[i] * _ONE_SIGHTING)
     return size, touched  # Returned only so that the compiler keeps the loads.
+
+
+@kernel
+def _list_slots(slots: Keys, keys: Keys, counts: Longs) -> None:
+    for slot in range(len(slots)):
+        if slots[slot, 0] != 0:
+            count, code = divmod(slots[slot, 1], np.uint64(_ONE_SIGHTING))
+            keys[np.int64(code) - 1], counts[np.int64(code) - 1] = slots[slot, 0], count
 
 
 @kernel
