@@ -29,17 +29,18 @@ def check_request(tables: Sequence[Tensor], request: Request) -> None:
         )
     if any(part is not None and part.device != device for part in (offsets, weights)):
         raise SerrateError("the features' tensors are on different devices. Move them with .to().")
+    unreal = device.type == "meta"
     for table, name, width, bits in zip(
         tables, layout.table_names, layout.widths, layout.bits, strict=True
     ):
-        if table.device != device or table.is_meta:
+        if table.device != device or unreal:
             fix = "Call shard(model) or to_empty()" if table.is_meta else "Move one with .to()"
             raise SerrateError(
                 f"table {name!r} is on {table.device}, and the features on {device}. {fix}."
             )
         columns = row_bytes(width, bits) if bits else width
         typed = table.dtype == torch.uint8 if bits else table.dtype in _FLOATS
-        if not typed or table.shape[1:] != (columns,) or not table.is_contiguous():
+        if not typed or table.ndim != 2 or table.size(1) != columns or not table.is_contiguous():
             raise SerrateError(
                 f"table {name!r} needs a contiguous {'uint8' if bits else '32- or 16-bit float'}"
                 f" weight with {columns} columns, but has {table.dtype} of shape"
@@ -66,7 +67,7 @@ def check_offsets(request: Request) -> None:
         )
     if offsets[-1] != len(ids):
         raise SerrateError(
-            "lengths must sum to the number of values, and offsets end at it, but they give"
+            "lengths must add up to the number of values, and offsets end at it, but they give"
             f" {int(offsets[-1])} and there are {len(ids)} values. {_REBUILD}"
         )
 

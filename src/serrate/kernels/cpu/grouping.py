@@ -44,29 +44,31 @@ class Batch:
     """The jobs for some targets, waiting for their `finish` kernel and its arguments."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        blocks, picks, counts, starts = [], [], [], {}
-        total = 0
+        blocks, starts = [_NO_SOURCES], {}
+        picks: list[int] = []
+        shapes: list[int] = []
+        bounds = [0]
         for target in targets:
-            before = len(picks)
             for request, gradient, table in target.pieces:
                 key = id(request), id(gradient)
                 if key not in starts:
-                    starts[key] = total
+                    starts[key] = sum(map(len, blocks))
                     blocks.append(_sources(request, gradient.data_ptr()))
-                    total += len(blocks[-1])
-                picks += [starts[key] + slot for slot in request.layout.slots_of[table]]
-            counts.append(len(picks) - before)
-        self.sources = np.concatenate([_NO_SOURCES, *blocks])[picks]
+                picks += map(starts[key].__add__, request.layout.slots_of[table])
+            bounds.append(len(picks))
+            shapes += target.weight.shape
+        self.sources = np.concatenate(blocks)[picks]
+        self.widths: list[int] = shapes[1::2]
         self.jobs = np.zeros(len(targets), JOB)
-        shapes = np.array([target.weight.shape for target in targets], np.int64).reshape(-1, 2)
-        bounds = np.cumsum([0, *counts])
+        totals = np.zeros((len(picks) + 1, 2), np.int64)
+        self.sources[:, [-1, 1]].cumsum(0, out=totals[1:])
+        edges = np.array(bounds)
+        totals = totals[edges]
         self.jobs["kernel"] = _group_kernel()
-        self.jobs["rows"], self.jobs["width"] = shapes.T
-        self.jobs["sources"] = address(self.sources) + bounds[:-1] * self.sources.strides[0]
-        self.jobs["source_count"] = counts
-        sums = np.zeros((len(picks) + 1, 2), np.int64)
-        np.cumsum(self.sources[:, [-1, 1]], 0, out=sums[1:])
-        self.jobs["id_count"], self.jobs["bag_count"] = (sums[bounds[1:]] - sums[bounds[:-1]]).T
+        self.jobs["rows"], self.jobs["width"] = shapes[::2], self.widths
+        self.jobs["sources"] = address(self.sources) + edges[:-1] * self.sources.strides[0]
+        self.jobs["source_count"] = edges[1:] - edges[:-1]
+        self.jobs["id_count"], self.jobs["bag_count"] = (totals[1:] - totals[:-1]).T
 
     def run(self, split: bool) -> None:
         """Launch, the largest jobs first. With `split`, threads share the rows of a large table."""
@@ -81,7 +83,9 @@ class Batch:
         jobs["parts"] = parts
         packed = (ids >= PACK_FROM * parts * bags) * bags * width * 4
         scratch = FIXED_SCRATCH + int((ids * 36 + bags * 12 + packed).max(initial=0)) + 256
-        launch(jobs[np.argsort(-cost / parts)], size, scratch)
+        # Among tables of a size the last goes first: the lookup left its rows in the cache.
+        order = np.frexp(cost / parts)[1].argsort(kind="stable")[::-1]
+        launch(jobs[order], size, scratch)
 
 
 _NO_SOURCES = np.zeros((0, len(SOURCE) + 1), np.int64)

@@ -35,7 +35,7 @@ def record(_: Any, address: Any, dtype: Any) -> Any:
 
 def prefetch_distance(size: int) -> int:
     """How many rows of `size` bytes to keep in flight."""
-    return min(max(6144 // size, 4), 32)
+    return min(max(8192 // size, 4), 32)
 
 
 @intrinsic(prefer_literal=True)

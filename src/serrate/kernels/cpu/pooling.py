@@ -173,6 +173,7 @@ def _pool_kernel(width: int, form: int) -> int:
                 pooled = pooled + biases
             if mean and length > 1:
                 pooled = pooled / length
+            prefetch(output + 8 * stride, 1)
             store(output, pooled)
             output += stride
         return faults

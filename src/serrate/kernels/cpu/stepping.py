@@ -25,14 +25,13 @@ DENSE_PART = 1 << 14  # elements
 
 
 def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
-    widths = [target.weight.shape[1] for target in targets]
-    if max(widths, default=0) > WIDEST:
-        return reference.update(targets, rule, settings)
     batch, numbers = Batch(targets), np.array(settings, np.float64)
+    if max(batch.widths, default=0) > WIDEST:
+        return reference.update(targets, rule, settings)
     shared = address(numbers)
     batch.jobs["finish"] = [
         _step_kernel(rule, width, FORMS[target.weight.dtype])
-        for target, width in zip(targets, widths, strict=True)
+        for target, width in zip(targets, batch.widths, strict=True)
     ]
     batch.jobs["arguments"] = np.array(
         [
@@ -146,7 +145,7 @@ def _step_kernel(rule: str, width: int, form: int) -> int:
                 continue
             row, end, g = rows[run], ends[run], zeros(width)
             while place < end:
-                prefetch(gradients[keys[min(place + 8, last)] & mask], first_size)
+                prefetch(gradients[keys[min(place + 16, last)] & mask], first_size)
                 term = keys[place] & mask
                 g = g + load(gradients[term], width) * factors[term]
                 place += 1

@@ -1,0 +1,184 @@
+"""Whatever is done to a deferred gradient, the result is that of torch's own tables."""
+
+import copy
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from serrate import EmbeddingBagCollection, SerrateError
+from serrate.optim import SGD
+from serrate.testing import PlainBags, Workload, assert_same_weights
+
+LOAD = Workload(2, 50, 4, 8, 2, poisson=True)
+REQUESTS = LOAD.requests(3)
+
+
+def loss_of(model, request=REQUESTS[0]):
+    return (model(request).values() - 1).square().sum()
+
+
+def first(model):
+    return next(model.parameters())
+
+
+def clip_norm(model, optimizer, order=2):
+    loss_of(model).backward()
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.5, order)
+
+
+def clip_largest(model, optimizer):
+    return clip_norm(model, optimizer, torch.inf)
+
+
+def clip_values(model, optimizer):
+    loss_of(model).backward()
+    nn.utils.clip_grad_value_(model.parameters(), 1.5)
+
+
+def zero_between(model, optimizer):
+    for set_to_none, request in zip((True, False, None), REQUESTS, strict=True):
+        loss_of(model, request).backward()
+        if set_to_none is not None:
+            model.zero_grad(set_to_none)
+
+
+def accumulate_long(model, optimizer):
+    for step in range(70):
+        (loss_of(model, REQUESTS[step % 3]) / 70).backward()
+
+
+def scale_the_loss(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return torch.tensor(scaler.get_scale())
+
+
+def penalize_the_weight(model, optimizer):
+    (first(model).square().sum() + loss_of(model)).backward()
+    loss_of(model, REQUESTS[1]).backward()
+
+
+def edit_through_views(model, optimizer):
+    loss_of(model).backward()
+    first(model).grad.data.mul_(3)
+    first(model).grad[:25] = 1
+    first(model).grad.view(-1).add_(0.5)
+
+
+def replace_the_gradient(model, optimizer):
+    loss_of(model).backward()
+    first(model).grad = first(model).grad * 2
+    loss_of(model).backward()
+
+
+def hook_the_gradient(model, optimizer):
+    first(model).register_hook(lambda gradient: gradient * 2)
+    loss_of(model).backward()
+
+
+def ask_autograd(model, optimizer):
+    return torch.autograd.grad(loss_of(model), first(model))[0]
+
+
+def leave_one_table_out(model, optimizer):
+    loss_of(model).backward(inputs=[first(model)])
+
+
+def move_midway(model, optimizer):
+    loss_of(model).backward()
+    model.to("cpu").float()
+
+
+def read(model, optimizer):
+    loss_of(model).backward()
+    gradient = first(model).grad
+    return [gradient.to_dense(), gradient.to_sparse().to_dense(), gradient.sum(1), gradient.norm()]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        clip_norm, clip_largest, clip_values, zero_between, accumulate_long, scale_the_loss,
+        penalize_the_weight, edit_through_views, replace_the_gradient, hook_the_gradient,
+        ask_autograd, leave_one_table_out, move_midway, read,
+    ],
+)  # fmt: skip
+def test_acts_as_an_ordinary_gradient(action):
+    tables, plain = EmbeddingBagCollection(LOAD.configs()), PlainBags(LOAD.configs(), sparse=False)
+    plain.load_state_dict(tables.state_dict())
+    results = []
+    for model, kind in ((tables, SGD), (plain, torch.optim.SGD)):
+        optimizer = kind(model.parameters(), lr=0.1)
+        results.append(action(model, optimizer))
+        optimizer.step()
+    torch.testing.assert_close(*results)
+    assert_same_weights(tables, plain)
+
+
+def test_clipping_builds_nothing_of_the_tables_size():
+    tables = EmbeddingBagCollection(LOAD.configs())
+    clip_norm(tables, SGD(tables.parameters()))
+    rows, values = first(tables).grad.rows_and_values()
+    assert first(tables).grad.contents.dense is None
+    assert rows.tolist() == REQUESTS[0]["f0"].values().unique().tolist()
+    assert values.shape == (len(rows), 4)
+
+
+def test_ownership_ends_with_the_optimizer_and_is_not_copied():
+    def deferred(model):
+        model.zero_grad()
+        loss_of(model).backward()
+        return type(first(model).grad) is not torch.Tensor
+
+    tables = EmbeddingBagCollection(LOAD.configs())
+    optimizers = [SGD(tables.parameters()), SGD(tables.parameters())]
+    assert deferred(tables)
+    assert not deferred(copy.deepcopy(tables))
+    optimizers.pop()
+    assert deferred(tables)
+    optimizers.pop()
+    gc.collect()
+    assert not deferred(tables)
+
+
+def test_an_overwritten_output_gradient_is_refused():
+    tables = EmbeddingBagCollection(LOAD.configs())
+    optimizer, gradient = SGD(tables.parameters()), torch.ones(8, 8)
+    tables(REQUESTS[0]).values().backward(gradient)
+    gradient.zero_()
+    with pytest.raises(SerrateError, match="overwritten before step"):
+        optimizer.step()
+
+
+def _step_under_ddp(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    tables, plain = EmbeddingBagCollection(LOAD.configs()), PlainBags(LOAD.configs(), sparse=False)
+    wrapped = nn.parallel.DistributedDataParallel(tables)
+    plain.load_state_dict(tables.state_dict())
+    ours, theirs = SGD(tables.parameters(), lr=0.1), SGD(plain.parameters(), lr=0.1)
+    for _ in range(2):
+        loss_of(wrapped, REQUESTS[rank]).backward()
+        ((loss_of(plain, REQUESTS[0]) + loss_of(plain, REQUESTS[1])) / 2).backward()
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(tables, plain)
+    dist.destroy_process_group()
+
+
+def test_distributed_data_parallel_averages_it(tmp_path):
+    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in (0, 1)]
+    assert [rank.wait(600) for rank in ranks] == [0, 0]
+
+
+if __name__ == "__main__":
+    _step_under_ddp(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from serrate import EmbeddingBagCollection, EmbeddingCollection, SerrateError, quantize
+from serrate.optim import RowWiseAdagrad
+from serrate.testing import Workload, assert_same_weights
+
+
+class Model(nn.Module):
+    def __init__(self, load):
+        super().__init__()
+        self.bags = EmbeddingBagCollection(load.configs(), is_weighted=True)
+        self.sequences = EmbeddingCollection(load.sequence_configs())
+        self.top = nn.Linear(8, 1)
+
+    def forward(self, features):
+        pooled = self.top(self.bags(features).values())
+        return pooled.square().sum() + self.sequences(features)["f1"].values().sin().sum()
+
+
+def load_of(batch):
+    return Workload(2, 50, 4, batch, 3, poisson=True, weighted=True)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), [(RowWiseAdagrad, "inductor"), (torch.optim.SGD, "aot_eager")]
+)
+def test_compiled_steps_equal_eager_ones(kind, backend):
+    eager = Model(load_of(8))
+    model = copy.deepcopy(eager)
+    compiled = torch.compile(model, fullgraph=True, backend=backend, dynamic=True)
+    start, gradients = copy.deepcopy(model.state_dict()), []
+    for forward in (eager, compiled):
+        optimizer = kind(forward.parameters(), lr=0.1)
+        for seed, batch in enumerate((8, 8, 5)):
+            (features,) = load_of(batch).requests(1, seed=seed)
+            features.weights().requires_grad_()
+            forward(features).backward()
+            features.values().zero_()
+            optimizer.step()
+            optimizer.zero_grad()
+        gradients.append(features.weights().grad)
+    assert_same_weights(model, eager)
+    torch.testing.assert_close(*gradients)
+    assert not torch.equal(
+        *(state["bags.embedding_bags.t0.weight"] for state in (start, model.state_dict()))
+    )
+
+
+def test_compiled_quantized_lookups_check_their_ids():
+    tables = quantize(EmbeddingBagCollection(load_of(8).configs()))
+    compiled = torch.compile(tables, fullgraph=True, backend="aot_eager")
+    (features,) = load_of(8).requests(1)
+    assert torch.equal(compiled(features).values(), tables(features).values())
+    features.values()[0] = 50
+    with pytest.raises(SerrateError, match="'f0' holds id 50"):
+        compiled(features)
+
+
+def test_tables_stay_in_full_precision_under_autocast():
+    model, (features,) = Model(load_of(8)), load_of(8).requests(1)
+    exact = copy.deepcopy(model)
+    optimizer = RowWiseAdagrad(model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model.bags(features).values(), exact.bags(features).values())
+        loss = model(features)
+    loss.backward()
+    exact(features).backward()
+    for ours, theirs in zip(model.bags.parameters(), exact.bags.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.to_dense(), theirs.grad, rtol=0.05, atol=0.02)
+    optimizer.step()

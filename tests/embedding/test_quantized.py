@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from serrate import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    KeyedJaggedTensor,
+    SerrateError,
+    quantize,
+)
+from serrate.testing import PlainBags, PlainSequences, Workload, assert_same_output, ramp_
+from serrate.testing.plain_tables import plain_quantized
+
+LOAD = Workload(2, 50, (4, 75), 16, 3, poisson=True, weighted=True)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4, 2])
+@pytest.mark.parametrize("pooled", [True, False])
+def test_rows_read_back_as_code_times_scale_plus_bias(bits, pooled):
+    configs = LOAD.configs(pooling="mean")
+    tables = EmbeddingBagCollection(configs, True) if pooled else EmbeddingCollection(configs)
+    plain = PlainBags(configs, True) if pooled else PlainSequences(configs)
+    before = {key: weight.clone() for key, weight in tables.state_dict().items()}
+    stored = torch.float32 if bits == 8 else torch.float16
+    plain.load_state_dict(
+        {k: w.half() if bits == 16 else plain_quantized(w, bits, stored) for k, w in before.items()}
+    )
+    small, (features,) = quantize(tables, bits), LOAD.requests(1)
+    assert_same_output(small(features), plain(features))
+    assert not any(parameter.requires_grad for parameter in small.parameters())
+    torch.testing.assert_close(tables.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in tables.parameters())
+
+
+@pytest.mark.parametrize(("bits", "size"), [(16, 8), (8, 12), (4, 6), (2, 5)])
+def test_constant_rows_are_exact_and_small(bits, size):
+    small = quantize(ramp_(EmbeddingBagCollection([EmbeddingBagConfig(10, 4, "a")], True)), bits)
+    weights, lengths = torch.tensor([10.0, 100.0]), torch.tensor([2])
+    features = KeyedJaggedTensor(["a"], torch.tensor([1, 2]), weights, lengths)
+    assert small(features)["a"].tolist() == [[210] * 4]
+    assert small.state_dict()["embedding_bags.a.weight"].nbytes == 10 * size
+
+
+@pytest.mark.parametrize(("bits", "value"), [(16, 1e6), (4, -1e6), (8, torch.nan)])
+def test_a_row_that_cannot_be_stored_is_named(bits, value):
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 4, "a")])
+    tables.embedding_bags["a"].weight.data[6, 1] = value
+    with pytest.raises(SerrateError, match="row 6 of table 'a'"):
+        quantize(tables, bits)

@@ -1,0 +1,212 @@
+import copy
+
+import pytest
+import torch
+from torch import nn, tensor
+
+import serrate.optim
+from serrate import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, SerrateError
+from serrate.optim import SGD, Adagrad, Adam, RowWiseAdagrad, split_parameters
+from serrate.testing import PlainBags, PlainOptimizer, Workload, assert_same_weights
+
+NAMES = [name for name in serrate.optim.__all__ if name != "split_parameters"]
+LOAD = Workload(2, 40, 4, 12, 2, alpha=1.2, poisson=True)
+ONE_ID = KeyedJaggedTensor(["a"], tensor([1]), lengths=tensor([1]))
+
+
+def train(model, optimizer, seeds, before_step=lambda features: None):
+    for seed in seeds:
+        (features,) = LOAD.requests(1, seed=seed)
+        (model(features).values() - 1).square().sum().backward()
+        before_step(features)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def zero_table():
+    return EmbeddingBagCollection([EmbeddingBagConfig(3, 4, "a", init_fn=nn.init.zeros_)])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"weight_decay": 0.0},
+        {"weight_decay": 0.1},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True},
+        {"weight_decay": 0.0, "max_norm": 0.3},
+    ],
+)
+def test_tables_follow_the_rule_on_paper(name, extra):
+    options = {"lr": 0.05, **extra} | ({} if "SGD" in name else {"eps": 1e-3})
+    options |= {"eta": 0.5, "momentum": 0.7} if name == "LarsSGD" else {}
+    if name == "AdamW":
+        options.pop("decoupled_weight_decay", None)
+    configs = [EmbeddingBagConfig(40, 4, "both", feature_names=["f0", "f1"])]
+    tables, plain = EmbeddingBagCollection(configs), PlainBags(configs)
+    tables.embedding_bags["both"].weight.data[::3] = 0  # rows whose norm needs the guard
+    plain.load_state_dict(tables.state_dict())
+    train(tables, getattr(serrate.optim, name)(tables.parameters(), **options), range(4))
+    train(plain, PlainOptimizer(plain.parameters(), name, **options), range(4))
+    assert_same_weights(tables, plain, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "usual"),
+    [
+        ("SGD", "SGD"),
+        ("Adagrad", "Adagrad"),
+        ("RowWiseAdagrad", "Adagrad"),
+        ("Adam", "Adam"),
+        ("AdamW", "AdamW"),
+        ("PartialRowWiseAdam", "Adam"),
+    ],
+)
+def test_other_parameters_follow_torchs_optimizer(name, usual):
+    torch.manual_seed(0)
+    values = [
+        torch.randn(301, 131),
+        torch.randn(()),
+        torch.randn(5, 3).t(),
+        torch.randn(7).double(),
+    ]
+    results = []
+    for kind in (getattr(serrate.optim, name), getattr(torch.optim, usual)):
+        parameters = [nn.Parameter(value.clone()) for value in values]
+        optimizer = kind(parameters, lr=0.01, weight_decay=0.1)
+        for _ in range(3):
+            sum((parameter + 9).square().sum() for parameter in parameters).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        results.append(parameters)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["LAMB", "PartialRowWiseLAMB", "LarsSGD"])
+def test_other_parameters_take_norms_of_the_whole_tensor(name):
+    start = torch.randn(3, 5)
+    ours, as_one_row = nn.Parameter(start.clone()), nn.Parameter(start.reshape(1, -1))
+    optimizers = [
+        getattr(serrate.optim, name)([ours], lr=0.1, weight_decay=0.1),
+        PlainOptimizer([as_one_row], name.removeprefix("PartialRowWise"), lr=0.1, weight_decay=0.1),
+    ]
+    for parameter, optimizer in zip((ours, as_one_row), optimizers, strict=True):
+        for _ in range(3):
+            parameter.sin().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.flatten(), as_one_row.flatten())
+
+
+def test_two_backwards_make_one_update():
+    tables = zero_table()
+    optimizer = Adagrad(tables.parameters(), lr=1)
+    for _ in range(2):
+        tables(ONE_ID).values().sum().backward()
+    optimizer.step()
+    assert tables.embedding_bags["a"].weight[:, 0].tolist() == [0, -1, 0]
+
+
+def test_a_schedule_reaches_tables_across_a_restart():
+    saved = None
+    for steps in (2, 1):
+        model = nn.ModuleList([zero_table(), nn.ParameterList([torch.zeros(())])])
+        optimizer = SGD(model.parameters(), lr=1)
+        parts = model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
+        for part, state in zip(parts, saved or (), strict=False):
+            part.load_state_dict(state)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model[0](ONE_ID).values().sum() + model[1][0]).backward()
+            optimizer.step()
+            parts[2].step()
+        saved = [part.state_dict() for part in parts]
+    moved = model[0].embedding_bags["a"].weight[1, 0].item(), model[1][0].item()
+    assert moved == pytest.approx((-1.11, -1.11))
+
+
+@pytest.mark.parametrize("change", ["deepcopy", "to", "load", "assign", "overwrite", "copy both"])
+def test_training_survives(change):
+    plain = EmbeddingBagCollection(LOAD.configs())
+    model = copy.deepcopy(plain)
+    if change == "to":
+        model = model.double().to("cpu", torch.float32)
+    elif change in ("load", "assign"):
+        model = EmbeddingBagCollection(LOAD.configs())
+        model.load_state_dict(copy.deepcopy(plain.state_dict()), assign=change == "assign")
+    optimizer = RowWiseAdagrad(model.parameters(), lr=0.1)
+    if change == "copy both":
+        model, optimizer = copy.deepcopy((model, optimizer))
+
+    def overwrite(features):
+        if change == "overwrite":
+            features.values().numpy().fill(0)
+            features.offsets().numpy().fill(10**9)
+
+    train(model, optimizer, range(3), overwrite)
+    train(plain, RowWiseAdagrad(plain.parameters(), lr=0.1), range(3))
+    assert_same_weights(model, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("data_type", ["FP32", "FP16", "BF16"])
+def test_saved_state_resumes_exactly_under_another_seed(data_type):
+    torch.manual_seed(0)
+    straight = EmbeddingBagCollection(LOAD.configs(data_type=data_type))
+    optimizer = Adam(straight.parameters(), lr=0.01)
+    train(straight, optimizer, range(2))
+    torch.manual_seed(1)
+    resumed = EmbeddingBagCollection(LOAD.configs(data_type=data_type))
+    again = Adam(resumed.parameters())
+    resumed.load_state_dict(straight.state_dict())
+    again.load_state_dict(optimizer.state_dict())
+    train(straight, optimizer, range(2, 4))
+    train(resumed, again, range(2, 4))
+    assert_same_weights(resumed, straight, rtol=0, atol=0)
+
+
+def test_a_16_bit_table_keeps_steps_too_small_for_it():
+    tables = EmbeddingBagCollection(
+        [EmbeddingBagConfig(500, 4, "a", "BF16", init_fn=nn.init.ones_)]
+    )
+    optimizer = SGD(tables.parameters(), lr=1e-4)
+    features = KeyedJaggedTensor(["a"], torch.arange(500), lengths=tensor([500]))
+    for _ in range(100):
+        optimizer.zero_grad()
+        tables(features).values().sum().backward()
+        optimizer.step()
+    assert tables.embedding_bags["a"].weight.float().mean().item() == pytest.approx(0.99, abs=5e-4)
+
+
+def test_a_frozen_table_is_unchanged_and_has_no_state():
+    tables = EmbeddingBagCollection(LOAD.configs())
+    frozen, trained = tables.parameters()
+    before, optimizer = frozen.detach().clone(), Adam(tables.parameters(), weight_decay=0.1)
+    frozen.requires_grad_(False)
+    train(tables, optimizer, range(2))
+    assert torch.equal(frozen, before)
+    assert [parameter is trained for parameter in optimizer.state] == [True]
+
+
+def test_a_step_between_forward_and_backward_is_noticed_by_autograd():
+    tables = zero_table()
+    optimizer, penalty = SGD(tables.parameters()), next(tables.parameters()).square().sum()
+    tables(ONE_ID).values().sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        penalty.backward()
+
+
+def test_parameters_split_into_tables_and_the_rest():
+    model = nn.ModuleList([nn.Embedding(3, 4), zero_table()])
+    assert split_parameters(model) == ([model[1].embedding_bags["a"].weight], [model[0].weight])
+
+
+def test_bad_settings_and_foreign_state_are_refused():
+    tables = EmbeddingBagCollection(LOAD.configs())
+    with pytest.raises(SerrateError, match="lr is -1"):
+        SGD(tables.parameters(), lr=-1)
+    with pytest.raises(SerrateError, match="betas"):
+        Adam(tables.parameters(), betas=(0.9, 1))
+    row_wise = RowWiseAdagrad(tables.parameters())
+    train(tables, row_wise, [0])
+    with pytest.raises(SerrateError, match="same kind of optimizer"):
+        Adagrad(tables.parameters()).load_state_dict(row_wise.state_dict())
