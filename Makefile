@@ -1,0 +1,38 @@
+# Each target makes the environment that it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint peers gpu-check
+
+demo: $(VENV)/.base
+	$(BIN)/serrate demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# FBGEMM and TorchRec, for the benchmarks and as oracles. TorchRec would pull FBGEMM's CUDA build.
+peers: $(VENV)/.base
+	$(INSTALL) --editable '.[peers]'
+	$(INSTALL) --no-deps torchrec
+
+# Runs from the source tree with $(PYTHON)'s own packages, as a GPU host has its own torch.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/kernels/cuda
+	PYTHONPATH=src $(PYTHON) -m serrate bench tables --device cuda
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --editable '.[dev]'
+	touch $@
