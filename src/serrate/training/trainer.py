@@ -156,8 +156,7 @@ class Trainer:
                         feed.exhausted = feed.position == feed.length
                         return
         except NonFiniteLoss as error:
-            place = f"batch {feed.position + 1} of epoch {task.epoch + 1}"
-            raise _not_finite(f"the loss at step {task.step + 1} ({place})") from error
+            raise _not_finite(task) from error
         feed.look_ahead()
 
     def _count(self, task: Task, loss: Tensor, output: Any) -> None:
@@ -188,8 +187,6 @@ def _end_phase(task: Task, quiet: bool = True) -> None:
     mark, phase, meter = perf_counter(), task.phase, task.feed.meter
     sums = torch.tensor([phase.loss_sum, phase.rows], dtype=torch.float64)
     loss_sum, rows = ranks.add_up(sums).tolist()
-    if not math.isfinite(loss_sum) and task.optimizers:
-        raise _not_finite(f"the validation loss after step {task.step}")
     meter.merge_ranks()
     task.metrics = {"loss": loss_sum / (rows or math.nan), **meter.compute(quiet=quiet)}
     task.notes, phase.ended = meter.notes, True
@@ -222,7 +219,12 @@ def _check_hooks(hooks: Sequence[Hook]) -> None:
         raise SerrateError("there is more than one Checkpoint hook. Give one all the settings.")
 
 
-def _not_finite(loss: str) -> NonFiniteLoss:
+def _not_finite(task: Task) -> NonFiniteLoss:
+    batch = f"batch {task.feed.position + 1}"
+    if task.training:
+        loss = f"the loss at step {task.step + 1} ({batch} of epoch {task.epoch + 1})"
+    else:
+        loss = f"the validation loss after step {task.step} ({batch})"
     return NonFiniteLoss(
         f"{loss} is not finite. Lower the learning rate, clip the gradients, or look for extreme"
         " values in the data."
