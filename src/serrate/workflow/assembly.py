@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from serrate import optim
 from serrate.data.encoder import Encoder
-from serrate.distributed import ranks
+from serrate.distributed import ranks, shard
 from serrate.errors import SerrateError
 from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model, find_model
 from serrate.training import Hook, hooks
@@ -96,12 +96,8 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
 
 
 def make_model(recipe: Recipe, spec: ModelSpec, device: torch.device) -> nn.Module:
-    """The model on this rank, sharded if there are others."""
+    """This rank's part of the model, whose first weights are the same for any number of ranks."""
     torch.manual_seed(recipe.training.seed)
-    if ranks.world_size() == 1:
-        return build_model(spec, device)
-    from serrate.distributed import shard
-
     model = shard(
         build_model(spec, "meta"),
         sharding={name: table.sharding for name, table in recipe.tables.items() if table.sharding},
