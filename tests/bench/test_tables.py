@@ -1,0 +1,84 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from serrate import SerrateError
+from serrate.bench import limits, table_race
+from serrate.bench.table_cases import Traffic
+from serrate.bench.table_peers import peer_tables, serrate_tables
+from serrate.bench.timing import race
+from serrate.cli import build_app
+from serrate.testing import Workload
+
+SHAPE = "--rows 50,3 --width 16 --batch 32 --bag 3 --poisson --weighted"
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(limits, "_BEYOND_CACHES", 1 << 20)
+
+
+def bench(flags, out):
+    line = ["bench", "tables", "--device", "cpu", "--rounds", "1", "--out", str(out), *flags]
+    build_app()(line, standalone_mode=False)
+    return json.loads(next(out.glob("*.json")).read_text())
+
+
+@pytest.mark.parametrize(
+    ("flags", "peers"),
+    [
+        ("", ["fbgemm", "torchrec", "torch"]),
+        ("--optimizer SGD", ["fbgemm", "torchrec", "torch"]),
+        ("--lookup 8", ["fbgemm", "torch"]),
+        ("--lookup 4", ["fbgemm", "torch"]),
+    ],
+)
+def test_every_peer_agrees_with_us_and_is_reported(flags, peers, tmp_path):
+    pytest.importorskip("torchrec")
+    report = bench(f"{SHAPE} {flags}".split(), tmp_path)
+    assert [row["contender"] for row in report["rows"]] == ["serrate", *peers]
+    assert list(report["speed_ups"]) == peers
+    assert {"median ms", "spread %", "GB/s", "% of limit"} == set(report["rows"][0]["figures"])
+    assert (tmp_path / "tables-own.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_peer_that_is_not_installed_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fbgemm_gpu", None)
+    report = bench(f"{SHAPE} --against fbgemm".split(), tmp_path)
+    assert [row["contender"] for row in report["rows"]] == ["serrate"]
+    assert "fbgemm_gpu is not installed" in capsys.readouterr().out
+
+
+def test_a_peer_that_steps_otherwise_is_not_timed():
+    traffic = Traffic.generate(Workload(2, 50, 4, 8, 2), 2, torch.device("cpu"))
+    ours = serrate_tables(traffic, "SGD")
+    other = peer_tables("torch", traffic, ours.weights, "Adagrad")
+    with (
+        pytest.raises(AssertionError, match="t0's touched rows"),
+        torch.sparse.check_sparse_tensor_invariants(False),
+    ):
+        table_race.check_agreement(ours, other, traffic, None)
+
+
+def test_ids_are_replayed_from_a_file(tmp_path):
+    log = tmp_path / "log.csv"
+    rows = [f"u{row % 7},i{row % 11},{row % 2}\n" for row in range(100)]
+    log.write_text("user,item,click\n" + "".join(rows))
+    flags = ["--ids", str(log), "--label", "click", "--width", "4", "--batch", "16"]
+    report = bench([*flags, "--against", "torch"], tmp_path)
+    assert report["rows"][1]["case"].startswith("log.csv T=2 E<=13 D=4 B=16")
+
+
+def test_a_wrong_choice_lists_the_right_ones(tmp_path):
+    with pytest.raises(SerrateError, match=r"--against has no 'fbgem'\. Choose from fbgemm"):
+        bench(["--against", "fbgem"], tmp_path)
+
+
+def test_contenders_take_turns_at_going_first_and_see_the_same_calls():
+    calls = []
+    steps = {name: lambda call, name=name: calls.append(f"{name}{call}") for name in "ab"}
+    timings = race(steps, rounds=2, calls=2, warmup=1)
+    assert " ".join(calls) == "a0 b0 a1 a2 b1 b2 b3 b4 a3 a4"
+    assert len(timings["a"].seconds) == 4
