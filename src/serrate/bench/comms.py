@@ -1,0 +1,98 @@
+"""Collectives over a sweep of sizes, alone and beside lookups, with PARAM's figures."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from serrate.bench.report import Report
+from serrate.bench.timing import Timing, measure
+from serrate.distributed import ranks
+from serrate.distributed.cluster import Cluster
+from serrate.distributed.launch import process_group
+from serrate.embedding import EmbeddingBagCollection
+from serrate.errors import SerrateError
+from serrate.testing import Workload
+
+LOOKUPS = Workload(tables=4, rows=100_000, width=64, batch=512, bag=10)
+_MOST_BYTES = 1 << 32
+
+# Each starts on a whole buffer, a spare of that size, and one rank's share of the spare.
+COLLECTIVES: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
+    "all-to-all": lambda whole, spare, _: dist.all_to_all_single(spare, whole, async_op=True),
+    "all-reduce": lambda whole, *_: dist.all_reduce(whole, async_op=True),
+    "all-gather": lambda whole, _, part: dist.all_gather_into_tensor(whole, part, async_op=True),
+    "reduce-scatter": lambda whole, _, part: dist.reduce_scatter_tensor(part, whole, async_op=True),
+}
+
+
+def sweep(smallest: int, largest: int) -> list[int]:
+    if not 0 < smallest <= largest <= _MOST_BYTES:
+        raise SerrateError(
+            f"cannot sweep from {smallest} to {largest} bytes. Give rising sizes, up to 2^32."
+        )
+    return [size for power in range(17) if (size := smallest * 4**power) <= largest]
+
+
+def bus_factor(collective: str, world: int) -> float:
+    """The bytes that cross each rank's link, for each byte of the buffer."""
+    return (2 if collective == "all-reduce" else 1) * (world - 1) / world
+
+
+def time_collectives(sizes: Sequence[int], calls: int, device_name: str) -> Report:
+    """Every rank calls this. A call takes as long as it does on the slowest rank."""
+    world = ranks.world_size()
+    if world < 2 or calls < 1:
+        raise SerrateError("collectives need --workers 2 or more, and --calls 1 or more.")
+    with process_group(device_name) as device:
+        hosts = len(Cluster.of_this_group(device).hosts)
+        tables = EmbeddingBagCollection(LOOKUPS.configs(), device=device).requires_grad_(False)
+        features = LOOKUPS.requests(1)[0].to(device)
+        lookup = measure(lambda _: tables(features), device=device).median
+        title = f"Collectives on {world} ranks, {hosts} host(s), {dist.get_backend()}"
+        report = Report("comms", title, str(device), plotted="busbw GB/s")
+        report.note(
+            f"Beside lookups, each collective overlaps one lookup of {LOOKUPS}, which alone takes"
+            f" {lookup * 1e3:.3g} ms; the time is that of both."
+        )
+        for name, collective in COLLECTIVES.items():
+            for size in sizes:
+                whole = torch.zeros(max(1, size // 4 // world) * world, device=device)
+                spare = torch.zeros_like(whole)
+                buffers = whole, spare, spare[: len(whole) // world]
+                for contender, beside in (("alone", None), ("beside lookups", features)):
+                    seconds = []
+                    for _ in range(calls + 2):
+                        dist.all_reduce(whole[:1])  # Line the ranks up.
+                        start = _now(device)
+                        work = collective(*buffers)
+                        if beside is not None:
+                            tables(beside)
+                        work.wait()
+                        seconds.append(_now(device) - start)
+                    figures = _figures(slowest(seconds[2:]), whole.nbytes, bus_factor(name, world))
+                    report.add(f"{name} {size:,} B", contender, None, figures | {"hosts": hosts})
+    return report
+
+
+def slowest(seconds: Sequence[float]) -> Timing:
+    """For each call, the longest that any rank took."""
+    return Timing(tuple(map(max, zip(*ranks.gather(seconds), strict=True))))
+
+
+def _figures(timing: Timing, size: int, factor: float) -> dict[str, float]:
+    rate = size / timing.median / 1e9
+    return {
+        "p50 ms": timing.median * 1e3,
+        "p95 ms": timing.percentile(95) * 1e3,
+        "algbw GB/s": rate,
+        "busbw GB/s": rate * factor,
+    }
+
+
+def _now(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()

@@ -1,0 +1,218 @@
+"""Starting the ranks: as local workers that fail together, or under torchrun."""
+
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from serrate.distributed import ranks
+from serrate.distributed.ranks import RankFailed
+from serrate.errors import SerrateError
+
+T = TypeVar("T")
+
+TIMEOUT = timedelta(minutes=5)  # How long a step waits for a rank that is alive but silent.
+MOST_WORKERS = 128
+_GRACE_SECONDS = 5.0  # After a failure, how long the other workers have to end by themselves.
+
+
+@contextmanager
+def process_group(device: str = "auto") -> Iterator[torch.device]:
+    """Join torchrun's group, if torchrun started this process, and yield this rank's device."""
+    if not _under_torchrun() or ranks.in_group():
+        yield _choose_device(device, ranks.world_size() > 1)
+        return
+    with _joined(device) as chosen:
+        yield chosen
+
+
+def run_ranks(
+    function: Callable[..., T], workers: int, *arguments: Any, device: str = "auto"
+) -> T | None:
+    """`run_workers`; but under torchrun, call `function` here, and return None except on rank 0."""
+    if not _under_torchrun():
+        return run_workers(function, workers, *arguments, device=device)
+    with process_group(device):
+        result = function(*arguments)
+        return result if ranks.rank() == 0 else None
+
+
+def run_workers(
+    function: Callable[..., T], workers: int, *arguments: Any, device: str = "auto"
+) -> T:
+    """Call `function(*arguments)` in new processes that form one group; return rank 0's result.
+
+    `function` must be importable. If a worker raises or dies, the others are stopped and the
+    cause is raised here. SIGTERM and SIGINT are passed on, and no worker outlives this process.
+    """
+    if not 1 <= workers <= MOST_WORKERS:
+        raise SerrateError(
+            f"cannot start {workers} workers: use 1 to {MOST_WORKERS}, or torchrun on more hosts."
+        )
+    context = multiprocessing.get_context("spawn")
+    threads = max(1, torch.get_num_threads() // workers)
+    running: dict[Connection, tuple[int, BaseProcess]] = {}
+    with tempfile.TemporaryDirectory(prefix="serrate-") as folder, _passing_signals(running):
+        try:
+            for rank in range(workers):
+                reader, writer = context.Pipe(duplex=False)
+                setup = (writer, rank, workers, os.path.join(folder, "store"), device, threads)
+                worker = context.Process(target=_work, args=(*setup, function, arguments))
+                worker.start()
+                writer.close()
+                running[reader] = rank, worker
+            result: T = _await_workers(running)
+            return result
+        finally:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for reader, (_, process) in running.items():
+                process.join(max(0, deadline - time.monotonic()))
+                process.kill()
+                process.join()
+                reader.close()
+
+
+def _under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+
+
+def _choose_device(device: str, in_group: bool) -> torch.device:
+    """With "auto", GPUs are used only if each of this host's ranks can have its own."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group else 1
+    if device == "auto":
+        device = "cuda" if torch.cuda.device_count() >= neighbours else "cpu"
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise SerrateError(f"{device!r} is not a device. Use auto, cpu or cuda.") from None
+    if chosen.type != "cuda":
+        return chosen
+    if in_group and chosen.index is not None and neighbours > 1:
+        raise SerrateError(f"{neighbours} ranks cannot share {device}. Use the device 'cuda'.")
+    if torch.cuda.device_count() < (needed := max(neighbours, (chosen.index or 0) + 1)):
+        raise SerrateError(
+            f"{needed} GPU(s) are needed, and PyTorch sees {torch.cuda.device_count()}."
+            " Use fewer workers, or the device 'cpu'."
+        )
+    if chosen.index is None:
+        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if in_group else 0)
+    torch.cuda.set_device(chosen)
+    return chosen
+
+
+@contextmanager
+def _joined(device: str, **rendezvous: Any) -> Iterator[torch.device]:
+    chosen = _choose_device(device, in_group=True)
+    backend = "nccl" if chosen.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=TIMEOUT, **rendezvous)
+    try:
+        yield chosen
+    except RuntimeError as error:
+        # Gloo reports a lost peer as a plain RuntimeError that names its own source file.
+        if not (isinstance(error, dist.DistError) or re.search(r"gloo/transport", str(error))):
+            raise
+        raise RankFailed(
+            f"rank {dist.get_rank()} lost touch with another rank, which died or stalled."
+            f" Look for the cause in that rank's output. ({str(error).splitlines()[0]})"
+        ) from error
+    # Not after an error: this waits for collectives that the other ranks may never join.
+    dist.destroy_process_group()
+
+
+def _work(
+    parent: Connection,
+    rank: int,
+    workers: int,
+    store: str,
+    device: str,
+    threads: int,
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(workers), LOCAL_WORLD_SIZE=str(workers))
+    if os.name == "posix":
+        os.setsid()  # The parent passes Ctrl-C on, so the terminal must not deliver it as well.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    try:
+        with _joined(device, store=dist.FileStore(store, workers), rank=rank, world_size=workers):
+            result = function(*arguments)
+        parent.send((result if rank == 0 else None, None))
+    except BaseException as error:
+        if not isinstance(error, SerrateError | OSError | SystemExit | KeyboardInterrupt):
+            error = RuntimeError(f"rank {rank} failed:\n{traceback.format_exc()}")
+        elif isinstance(error, SerrateError) and not isinstance(error, RankFailed):
+            error = SerrateError(str(error))  # A subclass may not be rebuilt from its message.
+        sys.stdout.flush()
+        parent.send((None, error))
+        os._exit(1)  # At once, so that ranks waiting for this one notice.
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _await_workers(running: dict[Connection, tuple[int, BaseProcess]]) -> Any:
+    results: dict[int, Any] = {}
+    errors: list[BaseException] = []
+    pending = list(running)
+    while pending and (ready := wait(pending, _GRACE_SECONDS if errors else None)):
+        for reader in [reader for reader in pending if reader in ready]:
+            pending.remove(reader)
+            rank, process = running[reader]
+            try:
+                results[rank], error = reader.recv()
+            except EOFError:
+                process.join()
+                error = SerrateError(_obituary(rank, process.exitcode or 0))
+            if error is not None:
+                errors.append(error)
+    if errors:
+        for reader in pending:
+            running[reader][1].kill()
+        # A rank that only lost its peer may report before the peer does.
+        raise min(errors, key=lambda error: isinstance(error, RankFailed))
+    return results[0]
+
+
+def _obituary(rank: int, code: int) -> str:
+    if code >= 0:
+        return f"rank {rank} exited with status {code}, so the other ranks were stopped."
+    hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
+    return f"rank {rank} was killed by signal {-code}, so the other ranks were stopped.{hint}"
+
+
+@contextmanager
+def _passing_signals(running: dict[Connection, tuple[int, BaseProcess]]) -> Iterator[None]:
+    def pass_on(number: int, _: object) -> None:
+        for _, process in running.values():
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,126 @@
+"""Parameters that every rank holds whole, and the averaging of their gradients."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from serrate.distributed.exchange import Notes
+from serrate.embedding.gradient import RowGradient, as_row_gradient
+from serrate.embedding.table import Table
+from serrate.errors import SerrateError
+
+ATTRIBUTE = "_serrate_replicas"  # of the module that was sharded
+
+
+class Replicas:
+    """Averages gradients in one all-reduce at the end of each backward pass.
+
+    Ranks may use different parameters. One that no rank used keeps a gradient of None, and a table
+    keeps untouched the rows that no rank read, as in one process.
+    """
+
+    def __init__(self, parameters: Mapping[Tensor, Table | None], notes: Notes) -> None:
+        self.notes = notes
+        self.parameters = dict(parameters)  # each with its table, if it is one
+        self._wanted = self._waiting = True
+        self._backward_pass = -1
+        self._pending: tuple[Any, Tensor, list[Tensor]] | None = None
+        for parameter in self.parameters:
+            trains = parameter.requires_grad
+            # A frozen parameter takes no hook, and may be thawed later.
+            parameter.requires_grad_().register_post_accumulate_grad_hook(self.notice)
+            parameter.requires_grad_(trains)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (
+            self.parameters,
+            Notes(self.notes.size),
+        )  # A copied parameter has lost its hooks.
+
+    def notice(self, _: object = None) -> None:
+        """Call this during a backward pass, to have the gradients averaged when it ends."""
+        if self._wanted and self._backward_pass != torch._C._current_graph_task_id():
+            self._backward_pass = torch._C._current_graph_task_id()
+            torch.autograd.Variable._execution_engine.queue_callback(self._start)
+
+    def before_exchange(self, _: object) -> None:
+        """Backward has reached a collection, and must not wait there for a rank that never will."""
+        self.notice()
+        self.notes.catch_up()
+
+    @contextmanager
+    def deferred(self, wanted: bool) -> Iterator[None]:
+        """In this block, backward only starts the averaging, or if not `wanted` leaves it out."""
+        self._wanted, self._waiting = wanted, False
+        try:
+            yield
+        finally:
+            self._wanted = self._waiting = True
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self._pending is None:
+            return
+        (work, flat, parameters), self._pending = self._pending, None
+        work.wait()
+        parts = flat.div_(dist.get_world_size()).split(self._sizes(parameters))
+        for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
+            values, table = values.view(parameter.shape), self.parameters[parameter]
+            if parameter.grad is None and not used.any():
+                continue
+            if table is not None and table.owned:
+                rows = torch.arange(len(used), device=used.device).where(used > 0, -1)
+                parameter.grad = RowGradient.from_rows(parameter, rows, values)
+            else:
+                parameter.grad = values.to(parameter.dtype)
+
+    @torch.no_grad()
+    def _start(self) -> None:
+        self.notes.catch_up()
+        self.finish()
+        parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
+        if not parameters:
+            return
+        wide = any(parameter.dtype == torch.float64 for parameter in parameters)
+        sizes, dtype = self._sizes(parameters), torch.float64 if wide else torch.float32
+        flat = torch.zeros(sum(sizes), dtype=dtype, device=parameters[0].device)
+        parts = flat.split(sizes)
+        for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
+            if parameter.grad is None:
+                continue
+            if self.parameters[parameter] is None:
+                values.view(parameter.shape).copy_(parameter.grad.to_dense())
+                used.fill_(1)
+            else:
+                rows, sums = as_row_gradient(parameter.grad).summed()
+                # Padding is row -1 with zeros, and adds nothing to row 0.
+                values.view(parameter.shape).index_add_(0, rows.clamp(min=0), sums.to(dtype))
+                used.index_add_(0, rows.clamp(min=0), (rows >= 0).to(dtype))
+        self._pending = dist.all_reduce(flat, async_op=True), flat, parameters
+        if self._waiting:
+            self.finish()
+
+    def _sizes(self, parameters: list[Tensor]) -> list[int]:
+        """Each gradient is followed by marks of use: one a row for a table, and else one."""
+        marks = [1 if self.parameters[p] is None else len(p) for p in parameters]
+        return [n for p, mark in zip(parameters, marks, strict=True) for n in (p.numel(), mark)]
+
+
+def replicas_of(model: nn.Module) -> Replicas | None:
+    """None unless `model` is, or wraps, a module that was sharded over several ranks."""
+    found = [module for module in model.modules() if ATTRIBUTE in vars(module)]
+    if not found:
+        return None
+    inside = set(found[0].parameters())
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in inside:
+            raise SerrateError(
+                f"parameter {name!r} lies outside the module that was sharded, so each rank would"
+                " train its own. Call shard once, on the whole model."
+            )
+    replicas: Replicas = getattr(found[0], ATTRIBUTE)
+    return replicas

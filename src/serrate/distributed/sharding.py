@@ -1,0 +1,203 @@
+"""`shard`: from a plain model to this rank's part of it."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from serrate.distributed import ranks
+from serrate.distributed.cluster import Cluster
+from serrate.distributed.collections import ShardedCollection, sharded_class
+from serrate.distributed.exchange import Notes, copy_from_first_rank, group
+from serrate.distributed.messages import NUMBERS_A_LANE
+from serrate.distributed.placement import TableShape
+from serrate.distributed.plan import Plan
+from serrate.distributed.planner import plan_tables
+from serrate.distributed.replicas import ATTRIBUTE, Replicas
+from serrate.distributed.shards import Shard, build_part
+from serrate.embedding import EmbeddingBagCollection
+from serrate.embedding.collections import Collection
+from serrate.embedding.quantized import QuantizedTable
+from serrate.embedding.table import Table
+from serrate.errors import SerrateError
+
+Model = TypeVar("Model", bound=nn.Module)
+_PLAN = "_serrate_plan"
+
+
+def shard(
+    model: Model,
+    sharding: Mapping[str, str] | str | None = None,
+    *,
+    device: torch.device | str | None = None,
+    exchange_dtype: torch.dtype = torch.float32,
+    batch_size: int | None = None,
+    bag_lengths: Mapping[str, float] | None = None,
+    optimizer: str = "RowWiseAdagrad",
+    cluster: Cluster | None = None,
+    cache_folder: str | Path | None = None,
+) -> Model:
+    """Spread the model's tables over the process group, in place, and replicate the rest.
+
+    Call it on every rank, before making the optimizer. The weights are rank 0's, and tables on the
+    meta device are only ever built as shards. With no process group, it builds whole tables.
+
+    `sharding` gives a kind for some tables, by name, or one for all; a planner places the others.
+    It reckons with the global `batch_size`, each feature's mean `bag_lengths`, the state that the
+    named `optimizer` keeps, and the `cluster`. A table that cannot fit goes behind a row cache:
+    in `cache_folder`, or with a GPU and no folder in host memory. With a 16-bit `exchange_dtype`,
+    rows and their gradients travel in half the bytes.
+    """
+    collections = {name: m for name, m in model.named_modules() if isinstance(m, Collection)}
+    folder = None if cache_folder is None else Path(cache_folder)
+    with ranks.together():
+        _check(model, exchange_dtype)
+        device = _device_for(model, device)
+        shapes = _shapes(list(collections.values()), bag_lengths or {})
+    cluster = cluster or Cluster.of_this_group(device, folder)
+    with ranks.together():
+        if cluster.ranks != ranks.world_size():
+            raise SerrateError(
+                f"the cluster has {cluster.ranks} ranks and the process group {ranks.world_size()}."
+                " Describe the cluster that is running."
+            )
+        size = 1024 * cluster.ranks if batch_size is None else batch_size
+        options: Any = {"optimizer": optimizer, "exchange_bytes": exchange_dtype.itemsize}
+        plan = plan_tables(shapes, cluster, sharding, batch_size=size, **options)
+    _check_agreement(model, plan, exchange_dtype)
+
+    placements = iter(plan.placements)
+    for number, collection in enumerate(collections.values()):
+        holder = getattr(collection, collection._holder)
+        for name in list(holder._modules):
+            table, placement = holder._modules[name], next(placements)
+            stays = not (ranks.in_group() or table.weight.is_meta or placement.cache_rows)
+            if not stays:
+                holder._modules[name] = build_part(table, placement, device, folder, str(number))
+    _place_dense(model, device)
+    if ranks.in_group():
+        _connect(model, list(collections.values()), exchange_dtype, len(cluster.hosts) > 1)
+    setattr(model, _PLAN, plan)
+    return model
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """The plan that `shard` followed for this model, or for a module in it. Print it."""
+    for module in model.modules():
+        if _PLAN in vars(module):
+            return cast(Plan, getattr(module, _PLAN))
+    raise SerrateError("this model has no plan, because it was never passed to shard.")
+
+
+def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:
+    if not ranks.in_group() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise SerrateError("call torch.distributed.init_process_group before shard.")
+    if exchange_dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise SerrateError(f"exchange_dtype is {exchange_dtype}. Use float32, float16 or bfloat16.")
+    holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+    for name, module in model.named_modules():
+        if ATTRIBUTE in vars(module) or isinstance(module, Shard):
+            raise SerrateError("this model is already sharded. Call shard once, on a plain model.")
+        if isinstance(module, QuantizedTable):
+            raise SerrateError(
+                f"{name} is quantized, and cannot be sharded. Shard the float model."
+            )
+        if isinstance(module, Table) and module.owned:
+            raise SerrateError(
+                f"an optimizer holds {name}, whose weight shard replaces. Make it after shard."
+            )
+        if isinstance(module, Table) and holders[id(module.weight)] > 1:
+            raise SerrateError(
+                f"{name} shares its weight with another module, which could not use a shard of it."
+                " Untie them; to share a table, list several feature_names on it."
+            )
+
+
+def _device_for(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    if device is None and ranks.in_group() and dist.get_backend() == "nccl":
+        device = "cuda"
+    if device is None:
+        used = [t.device for t in model.modules() if isinstance(t, Table)]
+        used += [parameter.device for parameter in model.parameters()]
+        device = next((each for each in used if each.type not in ("cpu", "meta")), "cpu")
+    return torch.empty(0, device=device).device  # With its index.
+
+
+def _shapes(collections: list[Collection], bag_lengths: Mapping[str, float]) -> list[TableShape]:
+    features = [feature for collection in collections for feature in collection.wiring.features]
+    if unknown := [name for name in bag_lengths if name not in features]:
+        raise SerrateError(f"bag_lengths names {unknown[0]!r}. The features are {features}.")
+    return [
+        TableShape(
+            config.name,
+            config.num_embeddings,
+            config.embedding_dim,
+            tuple(float(bag_lengths.get(feature, 1)) for feature in config.feature_names),
+            table.weight.element_size(),
+            pooled=isinstance(collection, EmbeddingBagCollection),
+            dynamic=config.dynamic is not None,
+            trained=table.weight.requires_grad,
+            cache_rows=config.cache.rows if config.cache else 0,
+        )
+        for collection in collections
+        for table in collection.tables()
+        for config in [table.config]
+    ]
+
+
+def _check_agreement(model: nn.Module, plan: Plan, exchange_dtype: torch.dtype) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    facts = [f"{key} of shape {tuple(tensor.shape)}" for key, tensor in tensors]
+    facts += [f"table {p.table.name!r} {p.kind} on ranks {p.ranks}" for p in plan.placements]
+    first, *others = ranks.gather([*facts, f"exchanges in {exchange_dtype}"])
+    for rank, other in enumerate(others, 1):
+        for mine, theirs in zip(first, other, strict=False):
+            if mine != theirs:
+                raise SerrateError(
+                    f"rank 0 has {mine}, where rank {rank} has {theirs}. Give shard the same model"
+                    " and arguments on every rank."
+                )
+
+
+@torch.no_grad()
+def _place_dense(model: nn.Module, device: torch.device) -> None:
+    tables = {part for m in model.modules() if isinstance(m, Table) for part in m.modules()}
+    own = {
+        module: [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        for module in model.modules()
+        if module not in tables
+    }
+    with ranks.together():
+        for module in [module for module in own if any(tensor.is_meta for tensor in own[module])]:
+            if not callable(reset := getattr(module, "reset_parameters", None)):
+                raise SerrateError(
+                    f"{type(module).__name__} is on the meta device and has no reset_parameters to"
+                    " fill it. Build only the tables on the meta device."
+                )
+            module.to_empty(device=device, recurse=False)
+            reset()
+    model.to(device)
+    for module in own:
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            copy_from_first_rank(tensor)
+
+
+def _connect(
+    model: nn.Module, collections: list[Collection], dtype: torch.dtype, several_hosts: bool
+) -> None:
+    group("notes")
+    group("ids")
+    tables: dict[Any, Shard] = {m.weight: m for m in model.modules() if isinstance(m, Shard)}
+    copied = [p for p in model.parameters() if p not in tables or tables[p].placement.replicated]
+    lanes = sum(len(collection.wiring.features) for collection in collections)
+    notes = Notes(1 + len(collections) + NUMBERS_A_LANE * lanes)
+    replicas = Replicas({parameter: tables.get(parameter) for parameter in copied}, notes)
+    setattr(model, ATTRIBUTE, replicas)
+    for number, collection in enumerate(collections):
+        collection.__class__ = sharded_class(type(collection))
+        cast(ShardedCollection, collection).connect(number, replicas, dtype, several_hosts)
