@@ -12,6 +12,8 @@ from serrate.workflow.run_folder import RunFolder
 
 # What is said about one day's files and how they are split, and so may differ on the next day.
 _OF_THE_FILES = {*Reading.model_fields, "holdout", "split_by"}
+# What all rows share is learnt already. At its first rate, one unusual day would overwrite it.
+_DENSE_RATE_SHARE = 0.1
 _FIXED: dict[str, Any] = {
     "data": True,
     "features": True,
@@ -41,6 +43,8 @@ class EarlierRun:
         asked, resolved = self.folder.recipes()
         former = asked.given() | {key: resolved.given()[key] for key in ("model", "optimizer")}
         former.pop("hooks", None)
+        if "lr" in (dense := former["optimizer"]["dense"]) and not self.folder.continued:
+            dense["lr"] = float(f"{dense['lr'] * _DENSE_RATE_SHARE:.6g}")
         former["data"] = {k: v for k, v in former["data"].items() if k not in Reading.model_fields}
         if self.model.spec.runs_user_code:
             former["model"]["name"] = recipe.model.name or self._user_class(trust_code)
@@ -54,6 +58,11 @@ class EarlierRun:
                     " train afresh."
                 )
         return merged
+
+    @property
+    def batch_size(self) -> int:
+        """Smaller batches give larger gradients, beside which the optimizers' sums would vanish."""
+        return self.folder.recipes()[1].training.batch_size or 1
 
     def _user_class(self, trust_code: bool) -> str:
         name = self.model.spec.model

@@ -68,7 +68,7 @@ def chart(
         parts.append(_segment("guide", _LEFT, _BOTTOM, _RIGHT, _TOP))
     if best_step is not None:
         parts.append(_segment("guide", across(best_step), _BOTTOM, across(best_step), _TOP))
-        parts.append(_text(across(best_step) - 5, _TOP + 14, "kept", "end"))
+        parts.append(_text(across(best_step) - 5, _BOTTOM - 6, "kept", "end"))
     legend = []
     for number, line in enumerate(lines):
         colour = f"series{number % 6}"

@@ -27,6 +27,7 @@ from serrate.training.settings import require_same
 from serrate.workflow.recipe import Recipe, parse_recipe
 
 VERSION = 1
+EARLIER_DIGEST = "the digest of the run given to --from"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class RunFolder:
     def has_progress(self) -> bool:
         """Whether there is anything to resume, or to lose."""
         return self.finished or bool(numbered(self.checkpoints))
+
+    @property
+    def continued(self) -> bool:
+        """Whether it started from an earlier run."""
+        return EARLIER_DIGEST in self._read("run", "inputs")[0]
 
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:

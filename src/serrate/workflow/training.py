@@ -21,7 +21,7 @@ from serrate.workflow.assembly import describe_model, fill_defaults
 from serrate.workflow.continuing import EarlierRun
 from serrate.workflow.fitting import Job, fit
 from serrate.workflow.recipe import Recipe, RecipeSource, read_recipe
-from serrate.workflow.run_folder import RunFolder
+from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder
 
 
 def train(
@@ -84,7 +84,7 @@ def _digests(data: Any, valid: Any, recipe: Recipe, earlier: EarlierRun | None) 
     digests = {
         "the training data's digest": fingerprint(data),
         "the validation data's digest": None if valid is None else fingerprint(valid),
-        "the digest of the run given to --from": earlier and earlier.model.fingerprint,
+        EARLIER_DIGEST: earlier and earlier.model.fingerprint,
         "the digest of the model's code": (
             hashlib.sha256(code.read_bytes()).hexdigest() if code.suffix == ".py" else None
         ),
@@ -120,14 +120,14 @@ def _plan(
         base=earlier.model.encoder if earlier else None,
     )
     seconds, encoder = perf_counter() - started, prepared.encoder
-    if test is not None:
-        Scan(
-            encoder, test, asked.data, labels=True
-        )  # A missing column should not wait for the end.
+    if test is not None:  # A missing column should not wait for the end.
+        Scan(encoder, test, asked.data, labels=True)
     if run.has_progress:  # A later release may choose other defaults than the run began with.
         recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
     else:
         recipe = fill_defaults(asked, encoder, len(prepared.train))
+        if earlier and not asked.training.batch_size:
+            recipe.training.batch_size = max(recipe.training.batch_size or 1, earlier.batch_size)
     spec = describe_model(recipe, encoder)
     if earlier:  # Its weights were trained around its own labels' means.
         spec = replace(spec, labels=earlier.model.spec.labels)

@@ -1,0 +1,74 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from serrate import Predictor, SerrateError
+from serrate.workflow import evaluate, train
+from serrate.workflow.click_log import generate_clicks
+
+
+def user_state(run):
+    """The user table's weights and its optimizer's sums, as stored."""
+    tensors = load_file(run / "state" / "tensors-0.safetensors")
+    return [value for name, value in sorted(tensors.items()) if ".user_id.weight" in name]
+
+
+def with_new_users(log):
+    return log.set_column(0, "user_id", pc.add(log["user_id"], 10_000))
+
+
+def test_known_values_keep_their_rows_and_state_and_new_ones_are_added(
+    run, clicks, tmp_path, contents
+):
+    before = contents(run)
+    train(with_new_users(clicks), tmp_path, start_from=run)
+    assert contents(run) == before
+
+    (old_weights, old_sums), (weights, sums) = user_state(run), user_state(tmp_path)
+    known = slice(2, len(old_weights))  # Rows 0 and 1 are for unknown and missing values.
+    assert torch.equal(weights[known], old_weights[known])
+    assert torch.equal(sums[known], old_sums[known])
+    assert old_sums[known].all()
+    assert len(sums) > known.stop and sums[known.stop :].all()
+
+    old, new = (Predictor.load(folder).encoder.encode(clicks) for folder in (run, tmp_path))
+    assert torch.equal(*(batch.sparse_features["user_id"].values() for batch in (old, new)))
+
+
+def test_a_day_of_only_new_users_costs_the_old_ones_little(tmp_path):
+    log = generate_clicks(60_000)[0]
+    early = pa.array(np.array(log["user_id"]) <= 350)
+    old, new = log.filter(early), log.filter(pc.invert(early))
+    train(old[8000:], tmp_path / "first", label="clicked")
+    train(new, tmp_path / "second", start_from=tmp_path / "first")
+    before, after = (evaluate(tmp_path / name, old[:8000])["auc"] for name in ("first", "second"))
+    assert before > 0.7
+    assert before - after < 0.01
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ({"model": {"width": 4}}, r"model\.width is \d+, not 4"),
+        ({"data": {"label": "device"}}, r"data\.label"),
+        ({"data": {"ignore": "price"}}, r"data\.ignore"),
+        ({"optimizer": {"tables": {"name": "SGD"}}}, r"optimizer\.tables\.name"),
+    ],
+)
+def test_settings_that_the_stored_state_rules_out_are_refused(
+    run, clicks, tmp_path, recipe, message
+):
+    with pytest.raises(SerrateError, match=message):
+        train(clicks, tmp_path / "next", start_from=run, recipe=recipe)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_earlier_run_must_be_finished_and_apart_from_the_new_one(run, clicks, tmp_path):
+    for out in (run, run / "next"):
+        with pytest.raises(SerrateError, match="untouched"):
+            train(clicks, out, start_from=run, resume=True)
+    with pytest.raises(SerrateError, match="finished run"):
+        train(clicks, tmp_path / "next", start_from=tmp_path / "absent")
