@@ -4,15 +4,20 @@ A job is one table. Each of its parts takes a share of the rows, sorts their occ
 the runs to the job's `finish` kernel. A row's gradients are added in the order they occurred in.
 """
 
+from __future__ import annotations
+
+import math
+from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
+from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import HEADER, address, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
 from serrate.kernels.cpu.pointers import call, pointer, record
 from serrate.kernels.request import Layout, Request, Target
 
@@ -24,11 +29,11 @@ def _words(*names: str) -> list[tuple[str, str]]:
 # `finish` gives the `arguments` their meaning.
 JOB = np.dtype(
     HEADER
-    + _words("finish", "rows", "width", "sources", "source_count", "id_count", "bag_count")
+    + _words("rows", "width", "sources", "sources_end", "id_count", "bag_count", "finish")
     + [("arguments", "i8", 6)]
 )
 SOURCE = np.dtype(
-    _words("first", "bags", "mean", "stride", "gradient", "ids", "offsets", "weights")
+    _words("first", "bags", "mean", "start", "stride", "gradient", "ids", "offsets", "weights")
 )
 # What `finish` is handed. Run `r` is row `rows[r]`, and its occurrences end at `ends[r]`.
 # Occurrence `i` owes `factors[t]` times the gradient at `gradients[t]`, for `t = keys[i] & mask`.
@@ -40,79 +45,70 @@ PACK_FROM = 4  # reads of each gradient row, from which copying them side by sid
 OVERHEAD = 32  # an id costs about as much to sort as this many values cost to move
 
 
-class Batch:
-    """The jobs for some targets, waiting for their `finish` kernel and its arguments."""
+class Grouping:
+    """Some targets' jobs, waiting for their `finish` kernels.
+
+    Plain lists build them: each NumPy call would cost as much as several tables do here.
+    """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        blocks, starts = [_NO_SOURCES], {}
-        picks: list[int] = []
-        shapes: list[int] = []
-        bounds = [0]
+        self.sources = array("q")
+        # For each target: its shape, where its sources lie, and how many ids and bags they hold.
+        self.sizes: list[tuple[int, int, int, int, int, int]] = []
+        described: dict[tuple[int, int], tuple[array[int], list[int]]] = {}
         for target in targets:
+            start, ids, bags = len(self.sources), 0, 0
             for request, gradient, table in target.pieces:
-                key = id(request), id(gradient)
-                if key not in starts:
-                    starts[key] = sum(map(len, blocks))
-                    blocks.append(_sources(request, gradient.data_ptr()))
-                picks += map(starts[key].__add__, request.layout.slots_of[table])
-            bounds.append(len(picks))
-            shapes += target.weight.shape
-        self.sources = np.concatenate(blocks)[picks]
-        self.widths: list[int] = shapes[1::2]
-        self.jobs = np.zeros(len(targets), JOB)
-        totals = np.zeros((len(picks) + 1, 2), np.int64)
-        self.sources[:, [-1, 1]].cumsum(0, out=totals[1:])
-        edges = np.array(bounds)
-        totals = totals[edges]
-        self.jobs["kernel"] = _group_kernel()
-        self.jobs["rows"], self.jobs["width"] = shapes[::2], self.widths
-        self.jobs["sources"] = address(self.sources) + edges[:-1] * self.sources.strides[0]
-        self.jobs["source_count"] = edges[1:] - edges[:-1]
-        self.jobs["id_count"], self.jobs["bag_count"] = (totals[1:] - totals[:-1]).T
+                key, layout = (id(request), id(gradient)), request.layout
+                if key not in described:
+                    described[key] = _describe(request, gradient)
+                addresses, counts = described[key]
+                for slot, words in _slots_by_table(layout)[table]:
+                    self.sources += words + addresses
+                    ids, bags = ids + counts[slot], bags + words[1]
+            rows, width = target.weight.shape
+            self.sizes.append((rows, width, start * 8, len(self.sources) * 8, ids, bags))
 
-    def run(self, split: bool) -> None:
-        """Launch, the largest jobs first. With `split`, threads share the rows of a large table."""
-        jobs = self.jobs
-        ids, bags, width = jobs["id_count"], jobs["bag_count"], jobs["width"]
-        cost = ids * (width + OVERHEAD)
-        size = int(cost.sum())
-        threads, parts = thread_count(size), 1
-        if split and threads > 1:
-            # Every part reads all of its table's ids, so tables are split only as balance needs.
-            parts = np.minimum(np.maximum((cost * (3 * threads / size)).round(), 1), 2 * threads)
-        jobs["parts"] = parts
-        packed = (ids >= PACK_FROM * parts * bags) * bags * width * 4
-        scratch = FIXED_SCRATCH + int((ids * 36 + bags * 12 + packed).max(initial=0)) + 256
-        # Among tables of a size the last goes first: the lookup left its rows in the cache.
-        order = np.frexp(cost / parts)[1].argsort(kind="stable")[::-1]
-        launch(jobs[order], size, scratch)
+    def run(self, finishes: Sequence[tuple[int, ...]], split: bool) -> None:
+        """Launch, given each target's `finish` and `arguments`.
+
+        With `split`, threads share the rows of a large table.
+        """
+        costs = [ids * (width + OVERHEAD) for _, width, _, _, ids, _ in self.sizes]
+        total, kernel, base = sum(costs), _group_kernel(), self.sources.buffer_info()[0]
+        threads = thread_count(total) if split else 1
+        # Every part reads all of its table's ids, so tables are split only as balance needs.
+        share = total / (3 * threads) if threads > 1 else math.inf
+        queue, scratch = [], 0
+        for sizes, cost, finish in zip(self.sizes, costs, finishes, strict=True):
+            rows, width, start, end, ids, bags = sizes
+            parts = 1 if cost < share else min(round(cost / share), 2 * threads)
+            packed = bags * width * 4 if ids >= PACK_FROM * parts * bags else 0
+            scratch = max(scratch, ids * 36 + bags * 12 + packed)
+            job = kernel, parts, rows, width, base + start, base + end, ids, bags, *finish
+            queue.append(((cost // parts).bit_length(), len(queue), job))
+        # The largest go first. Among tables of a size the last does, as its rows are still cached.
+        jobs = np.array([job for _, _, job in sorted(queue, reverse=True)], np.int64)
+        launch(jobs, total, FIXED_SCRATCH + scratch + 256)
 
 
-_NO_SOURCES = np.zeros((0, len(SOURCE) + 1), np.int64)
-
-
-def _sources(request: Request, gradient: int) -> NDArray[np.int64]:
-    """A SOURCE for each slot, each followed by its number of ids."""
+def _describe(request: Request, gradient: Tensor) -> tuple[array[int], list[int]]:
+    """The addresses that end a SOURCE, and each slot's number of ids."""
     layout, ids, offsets, weights = request
-    words = _template(layout).copy()
-    words[:, 4] += gradient
-    words[:, 5:8] = (
-        ids.data_ptr(),
-        0 if offsets is None else offsets.data_ptr(),
-        0 if weights is None else weights.data_ptr(),
-    )
-    if offsets is not None:
-        bounds = offsets.numpy()
-        words[:, 8] = bounds[words[:, 0] + words[:, 1]] - bounds[words[:, 0]]
-    return words
+    addresses = array("q", map(address_of, (gradient, ids, offsets, weights)))
+    bounds = _bounds(layout) if offsets is None else offsets.numpy().take(_bounds(layout))
+    return addresses, (bounds[1] - bounds[0]).tolist()
 
 
 @lru_cache(maxsize=256)
-def _template(layout: Layout) -> NDArray[np.int64]:
-    fixed = [
-        (s.first, s.bags, s.mean, s.stride * 4, s.start * 4, 0, 0, 0, s.bags) for s in layout.slots
-    ]
-    return np.array(fixed, np.int64).reshape(-1, len(SOURCE) + 1)
+def _bounds(layout: Layout) -> NDArray[np.int64]:
+    return np.array([(s.first, s.first + s.bags) for s in layout.slots], np.int64).reshape(-1, 2).T
+
+
+@lru_cache(maxsize=256)
+def _slots_by_table(layout: Layout) -> list[list[tuple[int, array[int]]]]:
+    """Each slot's index, and the words that start its SOURCE."""
+    return [[(i, array("q", layout.slots[i][1:])) for i in slots] for slots in layout.slots_of]
 
 
 @register_jitable
@@ -125,7 +121,7 @@ def _bit_length(value: int) -> int:
 
 @cache
 def _group_kernel() -> int:
-    source_bytes = _NO_SOURCES.shape[1] * 8
+    source_bytes = SOURCE.itemsize
 
     def group(address: int, part: int, scratch: int) -> int:
         job, runs = record(address, JOB), record(scratch, RUNS)
@@ -146,12 +142,15 @@ def _group_kernel() -> int:
 
         # A key is a row, above the number of its term: one term a bag, or an id if weighted.
         count = term = 0
-        for index in range(job.source_count):
-            source = record(job.sources + index * source_bytes, SOURCE)
+        # Neighbours go to one part, as their state shares a cache line, unless rows are few.
+        neighbours = 4 if job.rows > 4096 else 0
+        for source_at in range(job.sources, job.sources_end, source_bytes):
+            source = record(source_at, SOURCE)
             ids, offsets = pointer(source.ids, np.int64), pointer(source.offsets, np.int64)
             weights, weighted = pointer(source.weights, np.float32), source.weights
-            bagged, mean, stride, size = source.offsets, source.mean, source.stride, job.width * 4
-            original, place = source.gradient, offsets[source.first] if bagged else source.first
+            bagged, mean, size = source.offsets, source.mean, job.width * 4
+            original, stride = source.gradient + source.start * 4, source.stride * 4
+            place = offsets[source.first] if bagged else source.first
             for bag in range(source.first, source.first + source.bags):
                 end = offsets[bag + 1] if bagged else bag + 1
                 share = np.float32(1) / np.float32(end - place) if mean else np.float32(1)
@@ -166,8 +165,10 @@ def _group_kernel() -> int:
                 while place < end:
                     row = ids[place]
                     mine = np.uint64(row) < rows
-                    if parts > 1:  # Neighbours go together, as their state shares a cache line.
-                        mine &= (((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts) >> 32 == part
+                    if parts > 1:
+                        mine &= (
+                            ((row >> neighbours) * 0x9E3779B1 & 0xFFFFFFFF) * parts
+                        ) >> 32 == part
                     keys[count] = (row << shift) | term
                     count += mine
                     if weighted:

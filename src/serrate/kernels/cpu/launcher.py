@@ -38,10 +38,11 @@ def compile_kernel(kernel: Callable[[int, int, int], int], *variant: object) -> 
     return int(_KERNELS[-1].address)
 
 
-def launch(jobs: NDArray[np.void], size: float, scratch_bytes: int = 0) -> int:
+def launch(jobs: NDArray[Any], size: float, scratch_bytes: int = 0) -> int:
     """Run every part of `jobs`, in their order, and give the sum of what the parts returned.
 
-    `size` is roughly how many values they move. Each thread gets `scratch_bytes` of its own.
+    They are records, or rows of int64. `size` is roughly how many values they move. Each thread
+    gets `scratch_bytes` of its own.
     """
     threads = thread_count(size)
     # Numba's fallback threading layer must not be entered twice, so a second caller runs alone.
@@ -50,7 +51,7 @@ def launch(jobs: NDArray[np.void], size: float, scratch_bytes: int = 0) -> int:
     try:
         each = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
         counters = np.zeros(2, np.int64)  # parts handed out, and faults
-        arguments = jobs.view(np.int64), len(jobs), counters, _scratch(threads * each)
+        arguments = jobs.ravel().view(np.int64), len(jobs), counters, _scratch(threads * each)
         if threads == 1:
             _work(*arguments)
         else:
@@ -68,6 +69,10 @@ def thread_count(size: float) -> int:
 
 def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
+
+
+def address_of(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 @cache

@@ -23,7 +23,7 @@ from serrate.kernels.cpu.formats import (
     store,
     zeros_as,
 )
-from serrate.kernels.cpu.launcher import HEADER, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
 from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, dot
 from serrate.kernels.faults import check_ids, check_offsets
@@ -84,12 +84,12 @@ def _run(
     gathered[:, 2:] = (
         ids.data_ptr(),
         len(ids),
-        0 if offsets is None else offsets.data_ptr(),
-        0 if weights is None else weights.data_ptr(),
+        address_of(offsets),
+        address_of(weights),
         output.data_ptr(),
         result.data_ptr(),
     )
-    return launch(words.ravel().view(JOB), size)
+    return launch(words, size)
 
 
 @lru_cache(maxsize=256)

@@ -1,5 +1,6 @@
 """What is done with each row's summed gradient: an optimizer's step, or handing it back."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cache
 
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from serrate.kernels import reference, rules
 from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
-from serrate.kernels.cpu.grouping import JOB, RUNS, Batch
-from serrate.kernels.cpu.launcher import HEADER, address, compile_kernel, launch
+from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
+from serrate.kernels.cpu.launcher import HEADER, address, address_of, compile_kernel, launch
 from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
 from serrate.kernels.request import Target
@@ -25,22 +26,20 @@ DENSE_PART = 1 << 14  # elements
 
 
 def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
-    batch, numbers = Batch(targets), np.array(settings, np.float64)
-    if max(batch.widths, default=0) > WIDEST:
+    grouping, numbers = Grouping(targets), array("d", settings)
+    widths, shared = [sizes[1] for sizes in grouping.sizes], numbers.buffer_info()[0]
+    if max(widths, default=0) > WIDEST:
         return reference.update(targets, rule, settings)
-    shared = address(numbers)
-    batch.jobs["finish"] = [
-        _step_kernel(rule, width, FORMS[target.weight.dtype])
-        for target, width in zip(targets, batch.widths, strict=True)
+    finishes = [
+        (
+            _step_kernel(rule, width, FORMS[weight.dtype]),
+            *map(address_of, (weight, first, second, row_ids)),
+            seed,
+            shared,
+        )
+        for (weight, _, first, second, seed, row_ids), width in zip(targets, widths, strict=True)
     ]
-    batch.jobs["arguments"] = np.array(
-        [
-            (weight.data_ptr(), _at(first), _at(second), _at(row_ids), seed, shared)
-            for weight, _, first, second, seed, row_ids in targets
-        ],
-        np.int64,
-    ).reshape(-1, 6)
-    return batch.run(split=True)
+    return grouping.run(finishes, split=True)
 
 
 def touched_rows(targets: Sequence[Target]) -> list[Tensor]:
@@ -64,26 +63,23 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
         else:
             count = parameter.weight.numel()
             header = _dense_kernel(rule), -(-count // DENSE_PART)
-            jobs.append((*header, count, *map(_at, parameter), address(numbers)))
+            jobs.append((*header, count, *map(address_of, parameter), address(numbers)))
             size += count
     launch(np.array(jobs, DENSE_JOB), size)
     for parameter in others:
         reference.update_dense([parameter], rule, settings)
 
 
-def _at(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor, Tensor]]:
-    batch, found, results = Batch(targets), np.zeros(len(targets), np.int64), []
-    most = np.minimum(batch.jobs["id_count"], batch.jobs["rows"]).tolist()
-    for index, (job, size, width) in enumerate(zip(batch.jobs, most, widths, strict=True)):
-        rows = torch.empty(size, dtype=torch.int64, device="cpu")
-        results.append((rows, rows.new_empty((size, width), dtype=torch.float32)))
-        job["finish"] = _collect_kernel(width)
-        job["arguments"][:3] = *map(_at, results[-1]), address(found) + 8 * index
-    batch.run(split=False)
+    grouping, found = Grouping(targets), np.zeros(len(targets), np.int64)
+    results, finishes, counts = [], [], address(found)
+    for (size, *_, ids, _), width in zip(grouping.sizes, widths, strict=True):
+        rows = torch.empty(min(ids, size), dtype=torch.int64, device="cpu")
+        sums = rows.new_empty((len(rows), width), dtype=torch.float32)
+        arguments = rows.data_ptr(), sums.data_ptr(), counts + 8 * len(results), 0, 0, 0
+        finishes.append((_collect_kernel(width), *arguments))
+        results.append((rows, sums))
+    grouping.run(finishes, split=False)
     return [(rows[:n], sums[:n]) for (rows, sums), n in zip(results, found.tolist(), strict=True)]
 
 
