@@ -1,5 +1,6 @@
 """The `serrate` command. Each module here holds one command, as a function of the same name."""
 
+import gc
 import pkgutil
 import sys
 from importlib import import_module
@@ -28,7 +29,11 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Collecting among the objects that importing torch makes, then and at exit, takes 0.6 s.
+    gc.set_threshold(200_000)
     try:
         build_app()(prog_name="serrate")
     except (SerrateError, OSError) as error:
         sys.exit(f"error: {error}")
+    finally:
+        gc.freeze()
