@@ -27,7 +27,7 @@ Record = dict[str, Any]
 PLAIN = "plain torch"
 _LOG_ROWS, _VOCABULARY = 200_000, 200_000
 _BATCHES = 16
-_CALLS = {1: 100, 256: 16}  # in a round, by batch size
+_CALLS = {1: 200, 256: 64}  # in a round, by batch size
 
 
 class Models:

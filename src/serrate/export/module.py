@@ -98,7 +98,8 @@ def _run(module: nn.Module, inputs: Arguments, trial: str) -> Any:
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         raise SerrateError(
             f"the module fails at {trial}: {_summary(error)}\nIf it runs on the example itself, the"
-            " batch axis was mistaken: pass batch_size=, or other= at another batch size."
+            " batch axis was mistaken: pass batch_size=, or other= at another batch size. Plain"
+            " offsets are taken for bags only if the example has more or fewer values than rows."
         ) from error
 
 

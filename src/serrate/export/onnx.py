@@ -25,19 +25,33 @@ def write(program: "ExportedProgram", path: Path, names: Names) -> None:
         input_names=names.inputs,
         output_names=names.outputs,
         opset_version=OPSET,
+        custom_translation_table={torch.ops.aten.index_select.default: _index_select},
         dynamo=True,
         verbose=False,
     )
     assert converted is not None
     for node in converted.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    size = sum(tensor.nbytes for tensor in program.state_dict.values())
-    converted.save(path, external_data=size >= EXTERNAL_BYTES)
+    weights = (value.const_value for value in converted.model.graph.initializers.values())
+    converted.save(path, external_data=sum(weight.nbytes for weight in weights) >= EXTERNAL_BYTES)
+
+
+def _index_select(self: Any, dim: int, index: Any) -> Any:
+    """Gather copies a slice at a time, which is four times slower where a slice is one number."""
+    from onnxscript import INT32
+    from onnxscript import opset18 as op
+
+    index, rank = op.Reshape(index, [-1]), len(self.shape)
+    if rank == 1 or dim % rank < rank - 1:
+        return op.Gather(self, index, axis=dim)
+    shape = op.Concat(op.Shape(self, end=-1), op.Shape(index), axis=0)
+    return op.GatherElements(self, op.Expand(op.Cast(index, to=INT32.dtype), shape), axis=-1)
 
 
 def load(path: Path) -> Graph:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
     options.log_severity_level = 4  # Errors are raised anyway.
     # Threads that spin between runs take the cores from whatever encodes the next request.
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -15,8 +15,18 @@ from serrate.export.formats import Graph, Names
 def write(program: ExportedProgram, path: Path, names: Names) -> None:
     # They would be pickled, and may be a user's data.
     program.example_inputs = None
+    for tensors in (program.state_dict, program.constants):
+        tensors.update({name: _on_own_storage(value) for name, value in tensors.items()})
     with path.open("wb") as file:  # Given a path, torch insists on its own suffix.
         torch.export.save(program, file)
+
+
+def _on_own_storage(value: Any) -> Any:
+    """The same memory. For a view, such as a mapped weight, torch would save all that it views."""
+    if not (isinstance(value, Tensor) and value.is_contiguous()):
+        return value
+    alone = torch.from_dlpack(value.detach()) if value.numel() else value.detach().clone()
+    return nn.Parameter(alone, value.requires_grad) if isinstance(value, nn.Parameter) else alone
 
 
 def load(path: Path) -> Graph:

@@ -1,9 +1,10 @@
 """The collections in standard operators: what a graph holds in place of Serrate's kernels."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
 from serrate.sparse.keyed import position_of
+
+STACKED_BYTES = 128 << 20  # A larger table stands alone, and so is not copied.
 
 
 def with_standard_tables(module: nn.Module) -> nn.Module:
@@ -37,7 +40,11 @@ def with_standard_tables(module: nn.Module) -> nn.Module:
 
 
 class Singles(JaggedTensor):
-    """Bags that hold one id each, which is not negative: a lookup is then a plain gather."""
+    """Bags that hold one id each, which are one row of a `[features, B]` matrix."""
+
+    def __init__(self, matrix: Tensor, row: int, ones: Tensor) -> None:
+        super().__init__(matrix[row], lengths=ones)
+        self.matrix, self.row = matrix, row
 
 
 class SplitFeatures(KeyedJaggedTensor):
@@ -63,66 +70,101 @@ class SplitFeatures(KeyedJaggedTensor):
         return KeyedJaggedTensor.from_jt_dict(self._split)
 
 
-class StandardTable(nn.Module):
-    """Gives the float32 row of each id."""
+class Stack(nn.Module):
+    """Tables of one width and type, end to end, so that one gather reads many features."""
 
     weight: Tensor
     scales: Tensor
     codes: Tensor
 
-    def __init__(self, table: Table, skips: bool) -> None:
+    def __init__(self, tables: Sequence[Table]) -> None:
         super().__init__()
-        weight, bits = table.weight.detach(), table.bits
-        self.width, self.bits = table.embedding_dim, bits
-        id_map = getattr(table, "id_map", None)
-        self.find = None if id_map is None else id_map.frozen()
-        self.skips = skips or id_map is not None
+        self.width, self.bits = width, bits = tables[0].embedding_dim, tables[0].bits
+        weights = [table.weight.detach() for table in tables]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         if bits:
             # ONNX cannot read bytes as floats, so each row's scale and bias get a table apart.
-            self.register_buffer("scales", scales_and_biases(weight, self.width, bits))
-            weight = weight[:, : code_bytes(self.width, bits)].contiguous()
+            self.register_buffer("scales", scales_and_biases(weight, width, bits))
+            weight = weight[:, : code_bytes(width, bits)].contiguous()
         if bits in (2, 4):
             every_byte = torch.arange(256, device=weight.device)[:, None]
             shifts = torch.arange(0, 8, bits, device=weight.device)
             self.register_buffer("codes", ((every_byte >> shifts) % 2**bits).float())
         self.register_buffer("weight", weight)
 
-    def forward(self, bags: JaggedTensor) -> Tensor:
-        ids, size = bags.values().long(), self.weight.shape[0]
-        if self.find is not None:
-            ids = self.find(ids)
-        if self.skips:
-            inside = (ids >= 0) & (ids < size)
-            return self._rows(ids.where(inside, 0)).where(inside[:, None], 0.0)
-        # A graph counts a negative index from the end, but refuses one past the end.
-        return self._rows(ids if isinstance(bags, Singles) else ids.where(ids >= 0, size))
+    def forward(self, ids: Tensor, first: Tensor | int, size: Tensor | int, skips: bool) -> Tensor:
+        """The float32 row of each id, in a table of `size` rows that starts at row `first`."""
+        inside = (ids >= 0) & (ids < size)
+        # Every runtime refuses an index past the end.
+        rows = self._decoded((ids + first).where(inside, 0 if skips else self.weight.shape[0]))
+        return rows.where(inside[..., None], 0.0) if skips else rows
 
-    def _rows(self, ids: Tensor) -> Tensor:
+    def _decoded(self, ids: Tensor) -> Tensor:
         rows = nn.functional.embedding(ids, self.weight)
         if not self.bits:
             return rows.float()
         if self.bits < 8:
-            rows = nn.functional.embedding(rows.long(), self.codes).flatten(1)[:, : self.width]
+            rows = nn.functional.embedding(rows.long(), self.codes).flatten(-2)[..., : self.width]
         scales = nn.functional.embedding(ids, self.scales)
-        return rows.float() * scales[:, :1] + scales[:, 1:]
+        return rows.float() * scales[..., :1] + scales[..., 1:]
+
+
+class Place(NamedTuple):
+    stack: int
+    first: int
+    size: int
 
 
 class StandardCollection(nn.Module):
     def __init__(self, collection: Collection) -> None:
         super().__init__()
-        skips = collection.out_of_range == "skip"
-        self.wiring = collection.wiring
-        self.tables = nn.ModuleList(StandardTable(table, skips) for table in collection.tables())
+        self.__dict__["original"] = collection  # Not a submodule, or a graph would hold it too.
+        self.wiring, self.skips = collection.wiring, collection.out_of_range == "skip"
+        tables = collection.tables()
+        self.id_maps = nn.ModuleDict(
+            {
+                str(number): table.id_map.frozen()
+                for number, table in enumerate(tables)
+                if table.id_map
+            }
+        )
+        groups: dict[object, list[int]] = {}
+        for number, table in enumerate(tables):
+            form = table.embedding_dim, table.bits, table.weight.dtype
+            alone = table.id_map or table.weight.nbytes > STACKED_BYTES
+            groups.setdefault(number if alone else form, []).append(number)
+        self.stacks = nn.ModuleList(Stack([tables[n] for n in group]) for group in groups.values())
+        self.places: dict[int, Place] = {}
+        for stack, group in enumerate(groups.values()):
+            first = 0
+            for number in group:
+                self.places[number] = Place(stack, first, tables[number].num_embeddings)
+                first += tables[number].num_embeddings
 
-    def read(self, features: Features) -> list[tuple[JaggedTensor, Tensor]]:
-        """For each output, its feature's bags and the rows of their ids."""
+    def __getattr__(self, name: str) -> Any:
+        """A forward may read the configs, or score against a table's whole weight."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.__dict__.get("original"), name)
+
+    def read(self, features: Features) -> list[tuple[JaggedTensor, int]]:
+        """For each output, its feature's bags and its table's number."""
         wanted = list(dict.fromkeys(self.wiring.features))
         if isinstance(features, KeyedJaggedTensor):
             bags = {key: features[key] for key in wanted}
         else:
             bags = {key: maybe_td_to_kjt(features, [key])[key] for key in wanted}
-        pairs = zip(self.wiring.features, self.wiring.tables, strict=True)
-        return [(bags[key], self.tables[table](bags[key])) for key, table in pairs]
+        return list(
+            zip(map(bags.__getitem__, self.wiring.features), self.wiring.tables, strict=True)
+        )
+
+    def rows(self, bags: JaggedTensor, table: int) -> Tensor:
+        stack, first, size = self.places[table]
+        ids, dynamic = bags.values().long(), str(table) in self.id_maps
+        ids = self.id_maps[str(table)](ids) if dynamic else ids
+        rows: Tensor = self.stacks[stack](ids, first, size, self.skips or dynamic)
+        return rows
 
 
 class StandardBags(StandardCollection):
@@ -131,17 +173,39 @@ class StandardBags(StandardCollection):
         self.weighted = collection.is_weighted()
 
     def forward(self, features: Features) -> KeyedTensor:
-        wiring, pooled = self.wiring, []
-        for (bags, rows), table in zip(self.read(features), wiring.tables, strict=True):
-            if self.weighted and (weights := bags.weights_or_none()) is not None:
-                torch._check(weights.shape[0] == rows.shape[0])
-                rows = rows * weights.float()[:, None]
-            if not isinstance(bags, Singles):
-                rows = sum_bags(rows, bags.lengths())
-                if wiring.means[table]:
-                    rows = rows / bags.lengths().float().clamp(min=1)[:, None]
-            pooled.append(rows)
-        return KeyedTensor(wiring.names, wiring.output_widths, torch.cat(pooled, 1))
+        parts = []
+        for together, outputs in groupby(self.read(features), self._shared_gather):
+            if together:
+                parts.append(self._gathered(list(outputs)))
+            else:
+                parts += [self._pooled(*output) for output in outputs]
+        values = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        return KeyedTensor(self.wiring.names, self.wiring.output_widths, values)
+
+    def _shared_gather(self, output: tuple[JaggedTensor, int]) -> object:
+        bags, table = output
+        if isinstance(bags, Singles) and str(table) not in self.id_maps:
+            return id(bags.matrix), self.places[table].stack
+        return None
+
+    def _gathered(self, outputs: Sequence[tuple[Any, int]]) -> Tensor:
+        """Neighbouring features of one id each, read straight into their places side by side."""
+        stacks, firsts, sizes = zip(*(self.places[table] for _, table in outputs), strict=True)
+        matrix = outputs[0][0].matrix
+        ids = matrix.index_select(0, torch.tensor([bags.row for bags, _ in outputs])).T
+        stack = self.stacks[stacks[0]]
+        rows: Tensor = stack(ids, torch.tensor(firsts), torch.tensor(sizes), self.skips)
+        return rows.flatten(1)
+
+    def _pooled(self, bags: JaggedTensor, table: int) -> Tensor:
+        rows = self.rows(bags, table)
+        if self.weighted and (weights := bags.weights_or_none()) is not None:
+            torch._check(weights.shape[0] == rows.shape[0])
+            rows = rows * weights.float()[:, None]
+        rows = sum_bags(rows, bags.lengths())
+        if self.wiring.means[table]:
+            return rows / bags.lengths().float().clamp(min=1)[:, None]
+        return rows
 
 
 class StandardSequences(StandardCollection):
@@ -151,8 +215,10 @@ class StandardSequences(StandardCollection):
 
     def forward(self, features: Features) -> dict[str, JaggedTensor]:
         return {
-            name: JaggedTensor(rows, bags.values() if self.gives_ids else None, bags.lengths())
-            for name, (bags, rows) in zip(self.wiring.names, self.read(features), strict=True)
+            name: JaggedTensor(
+                self.rows(bags, table), bags.values() if self.gives_ids else None, bags.lengths()
+            )
+            for name, (bags, table) in zip(self.wiring.names, self.read(features), strict=True)
         }
 
 

@@ -84,8 +84,7 @@ class Signature:
         features: dict[int, JaggedTensor] = {}
         if self.singles:
             ids, ones = named["ids"], named["ids"].new_ones(rows)
-            ids = ids.where(ids >= 0, torch.iinfo(torch.int32).max)  # Past any table: an error.
-            features |= {key: Singles(ids[i], lengths=ones) for i, key in enumerate(self.singles)}
+            features |= {key: Singles(ids, row, ones) for row, key in enumerate(self.singles)}
         for key in self.lists:
             name = self.keys[key]
             weights = named.get(f"{name}.weights")

@@ -68,7 +68,8 @@ class Predictor:
         scorer = self._scorer
         encoder = scorer.stored.encoder
         if shared:
-            return scorer.scores(encode_shared(encoder, rows, shared))
+            batches = encode_shared(encoder, rows, shared)
+            return np.concatenate([scorer.scores(batch) for batch in batches])
         return scorer.scores(encoder.encode_arrays(rows))
 
     def scores(self, batch: Batch) -> NDArray[np.float32]:

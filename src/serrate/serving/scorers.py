@@ -1,6 +1,7 @@
 """The two ways in which encoded rows are scored: by the model itself, or by its graph."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -79,8 +80,18 @@ class GraphScorer(Scorer):
         except Exception as error:  # Each runtime has errors of its own.
             raise damaged(path, f"or is for another machine or release: {error}") from error
 
+    @cached_property
+    def _weights(self) -> ModelScorer:
+        return ModelScorer(self.stored, trust_code=False)
+
     def _run(self, rows: Encoded) -> Outputs:
         if isinstance(rows, Batch):
+            # A graph takes one bag a row, and would look a shared one up for each.
+            if (
+                rows.sparse_features.inverse_indices_or_none()
+                and not self.stored.spec.runs_user_code
+            ):
+                return self._weights.outputs(rows)
             features = rows.sparse_features.expanded().select_keys(self._signature.keys)
             weights = features.weights_or_none()
             parts = rows.dense_features, features.values().long(), features.lengths().long()

@@ -20,14 +20,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
+from serrate.data.chunks import RecordError
 from serrate.errors import SerrateError
 from serrate.serving.batching import Batcher, Record, Scores
 from serrate.serving.openapi import predict_operation
 from serrate.serving.predictor import Predictor
+from serrate.serving.sharing import SharedError
 from serrate.serving.watching import DeltaWatcher
 
 BODY_SECONDS = 30  # A client that stalls must not keep its place in the queue, nor delay a stop.
 WATCH_SECONDS = 0.5
+WARM_ROWS = 256  # enough to reach the kernels that only large batches use
 
 _log = logging.getLogger(__name__)
 
@@ -42,8 +45,7 @@ class Limits:
 class Refusal(Exception):
     def __init__(self, status: int, message: str, **details: Any) -> None:
         super().__init__(message)
-        known = {name: value for name, value in details.items() if value is not None}
-        self.status, self.body = status, {"error": message, **known}
+        self.status, self.body = status, {"error": message, **details}
 
 
 class Service:
@@ -89,9 +91,10 @@ class Service:
         rows, shared = self._parse(await self._read(request))
         try:
             scores = await self.batcher.score(rows, shared)
-        except SerrateError as error:
-            row, field = getattr(error, "row", None), getattr(error, "column", None)
-            raise Refusal(422, str(error), row=row, field=field) from error
+        except RecordError as error:
+            raise Refusal(422, str(error), row=error.row, field=error.column) from error
+        except SharedError as error:
+            raise Refusal(422, str(error), field=error.column) from error
         if not np.isfinite(scores).all():  # JSON could not hold it.
             row = int(np.nonzero(~np.isfinite(scores))[0][0])
             raise Refusal(422, f"row {row} has no finite score. Look for a huge number.", row=row)
@@ -189,7 +192,9 @@ def serve(
     if watcher is not None:
         watcher.catch_up()
     # Kernels load on first use, which no request should have to wait for.
-    predictor.predict([dict.fromkeys(predictor.encoder.inputs)])
+    nulls = dict.fromkeys(predictor.encoder.inputs)
+    predictor.predict([nulls])
+    predictor.predict([{}] * WARM_ROWS, shared=nulls)
     with _listen(host, port) as listener:
         config = uvicorn.Config(
             build_app(predictor, limits, watcher),
