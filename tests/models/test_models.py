@@ -90,7 +90,8 @@ def test_deepfm_adds_every_pairs_dot_product_to_its_linear_and_deep_parts():
     torch.nn.init.ones_(model.pair_weight)
     a, b, c = x[:, :12].split(4, 1)
     pairs = (a * b + a * c + b * c).sum(1, keepdim=True)
-    expected = x @ model.linear.weight.T + pairs + model.head(model.deep(x))
+    linear = 2 * (a + b + c)[:, :1] + x[:, 12:] @ model.linear.weight.T
+    expected = linear + pairs + model.head(model.deep(x))
     torch.testing.assert_close(model(*inputs), expected)
 
 

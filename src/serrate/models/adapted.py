@@ -7,33 +7,68 @@ from torch import Tensor, nn
 
 from serrate.sparse import KeyedJaggedTensor
 
+CURVES = 8  # learned for each number
+
 
 class Adapted(nn.Module):
-    """Spreads each number over `bins` ramps, and puts the outputs in the labels' units.
+    """Adds curves of each number to a model's inputs, and puts its outputs in the labels' units.
 
     A model that outputs 0 then predicts each label's mean, whether that is a click rate of 0.1%
-    or a price in millions. The ramps let the first layer learn any piecewise linear function of
-    a number, as a tree's splits do.
+    or a price in millions.
     """
 
-    starts: Tensor
     shift: Tensor
     scale: Tensor
 
     def __init__(
-        self, model: nn.Module, bins: int, shift: Sequence[float], scale: Sequence[float]
+        self,
+        model: nn.Module,
+        numbers: int,
+        bins: int,
+        shift: Sequence[float],
+        scale: Sequence[float],
     ) -> None:
         super().__init__()
-        self.model, self.bins = model, bins
-        self.register_buffer("starts", torch.linspace(-3, 3, bins + 1)[:-1].clone())
+        self.model = model
+        self.curves = Curves(numbers, bins) if numbers and bins else None
         self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
-        if self.bins and dense_features.shape[1]:
-            ramps = ((dense_features.unsqueeze(2) - self.starts) * (self.bins / 6)).clamp(0, 1)
-            dense_features = torch.cat([dense_features, ramps.flatten(1) - 0.5], dim=1)
+        if self.curves is not None:
+            dense_features = torch.cat([dense_features, self.curves(dense_features)], dim=1)
         logits: Tensor = self.model(dense_features, sparse_features)
         if logits.dim() == 1:
             logits = logits.unsqueeze(1)
         return logits * self.scale + self.shift
+
+
+class Curves(nn.Module):
+    """Piecewise linear functions of each number (Gorishniy et al. 2022): `[B, N * CURVES]`.
+
+    Each starts as a line, and learns a ramp over each of `bins` stretches that hold about equal
+    shares of a standard normal. Weight decay keeps the curves smooth, and flattens those of a
+    number that tells nothing.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+
+    def __init__(self, numbers: int, bins: int) -> None:
+        super().__init__()
+        edges = 1.2 * torch.special.ndtri(torch.linspace(0, 1, bins + 3)[1:-1])
+        low, high = edges[:-1].clone(), edges[1:].clone()
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+        # Where each ramp is 0, so that its mean over the rows is about 0 too.
+        self.register_buffer("centre", high.lerp(low, torch.special.ndtr((low + high) / 2)))
+        self.slopes = nn.Parameter(0.1 * torch.randn(numbers, 1, CURVES))
+        self.rises = nn.Parameter(torch.zeros(numbers, bins, CURVES))
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        x_NB1 = numbers.T.unsqueeze(2)
+        ramps_NBR = torch.minimum(torch.maximum(x_NB1, self.low), self.high) - self.centre
+        gradients_NRC = self.rises / (2 * (self.high - self.low)).unsqueeze(1)
+        curves_NBC = x_NB1 * self.slopes + ramps_NBR @ gradients_NRC
+        return curves_NBC.transpose(0, 1).flatten(1)

@@ -14,8 +14,11 @@ from serrate.sparse import KeyedJaggedTensor
 class DeepFM(nn.Module):
     """A linear model, a factorization machine and an MLP over the same embeddings, summed.
 
-    An id's linear term is a projection of its embedding, which spares a second set of tables.
+    Column k of an id's row is its linear term for output k, which spares a second set of tables.
     """
+
+    linear_terms: Tensor
+    gains: Tensor
 
     def __init__(
         self,
@@ -29,20 +32,31 @@ class DeepFM(nn.Module):
     ) -> None:
         super().__init__()
         self.fields = Fields(tables)
-        self.shape = len(self.fields.widths), self.fields.common_width("DeepFM")
+        count, width = self.shape = len(self.fields.widths), self.fields.common_width("DeepFM")
         size = self.fields.size + dense_in_features
-        self.linear = Linear(size, out_features, bias=False)
         self.deep = MLP(size, layer_sizes, dropout=dropout, batch_norm=batch_norm)
         self.head = Linear(self.deep.out_size, out_features)
-        # Each output weighs the embedding's columns its own way; all start as plain dot products.
-        self.pair_weight = nn.Parameter(torch.ones(out_features, self.shape[1]))
+        self.linear = Linear(dense_in_features, out_features, False) if dense_in_features else None
+
+        # Both sums over the fields are scaled down where there are many, to stay of one size.
+        chosen = torch.eye(out_features, width)
+        self.register_buffer("linear_terms", chosen * 4 / max(count, 4) ** 0.5)
+        self.pair_weight = nn.Parameter((1 - chosen) * 7 / max(count, 7))
+        # A large table's rows are each seen seldom. At full size the MLP would learn them by heart
+        # before their linear terms had settled.
+        gains = (64 / torch.tensor(self.fields.rows)).sqrt().clamp(0.25, 1)
+        self.register_buffer("gains", gains.repeat_interleave(width))
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         pooled = self.fields(dense_features, sparse_features)
-        x = join(pooled, dense_features)
-        logits: Tensor = self.linear(x) + self.head(self.deep(x))
-        if self.shape[0] < 2:
+        logits: Tensor = self.head(self.deep(join(pooled * self.gains, dense_features)))
+        if self.linear is not None:
+            logits = logits + self.linear(dense_features)
+        if not self.fields.size:
             return logits
         fields = pooled.unflatten(1, self.shape)
-        pairs = (fields.sum(1).square() - fields.square().sum(1)) / 2
-        return logits + linear(pairs, self.pair_weight, None)
+        sums = fields.sum(1)
+        pairs = (sums * sums - (fields * fields).sum(1)) / 2
+        return (
+            logits + linear(sums, self.linear_terms, None) + linear(pairs, self.pair_weight, None)
+        )

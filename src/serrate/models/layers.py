@@ -103,6 +103,7 @@ class Fields(nn.Module):
         super().__init__()
         configs = tables.embedding_bag_configs()
         self.widths = [config.embedding_dim for config in configs for _ in config.feature_names]
+        self.rows = [config.num_embeddings for config in configs for _ in config.feature_names]
         self.size = sum(self.widths)
         # A log of nothing but numbers has no tables, and no features from which to tell B.
         self.embedding_bag_collection = tables if configs else None

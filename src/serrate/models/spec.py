@@ -20,7 +20,7 @@ from serrate.embedding import (
     PoolingType,
 )
 from serrate.errors import SerrateError
-from serrate.models.adapted import Adapted
+from serrate.models.adapted import CURVES, Adapted
 from serrate.models.dcn import DCNv2
 from serrate.models.deepfm import DeepFM
 from serrate.models.din import DIN
@@ -151,7 +151,7 @@ def build_model(spec: ModelSpec, device: Device = None, folder: Path = Path()) -
     place = None if device is None else torch.device(device)
     if unpooled:
         options["sequences"] = EmbeddingCollection(sequences, device=place)
-    dense_width = spec.dense_width * (1 + spec.numeric_bins)
+    dense_width = spec.dense_width * (1 + CURVES if spec.numeric_bins else 1)
     arguments = EmbeddingBagCollection(bags, spec.weighted, place), dense_width, len(spec.labels)
     try:
         model = make(*arguments, **options)
@@ -162,7 +162,7 @@ def build_model(spec: ModelSpec, device: Device = None, folder: Path = Path()) -
             f" It takes (tables, dense_in_features, out_features), then options from {known}."
         ) from error
     shift, scale = [y.shift for y in spec.labels], [y.scale for y in spec.labels]
-    model = Adapted(model, spec.numeric_bins, shift, scale)
+    model = Adapted(model, spec.dense_width, spec.numeric_bins, shift, scale)
     return model if place is None or place.type == "meta" else model.to(place)
 
 

@@ -14,14 +14,11 @@ from serrate.errors import SerrateError
 from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model, find_model
 from serrate.training import Hook, hooks
 from serrate.training.hooks.named import make_hook
-from serrate.workflow.defaults import choose_defaults
 from serrate.workflow.recipe import (
     Named,
     Recipe,
     Table,
     check_options,
-    overlay,
-    parse_recipe,
     suggest,
 )
 from serrate.workflow.run_folder import RunFolder
@@ -29,42 +26,6 @@ from serrate.workflow.run_folder import RunFolder
 T = TypeVar("T")
 
 _OPTIMIZERS = {name.lower(): name for name in optim.__all__ if name[0].isupper()}
-
-
-def fill_defaults(recipe: Recipe, encoder: Encoder, rows: int) -> Recipe:
-    sizes = [table.rows for table in encoder.tables for _ in table.features]
-    width, labels = len(encoder.dense_names), len(encoder.labels)
-    chosen = choose_defaults(rows, sizes, width, labels, recipe.model.name)
-
-    def optimizer(asked: Named, name: str, lr: float, weight_decay: float) -> dict[str, Any]:
-        # A rate that suits one rule can be a hundred times too high for another.
-        same = (asked.name or name).lower() == name.lower()
-        return {"name": name, "lr": lr, "weight_decay": weight_decay} if same else {}
-
-    tables = chosen.table_optimizer, chosen.table_lr, chosen.table_weight_decay
-    dense = chosen.dense_optimizer, chosen.dense_lr, chosen.dense_weight_decay
-    defaults = {
-        "model": {
-            "name": chosen.model,
-            "width": chosen.width,
-            "init_std": chosen.init_std,
-            "numeric_bins": chosen.numeric_bins,
-            **chosen.options,
-        },
-        "training": {
-            "seed": recipe.training.seed,
-            "epochs": chosen.epochs,
-            "batch_size": chosen.batch_size,
-            "metric": "loss",
-            "patience": chosen.patience,
-            "average": chosen.average,
-        },
-        "optimizer": {
-            "tables": optimizer(recipe.optimizer.tables, *tables),
-            "dense": optimizer(recipe.optimizer.dense, *dense),
-        },
-    }
-    return parse_recipe(overlay(defaults, recipe.given()), "the recipe")
 
 
 def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
@@ -122,7 +83,7 @@ def make_optimizers(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
 def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
     """The user's hooks come before those that read or record the metrics, so they can add one."""
     training, made = recipe.training, list[Hook]()
-    assert training.metric and training.patience
+    assert training.metric
     if training.average:
         made.append(hooks.MovingAverage(training.average))
     if recipe.schedule.name == "plateau":
@@ -136,7 +97,7 @@ def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
         made.append(make_hook(hook.name, folder | hook.options))
     if training.time_limit:
         made.append(hooks.TimeLimit(training.time_limit))
-    if validating:
+    if validating and training.patience:
         made.append(hooks.EarlyStopping(training.metric, training.patience))
         made.append(hooks.BestWeights(training.metric))
     saving = hooks.Checkpoint(run.checkpoints, resume=True, **recipe.checkpoints.model_dump())

@@ -56,7 +56,7 @@ class Training(Section):
     epochs: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     metric: str | None = None
-    patience: PositiveInt | None = None
+    patience: int | None = Field(None, ge=0)
     average: float | None = Field(None, ge=0, lt=1)
     evaluate_every: PositiveInt | None = None
     time_limit: PositiveFloat | None = None

@@ -17,8 +17,9 @@ from serrate.distributed.launch import process_group, run_workers
 from serrate.errors import SerrateError
 from serrate.models.spec import find_model
 from serrate.training.console import say
-from serrate.workflow.assembly import describe_model, fill_defaults
+from serrate.workflow.assembly import describe_model
 from serrate.workflow.continuing import EarlierRun
+from serrate.workflow.defaults import fill_defaults
 from serrate.workflow.fitting import Job, fit
 from serrate.workflow.recipe import Recipe, RecipeSource, read_recipe
 from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder
@@ -125,9 +126,7 @@ def _plan(
     if run.has_progress:  # A later release may choose other defaults than the run began with.
         recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
     else:
-        recipe = fill_defaults(asked, encoder, len(prepared.train))
-        if earlier and not asked.training.batch_size:
-            recipe.training.batch_size = max(recipe.training.batch_size or 1, earlier.batch_size)
+        recipe = fill_defaults(asked, prepared.train, earlier.batch_size if earlier else None)
     spec = describe_model(recipe, encoder)
     if earlier:  # Its weights were trained around its own labels' means.
         spec = replace(spec, labels=earlier.model.spec.labels)

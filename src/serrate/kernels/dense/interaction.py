@@ -14,9 +14,10 @@ def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
     With `dense` as vector 0, the pairs run (0, 1), (0, 2), ..., (1, 2), ...
     """
     if runs_on_kernels(fields.shape[1], fields, dense) and dense.shape == fields.shape[::2]:
-        fused: Tensor = _DotInteraction.apply(
-            dense.float().contiguous(), fields.float().contiguous()
-        )
+        from serrate.kernels.dense.pairs import dot_pairs
+
+        run = _DotInteraction.apply if torch.is_grad_enabled() else dot_pairs
+        fused: Tensor = run(dense.float().contiguous(), fields.float().contiguous())
         return fused
     vectors = _stack(dense, fields)
     products = torch.bmm(vectors, vectors.mT).flatten(1)

@@ -18,7 +18,9 @@ def linear(
     fits = x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[1]
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
     if fits and runs_on_kernels(weight.shape[0], *tensors) and not wants_bfloat16(*tensors):
-        fused: Tensor = _Linear.apply(x.float(), weight, bias, relu, dropout)
+        # Recording for autograd costs as much as a small layer does.
+        run = _Linear.apply if torch.is_grad_enabled() else _layer
+        fused: Tensor = run(x.float(), weight, bias, relu, dropout)
         return fused
     out = F.linear(x, weight, bias)
     return relu_dropout(out, dropout) if relu else out
@@ -31,17 +33,20 @@ def relu_dropout(x: Tensor, dropout: float) -> Tensor:
     return F.dropout(x.relu(), dropout) if dropout else x.relu()
 
 
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, dropout: float) -> Tensor:
+    from serrate.kernels.dense.activation import relu_dropout_
+    from serrate.kernels.dense.product import product
+
+    out = product(x, weight.T, bias, relu)
+    return relu_dropout_(out, dropout) if relu and dropout else out
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, dropout: float
     ) -> Tensor:
-        from serrate.kernels.dense.activation import relu_dropout_
-        from serrate.kernels.dense.product import product
-
-        out = product(x, weight.T, bias, relu)
-        if relu and dropout:
-            relu_dropout_(out, dropout)
+        out = _layer(x, weight, bias, relu, dropout)
         ctx.save_for_backward(x, weight, out if relu else None)
         ctx.dropout = dropout
         return out
