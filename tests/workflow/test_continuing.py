@@ -1,5 +1,5 @@
-import numpy as np
-import pyarrow as pa
+import tomllib
+
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -40,13 +40,27 @@ def test_known_values_keep_their_rows_and_state_and_new_ones_are_added(
 
 def test_a_day_of_only_new_users_costs_the_old_ones_little(tmp_path):
     log = generate_clicks(60_000)[0]
-    early = pa.array(np.array(log["user_id"]) <= 350)
-    old, new = log.filter(early), log.filter(pc.invert(early))
+    old = log.filter(pc.field("user_id") <= 350)
     train(old[8000:], tmp_path / "first", label="clicked")
-    train(new, tmp_path / "second", start_from=tmp_path / "first")
-    before, after = (evaluate(tmp_path / name, old[:8000])["auc"] for name in ("first", "second"))
+    before = evaluate(tmp_path / "first", old[:8000])["auc"]
     assert before > 0.7
-    assert before - after < 0.01
+    for last_user in (360, 500):  # A small day, and a large one.
+        new = log.filter((pc.field("user_id") > 350) & (pc.field("user_id") <= last_user))
+        train(new, out := tmp_path / str(last_user), start_from=tmp_path / "first")
+        assert evaluate(out, old[:8000])["auc"] > before - 0.01
+        assert evaluate(out, new)["auc"] > evaluate(tmp_path / "first", new)["auc"] + 0.02
+
+
+def test_the_dense_rate_falls_once_and_batches_do_not_shrink(clicks, tmp_path):
+    days = [tmp_path / str(day) for day in range(3)]
+    train(clicks, days[0], label="clicked", recipe={"training": {"epochs": 1}})
+    train(clicks[:200], days[1], start_from=days[0])
+    train(clicks[:200], days[2], start_from=days[1])
+    first, *later = (tomllib.loads((day / "recipe.toml").read_text()) for day in days)
+    for recipe in later:
+        assert recipe["training"]["batch_size"] == first["training"]["batch_size"]
+        rate = first["optimizer"]["dense"]["lr"]
+        assert recipe["optimizer"]["dense"]["lr"] == pytest.approx(rate / 10)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ def test_a_frame_trains_as_its_arrow_table_does(clicks, quick, tmp_path, library
         ({"schedule": {"name": "cosine", "warm_up": 3}}, "Did you mean 'warmup'"),
         ({"hooks": [{"name": "absent.py:Hook"}]}, "absent.py"),
         ({"training": {"metric": "acu"}}, "acu"),
+        ({"training": {"metric": "grouped_auc"}}, "--group"),
+        ({"training": {"metric": "rmse"}}, "Choose from loss, auc"),
         ({"optimizer": {"dense": {"name": "SGD", "lr": 1e30}}}, "not finite"),
     ],
 )
@@ -186,6 +188,13 @@ def test_the_recipe_reaches_the_tables_the_optimizers_and_the_schedule(clicks, q
     assert json.loads(lines[8])["lr"] == [0.25, 0.125]
 
 
+def test_a_named_hook_replaces_the_usual_one_and_gets_its_metric(clicks, quick, tmp_path):
+    hooks = [{"name": "early_stopping", "metric": "pr_auc", "patience": 3, "min_delta": 1.0}]
+    train(clicks, tmp_path, recipe=quick(training={"epochs": 9, "patience": 1}, hooks=hooks))
+    assert len([record for record in log_of(tmp_path) if "pr_auc" in record]) == 4
+    assert "pr_auc has not improved" in log_of(tmp_path)[-1]["stop_reason"]
+
+
 def test_a_binary_label_and_a_regression_label_train_together(clicks, quick, tmp_path):
     spend = np.where(np.array(clicks["device"]) == "phone", 3000, 1000) + np.arange(4000) % 100
     data = clicks.append_column("spend", pa.array(spend))
@@ -205,6 +214,13 @@ def test_a_hundred_rows_of_any_kind_train_with_no_settings(clicks, tmp_path, col
 def test_with_no_rows_held_out_every_epoch_is_trained(clicks, quick, tmp_path):
     results = train(clicks[:512], tmp_path, recipe=quick(data={"holdout": 0}))
     assert results == {"steps": 4, "best_step": None}
+
+
+def test_with_no_patience_every_epoch_is_trained_and_still_validated(clicks, quick, tmp_path):
+    recipe = quick(training={"epochs": 9, "patience": 0})
+    results = train(clicks[:512], tmp_path, valid=clicks[512:], recipe=recipe)
+    assert (results["steps"], results["best_step"]) == (18, None)
+    assert results["valid"]["log_loss"] == pytest.approx(log_of(tmp_path)[-2]["log_loss"])
 
 
 def test_the_example_trains_its_own_model_and_stops_by_its_own_hook(clicks, tmp_path):

@@ -27,6 +27,7 @@ from serrate.distributed import ranks
 from serrate.distributed.state import check_state, load_state, save_state
 from serrate.distributed.tensor_files import damaged
 from serrate.errors import SerrateError
+from serrate.kernels import raise_faults
 from serrate.storage import atomic, read_record, write_record
 from serrate.training.console import say
 from serrate.training.packing import pack, unpack
@@ -75,6 +76,7 @@ def read_notes(path: Path) -> dict[str, Any]:
 def save(path: Path, task: Task, notes: Mapping[str, Any]) -> None:
     """Write the task to a new folder. Every rank calls this."""
     with ranks.together():
+        raise_faults()  # On a GPU, a bad id is noted at once and raised later.
         _require_finite(task)
         tensors: dict[str, Tensor] = {}
         packed = {key: pack(part, tensors, key) for key, part in _rank_state(task).items()}

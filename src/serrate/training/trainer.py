@@ -18,7 +18,7 @@ from serrate.metrics.metrics import Automatic
 from serrate.pipeline import TrainPipeline
 from serrate.pipeline.loop import NonFiniteLoss
 from serrate.training.feed import Feed
-from serrate.training.hooks import Checkpoint, Progress
+from serrate.training.hooks import Checkpoint, MovingAverage, Progress
 from serrate.training.settings import require_count
 from serrate.training.task import Hook, LastBatch, Phase, Task
 
@@ -215,8 +215,9 @@ def _check_hooks(hooks: Sequence[Hook]) -> None:
     for hook in hooks:
         if not isinstance(hook, Hook):
             raise SerrateError(f"{hook!r} is not a hook. Pass an instance of a subclass of Hook.")
-    if sum(isinstance(hook, Checkpoint) for hook in hooks) > 1:
-        raise SerrateError("there is more than one Checkpoint hook. Give one all the settings.")
+    for kind in (Checkpoint, MovingAverage):
+        if sum(isinstance(hook, kind) for hook in hooks) > 1:
+            raise SerrateError(f"there is more than one {kind.__name__} hook. Keep one.")
 
 
 def _not_finite(task: Task) -> NonFiniteLoss:

@@ -1,6 +1,6 @@
-"""From a recipe and the data's sizes to a model, its optimizers and its hooks."""
+"""From a recipe and the data's sizes to a model, its optimizers, hooks and metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +11,12 @@ from serrate import optim
 from serrate.data.encoder import Encoder
 from serrate.distributed import ranks, shard
 from serrate.errors import SerrateError
+from serrate.metrics import Metrics
+from serrate.metrics.metrics import usual_names
+from serrate.metrics.tally import FORMULAS
 from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model, find_model
 from serrate.training import Hook, hooks
+from serrate.training.hooks.best import Watcher
 from serrate.training.hooks.named import make_hook
 from serrate.workflow.recipe import (
     Named,
@@ -81,27 +85,48 @@ def make_optimizers(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
 
 
 def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
-    """The user's hooks come before those that read or record the metrics, so they can add one."""
-    training, made = recipe.training, list[Hook]()
+    """The recipe's hooks come before those that read or record the metrics, so they can add one."""
+    training, schedule, named = recipe.training, recipe.schedule, list[Hook]()
     assert training.metric
-    if training.average:
-        made.append(hooks.MovingAverage(training.average))
-    if recipe.schedule.name == "plateau":
-        made.append(_construct(recipe.schedule, hooks.Plateau, "schedule"))
-    elif recipe.schedule.name or recipe.schedule.options:
-        kind = recipe.schedule.name or "constant"
-        made.append(_construct(recipe.schedule, hooks.Schedule, "schedule", kind))
+    if schedule.name == "plateau":
+        named.append(_construct(schedule, hooks.Plateau, "schedule"))
+    elif schedule.name or schedule.options:
+        named.append(_construct(schedule, hooks.Schedule, "schedule", schedule.name or "constant"))
     for hook in recipe.hooks:
         name = hook.name.lower().replace("_", "")
         folder = {"folder": run.path / name} if name in ("tensorboard", "profiler") else {}
-        made.append(make_hook(hook.name, folder | hook.options))
+        named.append(make_hook(hook.name, folder | hook.options))
+
+    usual: list[Hook] = [hooks.MovingAverage(training.average)] if training.average else []
     if training.time_limit:
-        made.append(hooks.TimeLimit(training.time_limit))
+        usual.append(hooks.TimeLimit(training.time_limit))
     if validating and training.patience:
-        made.append(hooks.EarlyStopping(training.metric, training.patience))
-        made.append(hooks.BestWeights(training.metric))
+        usual.append(hooks.EarlyStopping(training.metric, training.patience))
+        usual.append(hooks.BestWeights(training.metric))
+    usual.append(hooks.Progress())
+    replaced = {type(hook) for hook in named}
+    usual = [hook for hook in usual if type(hook) not in replaced]
     saving = hooks.Checkpoint(run.checkpoints, resume=True, **recipe.checkpoints.model_dump())
-    return [*made, hooks.Progress(), hooks.JsonLog(run.log), saving]
+    made = [*named, *usual, hooks.JsonLog(run.log), saving]
+    # The average goes first, so that the others see the weights that a phase will use.
+    return sorted(made, key=lambda hook: not isinstance(hook, hooks.MovingAverage))
+
+
+def make_metrics(encoder: Encoder, watchers: Sequence[Hook]) -> Metrics:
+    """What each evaluation measures: the cheap metrics, and any other that a hook watches."""
+    kinds = {label.name: label.kind for label in encoder.labels}
+    possible = usual_names(kinds.values(), grouped=bool(encoder.group))
+    names = [name for name in ("auc", "log_loss", "rmse") if name in possible]
+    for watched in (hook.metric for hook in watchers if isinstance(hook, Watcher)):
+        name = watched.partition("/")[0]
+        if (formula := name.partition("@")[0]) in possible:
+            names.append(name)
+        elif formula in FORMULAS:
+            raise SerrateError(
+                f"{watched!r} cannot be measured on these data: grouped metrics need --group, and"
+                f" each metric a label of its kind. Choose from loss, {', '.join(possible)}."
+            )
+    return Metrics(list(dict.fromkeys(names)), kinds)
 
 
 def _optimizer_name(section: Named, where: str) -> str:

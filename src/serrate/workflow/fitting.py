@@ -17,16 +17,15 @@ from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
 from serrate.distributed.state import load_state, merge_weights, save_state
 from serrate.metrics import Metrics
-from serrate.metrics.tally import FORMULAS
 from serrate.models.spec import ModelSpec
 from serrate.serving import Predictor
 from serrate.serving.stored import map_tensors, save_model
 from serrate.storage import remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.hooks import BestWeights
-from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
+from serrate.workflow.assembly import make_hooks, make_metrics, make_model, make_optimizers
 from serrate.workflow.recipe import Recipe
-from serrate.workflow.report import Feature, write_report
+from serrate.workflow.report import write_report
 from serrate.workflow.run_folder import RunFolder
 from serrate.workflow.scoring import all_metrics, measure, results_of
 
@@ -53,7 +52,7 @@ def fit(job: Job) -> dict[str, Any]:
         prepared, training = Prepared.open(job.encoded), job.recipe.training
         assert training.epochs and training.batch_size
         model = make_model(job.recipe, job.spec, device)
-        trainer = _make_trainer(job, model, device, validating=prepared.valid is not None)
+        trainer = _make_trainer(job, model, device, prepared)
         if job.earlier_state:
             with ranks.together():
                 load_state(job.earlier_state, model, trainer.optimizers, grow=True)
@@ -76,19 +75,14 @@ def fit(job: Job) -> dict[str, Any]:
         return ranks.on_first_rank(lambda: _finish(job, prepared, task, evaluations, started))
 
 
-def _make_trainer(job: Job, model: nn.Module, device: torch.device, validating: bool) -> Trainer:
+def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:
     training = job.recipe.training
-    watched = str(training.metric).partition("/")[0]
-    names = ["auc", "log_loss", "rmse"]
-    names += [watched] if watched.partition("@")[0] in FORMULAS.keys() - names else []
-    kinds = {label.name: label.kind for label in job.spec.labels}
-    if "regression" not in kinds.values() and watched != "rmse":
-        names.remove("rmse")
+    hooks = make_hooks(job.recipe, job.run, validating=data.valid is not None)
     return Trainer(
         job.spec.with_loss(model).to(device),
         make_optimizers(job.recipe, model),
-        make_hooks(job.recipe, job.run, validating),
-        metrics=Metrics(names, kinds),
+        hooks,
+        metrics=make_metrics(data.encoder, hooks),
         evaluate_every=training.evaluate_every,
         ahead=training.ahead,
         device=device,
@@ -137,10 +131,7 @@ def _finish(
         title=run.path.resolve().name,
         log=run.log,
         evaluations=evaluations,
-        features=[
-            Feature(c.name, c.role, c.rows or None, c.unknown if c.rows else None, c.detail)
-            for c in summary.columns
-        ],
+        features=summary.columns,
         seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},
         facts={
             "model": Path(job.spec.model).name,

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from serrate.data.summary import ColumnSummary
 from serrate.metrics import Metrics
 from serrate.metrics.tally import Undefined
 from serrate.storage import atomic
@@ -16,14 +17,6 @@ from serrate.workflow.report_charts import Line, chart
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
 _HOOK_WORK = {"Checkpoint": "checkpoints", "MovingAverage": "moving average"}
-
-
-class Feature(NamedTuple):
-    name: str
-    role: str
-    size: int | None
-    unknown_rate: float | None
-    note: str = ""
 
 
 class _Share(float):
@@ -40,7 +33,7 @@ def write_report(
     title: str,
     log: Path,
     evaluations: Mapping[str, Metrics],
-    features: Sequence[Feature],
+    features: Sequence[ColumnSummary],
     seconds: Mapping[str, float],
     facts: Mapping[str, str],
     best_step: int | None = None,
@@ -148,12 +141,19 @@ def _score_plots(evaluations: Mapping[str, Metrics]) -> Iterator[str]:
     yield chart(title, "mean score, in tenths of the rows", reliabilities, diagonal=True)
 
 
-def _features(features: Sequence[Feature]) -> str:
+def _features(features: Sequence[ColumnSummary]) -> str:
     rows = [
-        [name, role, _number(size, ","), _number(unknown_rate, ".1%"), note]
-        for name, role, size, unknown_rate, note in features
+        [
+            column.name,
+            column.role,
+            _number(column.rows or None, ","),
+            _number(column.missing if column.rows or column.missing else None, ".1%"),
+            _number(column.unknown if column.rows else None, ".1%"),
+            column.detail,
+        ]
+        for column in features
     ]
-    return _table(["column", "role", "table rows", "unknown", "details"], rows)
+    return _table(["column", "role", "table rows", "missing", "unknown", "details"], rows)
 
 
 def _time(seconds: Mapping[str, float]) -> str:
