@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         EmbeddingCollection,
         EmbeddingConfig,
         PoolingType,
+        RowCache,
         quantize,
     )
     from serrate.errors import SerrateError
@@ -38,6 +39,7 @@ _HOMES = {
     "KeyedTensor": "sparse",
     "PoolingType": "embedding",
     "Predictor": "serving",
+    "RowCache": "embedding",
     "SerrateError": "errors",
     "Task": "training",
     "TrainPipeline": "pipeline",
@@ -48,6 +50,7 @@ _HOMES = {
 }
 _PACKAGES = {
     "data", "distributed", "export", "metrics", "models", "optim", "shapes", "testing", "training",
+    "workflow",
 }  # fmt: skip
 
 __all__ = [
@@ -64,6 +67,7 @@ __all__ = [
     "KeyedTensor",
     "PoolingType",
     "Predictor",
+    "RowCache",
     "SerrateError",
     "Task",
     "TrainPipeline",

@@ -210,3 +210,12 @@ def test_bad_settings_and_foreign_state_are_refused():
     train(tables, row_wise, [0])
     with pytest.raises(SerrateError, match="same kind of optimizer"):
         Adagrad(tables.parameters()).load_state_dict(row_wise.state_dict())
+
+
+def test_a_dead_dense_weight_decays_to_zero_and_not_to_a_subnormal_number():
+    weight = nn.Parameter(torch.full((19,), 1e-20))
+    optimizer = SGD([weight], lr=1, weight_decay=0.5)
+    for _ in range(70):
+        weight.grad = torch.zeros(19)
+        optimizer.step()
+    assert not weight.any()

@@ -1,5 +1,6 @@
 """Race our tables against one peer after another, once they are seen to agree."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,7 @@ class Race:
 
     def _pair(self, traffic: Traffic, peer: str | None, bits: int | None) -> dict[str, Timing]:
         """Two at a time, so that large tables fit in memory."""
+        gc.collect()
         optimizer = None if bits else self.optimizer
         ours = serrate_tables(traffic, optimizer, bits or 32)
         contenders = {OURS: ours}

@@ -70,8 +70,9 @@ class RowGradient(Tensor):
         if contents.dense is None:
             return contents.pieces
         touched = contents.dense.any(1)
-        for rows in backend_for(self.device).touched_rows([_shape_only(self, contents.pieces)]):
-            touched[rows[rows >= 0]] = True
+        target = _shape_only(self, contents.pieces)
+        (rows,) = backend_for(target.weight.device).touched_rows([target])
+        touched[rows[rows >= 0].to(self.device)] = True
         return [Piece.from_rows(touched.nonzero()[:, 0], contents.dense[touched])]
 
     def summed(self) -> tuple[Tensor, Tensor]:
@@ -81,7 +82,7 @@ class RowGradient(Tensor):
             (piece,) = self.pieces()
             return piece.request.ids, piece.gradient
         if not contents.summed:
-            (sums,) = backend_for(self.device).sum_rows([_shape_only(self, self.pieces())])
+            sums = _sum_rows(self, self.pieces())
             contents.pieces, contents.summed = [Piece.from_rows(*sums)], True
             contents.versions = [contents.pieces[0].gradient._version]
         return contents.pieces[0].request.ids, contents.pieces[0].gradient
@@ -101,7 +102,7 @@ class RowGradient(Tensor):
         return dense_gradient(self, self.pieces()) if dense is None else dense.clone()
 
     def to_sparse(self, *args: Any, **kwargs: Any) -> Tensor:
-        rows, values = self.rows_and_values()
+        rows, values = (part.to(self.device) for part in self.rows_and_values())
         return torch.sparse_coo_tensor(
             rows[None], values.to(self.dtype), self.shape, is_coalesced=True, check_invariants=False
         )
@@ -173,14 +174,21 @@ def as_row_gradient(
 
 
 def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
-    ((rows, values),) = backend_for(weight.device).sum_rows([_shape_only(weight, pieces)])
+    rows, values = (part.to(weight.device) for part in _sum_rows(weight, pieces))
     dense = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
     # Padding rows hold zeros, so adding them to row 0 changes nothing.
     return dense.index_add_(0, rows.clamp(min=0), values.to(weight.dtype)) if len(dense) else dense
 
 
+def _sum_rows(weight: Tensor, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor]:
+    target = _shape_only(weight, pieces)
+    return backend_for(target.weight.device).sum_rows([target])[0]
+
+
 def _shape_only(weight: Tensor, pieces: Sequence[Piece]) -> Target:
-    return Target(torch.empty((), device=weight.device).expand(weight.shape), pieces)
+    # A cached table's weight stays on the host, while its pieces are on the compute device.
+    device = pieces[0].gradient.device if pieces else weight.device
+    return Target(torch.empty((), device=device).expand(weight.shape), pieces)
 
 
 def _edit_values(op: Any, gradients: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
@@ -208,6 +216,8 @@ def _zero(op: Any, gradient: RowGradient) -> Tensor:
 def _scale(op: Any, gradient: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     if not isinstance(gradient, RowGradient) or any(getattr(a, "ndim", 0) for a in args):
         return None
+    device = _values(gradient).device
+    args = tuple(a.to(device) if isinstance(a, Tensor) else a for a in args)
     _edit_values(lambda values: op(values[0], *args, **kwargs), [gradient])
     return gradient
 

@@ -17,6 +17,7 @@ from serrate.kernels.faults import check_request
 from serrate.kernels.request import Layout, Piece, Request, Slot
 
 _BETWEEN_NAMES = "\x1f"
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # A replayed graph would skip the ops' work in Python.
 
 # The compiler drops an op whose result nobody uses, and deferring a gradient has no result.
 # So it yields the gradient of this leaf, which every traced lookup takes as an input.
@@ -56,7 +57,7 @@ def _layout(count: int, numbers: tuple[int, ...], shape: tuple[int, ...], names:
     return Layout(slots, shape, widths, bits, labels[:count], labels[count:])
 
 
-@torch.library.custom_op("serrate::lookup", mutates_args=())
+@torch.library.custom_op("serrate::lookup", mutates_args=(), tags=_TAGS)
 def _lookup(
     tables: list[Tensor],
     ids: Tensor,
@@ -82,7 +83,7 @@ def _(
     return ids.new_empty(shape, dtype=torch.float32), ids.new_empty(())
 
 
-@torch.library.custom_op("serrate::lookup_backward", mutates_args=())
+@torch.library.custom_op("serrate::lookup_backward", mutates_args=(), tags=_TAGS)
 def _lookup_backward(
     tables: list[Tensor],
     ids: Tensor,

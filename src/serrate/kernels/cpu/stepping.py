@@ -23,6 +23,9 @@ for _function in {rule.change for rule in RULES.values()} | {rules.adam_directio
 
 DENSE_JOB = np.dtype(HEADER + [(name, "i8") for name in ("size", "w", "g", "m", "v", "settings")])
 DENSE_PART = 1 << 14  # elements
+# Adding and subtracting this turns anything below 1e-25 into zero. A dead unit's weights and
+# momentum would otherwise decay into subnormal numbers, on which many processors are very slow.
+FLUSH = 2.0**-60
 
 
 def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
@@ -181,18 +184,18 @@ def _dense_kernel(rule: str) -> int:
             w = load(ws + at, 16)
             m, v = load(ms + at, 16) if has_first else w, load(vs + at, 16) if has_second else w
             down, m, v = change(w, load(gs + at, 16), m, v, settings, mean_square)
-            store(ws + at, w * settings.shrink - down)
+            store(ws + at, w * settings.shrink - down + FLUSH - FLUSH)
             if has_first:
-                store(ms + at, m)
+                store(ms + at, m + FLUSH - FLUSH)
             if has_second:
                 store(vs + at, v)
         for at in range(end & -64, end, 4):
             w1 = load(ws + at, 1)
             m1, v1 = load(ms + at, 1) if has_first else w1, load(vs + at, 1) if has_second else w1
             down1, m1, v1 = change(w1, load(gs + at, 1), m1, v1, settings, mean_square)
-            store(ws + at, w1 * settings.shrink - down1)
+            store(ws + at, w1 * settings.shrink - down1 + FLUSH - FLUSH)
             if has_first:
-                store(ms + at, m1)
+                store(ms + at, m1 + FLUSH - FLUSH)
             if has_second:
                 store(vs + at, v1)
         return 0
