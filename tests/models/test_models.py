@@ -91,6 +91,7 @@ def test_deepfm_adds_every_pairs_dot_product_to_its_linear_and_deep_parts():
     a, b, c = x[:, :12].split(4, 1)
     pairs = (a * b + a * c + b * c).sum(1, keepdim=True)
     linear = 2 * (a + b + c)[:, :1] + x[:, 12:] @ model.linear.weight.T
+    x[:, :12:4] = 0  # The MLP is not shown the linear terms.
     expected = linear + pairs + model.head(model.deep(x))
     torch.testing.assert_close(model(*inputs), expected)
 

@@ -39,13 +39,14 @@ class DeepFM(nn.Module):
         self.linear = Linear(dense_in_features, out_features, False) if dense_in_features else None
 
         # Both sums over the fields are scaled down where there are many, to stay of one size.
-        chosen = torch.eye(out_features, width)
-        self.register_buffer("linear_terms", chosen * 4 / max(count, 4) ** 0.5)
-        self.pair_weight = nn.Parameter((1 - chosen) * 7 / max(count, 7))
-        # A large table's rows are each seen seldom. At full size the MLP would learn them by heart
-        # before their linear terms had settled.
-        gains = (64 / torch.tensor(self.fields.rows)).sqrt().clamp(0.25, 1)
-        self.register_buffer("gains", gains.repeat_interleave(width))
+        chosen = torch.eye(out_features, width) * (torch.arange(width) < width // 2)
+        others = 1 - chosen.sum(0)
+        self.register_buffer("linear_terms", chosen * min(2, 5 / max(count, 1) ** 0.5))
+        self.pair_weight = nn.Parameter(others.repeat(out_features, 1) * 7 / max(count, 7))
+        # The MLP would amplify what the rows know by heart. So it is not shown the linear terms,
+        # and hears less from large tables, whose rows are each seen seldom.
+        gains = (500 / torch.tensor(self.fields.rows)).sqrt().clamp(0.25, 1)
+        self.register_buffer("gains", torch.outer(gains, others).flatten())
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         pooled = self.fields(dense_features, sparse_features)

@@ -7,8 +7,6 @@ small data set and fade on a large one, so the same constants serve both.
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from serrate.data.dataset import Dataset
 from serrate.workflow.recipe import Named, Recipe, overlay, parse_recipe
 
@@ -63,10 +61,10 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
     decay = size.penalty * unit / rows
     # Until a row's gradients outgrow `eps`, it moves in proportion to them. Without that, an id
     # seen once would take as long a step as one seen a thousand times.
-    eps = (3 if name.lower() == "deepfm" else 0.3) * unit / step_rows
+    eps = (1 if name.lower() == "deepfm" else 0.2) * unit / step_rows
     asked = recipe.optimizer
     optimizers = {
-        "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.15, eps=eps, weight_decay=2 * decay),
+        "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.1, eps=eps, weight_decay=2 * decay),
         "dense": _rule(asked.dense, "Adam", lr=size.dense_lr, weight_decay=decay),
     }
     defaults = {"model": model, "training": training, "optimizer": optimizers}
@@ -81,7 +79,7 @@ def _rule(asked: Named, name: str, **settings: float) -> dict[str, Any]:
 
 
 def _mean_weight(train: Dataset) -> float:
-    _, targets = train.take(np.arange(0, len(train), max(len(train) // 10_000, 1)))
+    _, targets = train.sample(10_000)
     return 1.0 if targets.weights is None else float(targets.weights.mean()) or 1.0
 
 
