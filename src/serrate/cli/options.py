@@ -51,12 +51,6 @@ def with_data(command: Command) -> Command:
     return _with_options(command, "data", _ROLES | _READING, "DataSettings")
 
 
-def with_data_later(command: Command) -> Command:
-    """As `with_data`, for a command that seldom reads data: `data` receives a function that builds
-    the settings, so pydantic loads only if that is called."""
-    return _with_options(command, "data", _ROLES | _READING, "DataSettings", later=True)
-
-
 def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
     from pydantic import ValidationError
 
@@ -74,14 +68,11 @@ def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
         raise SerrateError(f"{options[str(first['loc'][0])][1]}: {reason}.") from None
 
 
-def _with_options(
-    command: Command, target: str, options: Options, model: str, later: bool = False
-) -> Command:
+def _with_options(command: Command, target: str, options: Options, model: str) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {name: value for name in options if (value := arguments.pop(name)) is not None}
-        build = functools.partial(_build, model, options, given)
-        command(**arguments, **{target: build if later else build()})
+        command(**arguments, **{target: _build(model, options, given)})
 
     own = inspect.signature(command, eval_str=False).parameters
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != target]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serrate.data.keys import Longs
 from serrate.data.parsing import Targets
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Bags(NamedTuple):
     """An encoded list feature: every row's ids end to end, and how many each row has."""
 
-    ids: Longs
+    ids: NDArray[np.integer]
     lengths: Longs
     weights: Singles | None
 
@@ -42,6 +43,12 @@ class Arrays(NamedTuple):
             values = np.concatenate([values, *(bags.ids for bags in lists)])
             lengths = np.concatenate([lengths, *(bags.lengths for bags in lists)])
         return cls(dense, values, lengths, weights)
+
+    def count(self, row: int) -> tuple[Longs, Longs]:
+        """For each feature, how many of its values are this table row, and how many it has."""
+        sizes = self.lengths.reshape(-1, len(self.dense)).sum(axis=1)
+        found = np.searchsorted(np.flatnonzero(self.values == row), np.cumsum(sizes))
+        return np.diff(found, prepend=0), sizes
 
     def to_batch(self, keys: Sequence[str], targets: Targets | None = None) -> "Batch":
         # Reading and inspecting data need no torch, which takes seconds to import.

@@ -39,6 +39,7 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(
     r"([-+]?[1-9]\d{0,2}([., '\u00a0\u202f])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?"
 )
+_NEGATIVE = re.compile(r"\((\d[\d.,]*)\)|(\d[\d.,]*)-")  # As accountants write them.
 _DECORATION = str.maketrans("\u2212", "-", "$€£¥")
 _ITEM = re.compile(r""" "((?:[^"\\]|\\.)*)" | '((?:[^'\\]|\\.)*)' | ([^,\s][^,]*) """, re.VERBOSE)
 
@@ -99,6 +100,8 @@ def number_of(value: Any, notation: Notation = PLAIN) -> float:
         return math.nan
     if text in TRUTHS:
         return TRUTHS[text]
+    if negative := _NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
     if either := _EITHER_MARK.fullmatch(text):
         meaning = notation.point if either[1] == "." else notation.comma
         if meaning is None:

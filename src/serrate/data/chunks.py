@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from serrate.data.cells import PLAIN, Notation, show
-from serrate.data.columns import BadCells
+from serrate.data.columns import BadCells, Column, as_array
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Skipped:
 
 @dataclass
 class Chunk:
-    columns: dict[str, pa.Array]
+    columns: dict[str, Column]
     positions: NDArray[np.int64]
     place: str | None = None  # What a position counts, as "log.csv, line"; None in memory.
     notation: Notation = PLAIN
@@ -63,12 +63,15 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def array(self, name: str) -> pa.Array:
+        return as_array(self.columns[name])
+
     def select(self, rows: NDArray[np.bool_]) -> "Chunk":
         mask = pa.array(rows)
-        columns = {name: column.filter(mask) for name, column in self.columns.items()}
+        columns = {name: self.array(name).filter(mask) for name in self.columns}
         return replace(self, columns=columns, positions=self.positions[rows])
 
-    def read(self, name: str, convert: Callable[[pa.Array], T]) -> T:
+    def read(self, name: str, convert: Callable[[Column], T]) -> T:
         """Convert a column. For use within `attempt`, which deals with bad cells."""
         try:
             return convert(self.columns[name])

@@ -11,11 +11,19 @@ from numpy.typing import NDArray
 
 from serrate.data import cells
 from serrate.data.cells import BLANKS, BadCell, Notation
-from serrate.data.keys import Texts
+from serrate.data.keys import Cells
 from serrate.data.plain_text import read_plain_numbers
 
+Column = pa.Array | Cells
 Floats = NDArray[np.float64]
 
+_SPELLED_BY_ARROW = (
+    pa.types.is_integer,
+    pa.types.is_boolean,
+    pa.types.is_null,
+    pa.types.is_time,
+    pa.types.is_duration,
+)
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -40,42 +48,49 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def as_texts(column: pa.Array) -> pa.Array:
+def as_array(column: Column) -> pa.Array:
+    if isinstance(column, Cells):
+        return column.to_arrow()
+    return column.cast(_without_views(column.type)) if "_view" in str(column.type) else column
+
+
+def as_cells(column: Column) -> Cells:
+    return column if isinstance(column, Cells) else Cells.from_arrow(as_texts(column))
+
+
+def as_texts(column: Column) -> pa.Array:
     column = _plain(column)
     kind = column.type
     if is_text(kind):
         return column
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
-        return column.cast(pa.large_string())
-    if pa.types.is_time(kind) or pa.types.is_duration(kind):
+    if any(is_kind(kind) for is_kind in _SPELLED_BY_ARROW):
         return column.cast(pa.large_string())
     if pa.types.is_nested(kind):
         refuse(_valid(column), f"a {kind} is not a single value. Give a text, a number or null")
         return pa.nulls(len(column), pa.large_string())
-    if pa.types.is_floating(
-        kind
-    ):  # NumPy prints a float32 by its own digits: 0.1, not 0.10000000149
+    if pa.types.is_floating(kind):  # NumPy prints a float32 by its own digits: 0.1.
         distinct, indices = np.unique(column.to_numpy(zero_copy_only=False), return_inverse=True)
         return pa.array(map(cells.text_of, distinct), pa.large_string()).take(indices)
     return for_each_value(column, cells.text_of, pa.large_string())
 
 
-def as_numbers(column: pa.Array, notation: Notation) -> Floats:
-    column = _plain(column)
-    kind = column.type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        return _floats(column)
-    column = as_texts(column)
+def as_numbers(column: Column, notation: Notation) -> Floats:
+    if not isinstance(column, Cells):
+        column = _plain(column)
+        kind = column.type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+            return _floats(column)
+        column = as_texts(column)
     mark = "." if notation.point == "decimal" else "," if notation.comma == "decimal" else None
-    numbers = read_plain_numbers(Texts.from_arrow(column), mark)
+    numbers = read_plain_numbers(as_cells(column), mark)
     if (others := np.isinf(numbers)).any():
-        rest = pc.if_else(others, column, None)
+        rest = pc.if_else(others, as_array(column), None)
         rest = for_each_value(rest, lambda text: cells.number_of(text, notation), pa.float64())
         numbers[others] = _floats(rest)[others]
     return numbers
 
 
-def as_moments(column: pa.Array, date_format: str | None) -> Floats:
+def as_moments(column: Column, date_format: str | None) -> Floats:
     column = _plain(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
@@ -92,7 +107,7 @@ def as_moments(column: pa.Array, date_format: str | None) -> Floats:
     return _floats(moments)
 
 
-def as_lists(column: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int64]]:
+def as_lists(column: Column, separator: str) -> tuple[pa.Array, NDArray[np.int64]]:
     """All the lists' items in one array, and each list's length."""
     column = _plain(column)
     if not is_list(column.type):
@@ -112,8 +127,8 @@ def as_lists(column: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int
 
 def for_each_value(column: pa.Array, convert: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:
     """Call `convert` once for each distinct value of a column."""
-    distinct = pc.unique(column)
-    indices = pc.index_in(column, distinct)
+    encoded = pc.dictionary_encode(column, null_encoding="encode")
+    distinct, indices = encoded.dictionary, encoded.indices
     results, reasons = [], {}
     for index, value in enumerate(distinct.to_pylist()):
         try:
@@ -125,7 +140,8 @@ def for_each_value(column: pa.Array, convert: Callable[[Any], Any], kind: pa.Dat
     return pa.array(results, kind).take(indices)
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def _plain(column: Column) -> pa.Array:
+    column = as_array(column)
     if pa.types.is_dictionary(column.type):
         values = _plain(column.dictionary)
         return values.take(column.indices)
@@ -133,7 +149,18 @@ def _plain(column: pa.Array) -> pa.Array:
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     if isinstance(column, pa.ExtensionArray):
         return _plain(column.storage)
-    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+    return column
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars hands over its texts as views, which few of Arrow's kernels take."""
+    if is_list(kind):
+        return pa.large_list(_without_views(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
+        kind, kind
+    )
 
 
 def _floats(column: pa.Array) -> Floats:

@@ -1,16 +1,23 @@
 """Encoded rows on disk, laid out so that any row is one read.
 
-`NAME.rows` is an int32 matrix with a line for each row: the ids of the features that have one a
-row, then the bits of its dense values, labels, weight and group. List feature `i` has
-`NAME.i.offsets` (int64, one more than the rows), `NAME.i.ids` and perhaps `NAME.i.weights`.
+`train.rows` and `valid.rows` hold a `Layout.record` for each row. The items of list `i` are in
+`i.codes` and, if they have any, `i.weights`.
+
+No value has its table row, and no number its scale, until the last row is counted. So the files
+hold codes and raw numbers, `i.map` gives the rows of vocabulary `i`, and a batch is finished as it
+is taken. That spares a second pass over the data.
 """
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from threading import Thread
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.encoder import Encoder
@@ -18,66 +25,112 @@ from serrate.data.keys import Longs
 from serrate.data.loader import Loader
 from serrate.data.parsing import Targets
 from serrate.data.scaling import Singles
+from serrate.data.schema import Schema
+from serrate.data.vocabulary import Ints
+
+_SAMPLED_CELLS, _SAMPLED_ROWS, _RUN = 10_000_000, 1 << 16, 64
 
 
-def pack(dense: Singles, ids: Longs, targets: Targets) -> NDArray[np.int32]:
-    """Rows as lines of the matrix."""
-    columns = [dense, targets.labels, *(c[:, None] for c in targets[1:] if c is not None)]
-    parts = [ids.T, *(np.ascontiguousarray(column).view(np.int32) for column in columns)]
-    lines = np.empty((len(dense), sum(part.shape[1] for part in parts)), np.int32)
-    return np.concatenate(parts, axis=1, out=lines, casting="unsafe")
+@dataclass(frozen=True)
+class Layout:
+    """The features in the files. Fitting may leave some of them out of the encoder."""
+
+    categories: list[str]
+    numbers: list[str]
+    lists: list[str]
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Layout":
+        kinds: list[Sequence[Any]] = [schema.categories, schema.numbers, schema.lists]
+        return cls(*([feature.name for feature in features] for features in kinds))
+
+    def record(self, schema: Schema) -> np.dtype[np.void]:
+        fields = {
+            "starts": (np.int64, len(self.lists)),
+            "group": (np.int64, int(bool(schema.group))),
+            "lengths": (np.int32, len(self.lists)),
+            "codes": (np.int32, len(self.categories)),
+            "numbers": (np.float32, len(self.numbers)),
+            "labels": (np.float32, len(schema.labels)),
+            "weight": (np.float32, int(bool(schema.weight))),
+        }
+        return np.dtype(
+            [(name, kind, (size,)) for name, (kind, size) in fields.items()], align=True
+        )
 
 
 class DatasetWriter:
-    def __init__(self, folder: Path, name: str, lists: int) -> None:
-        self._folder, self._name = folder, name
-        self.rows, self._items = 0, [0] * lists
-        for at in range(lists):
-            self._append(f"{at}.offsets", np.zeros(1, np.int64))
+    def __init__(self, folder: Path, schema: Schema) -> None:
+        self.layout = Layout.of(schema)
+        self._folder, self._record = folder, self.layout.record(schema)
+        self._items, self._flushing = [0] * len(schema.lists), Thread()
 
-    def write(self, lines: NDArray[np.int32], lists: Sequence[Bags]) -> None:
-        self._append("rows", lines)
-        self.rows += len(lines)
+    def write(
+        self,
+        held: NDArray[np.bool_],
+        codes: Ints,
+        numbers: Singles,
+        lists: Sequence[Bags],
+        targets: Targets,
+    ) -> None:
+        """Append rows, given as codes [C, B] and numbers [N, B]. The `held` ones validate."""
+        rows = np.empty(len(held), self._record)
+        rows["codes"], rows["numbers"], rows["labels"] = codes.T, numbers.T, targets.labels
+        for field, values in (("weight", targets.weights), ("group", targets.groups)):
+            if values is not None:
+                rows[field][:, 0] = values
         for at, bags in enumerate(lists):
-            self._append(f"{at}.offsets", self._items[at] + np.cumsum(bags.lengths))
-            self._append(f"{at}.ids", bags.ids.astype(np.int32))
+            rows["starts"][:, at] = self._items[at] + np.cumsum(bags.lengths) - bags.lengths
+            rows["lengths"][:, at] = bags.lengths
+            self._items[at] += len(bags.ids)
+            self._append(f"{at}.codes", bags.ids)
             if bags.weights is not None:
                 self._append(f"{at}.weights", bags.weights)
-            self._items[at] += len(bags.ids)
+        self._append("train.rows", rows.compress(~held))
+        self._append("valid.rows", rows.compress(held))
+        if not self._flushing.is_alive():  # So that the disk works while the rest is parsed.
+            self._flushing = Thread(target=_flush, args=[(self._folder / "train.rows").open("ab")])
+            self._flushing.start()
 
-    def _append(self, suffix: str, array: NDArray[Any]) -> None:
-        with (self._folder / f"{self._name}.{suffix}").open("ab") as file:
-            file.write(array.reshape(-1).data)
+    def write_map(self, vocabulary: int, rows: Ints) -> None:
+        self._append(f"{vocabulary}.map", rows)
+
+    def sample_numbers(self) -> Singles:
+        """The numbers [N, B] of a sample of the training rows."""
+        rows = _mapped(self._folder / "train.rows", self._record)
+        return np.ascontiguousarray(rows.take(_sample(rows))["numbers"].T)
+
+    def _append(self, name: str, array: NDArray[Any]) -> None:
+        with (self._folder / name).open("ab") as file:
+            file.write(array.view(np.uint8).data)
 
 
 class Dataset:
     """Memory-mapped rows. Opening one reads nothing, and processes share its pages."""
 
-    def __init__(self, folder: Path, name: str, rows: int, encoder: Encoder) -> None:
-        def mapped(suffix: str, dtype: type, size: int) -> NDArray[Any]:
-            path = folder / f"{name}.{suffix}"
-            return (
-                np.asarray(np.memmap(path, dtype, "r", shape=size)) if size else np.empty(0, dtype)
+    def __init__(self, folder: Path, split: str, layout: Layout, encoder: Encoder) -> None:
+        self.encoder, schema = encoder, encoder.schema
+        self._rows = _mapped(folder / f"{split}.rows", layout.record(schema))
+        self._maps = {
+            vocabulary.table: _mapped(folder / f"{at}.map", np.int32)
+            for at, vocabulary in enumerate(schema.vocabularies)
+            if not vocabulary.hash
+        }
+        self._categories = _positions(schema.categories, layout.categories)
+        self._numbers = _positions(schema.numbers, layout.numbers)
+        self._lists = [
+            (
+                at,
+                _mapped(folder / f"{at}.codes", np.int32),
+                _mapped(folder / f"{at}.weights", np.float32) if feature.weighted else None,
             )
-
-        self.encoder = encoder
-        schema = encoder.schema
-        widths = [
-            len(encoder.keys) - len(schema.lists),
-            len(encoder.dense_names),
-            len(schema.labels),
+            for at, feature in zip(
+                _positions(schema.lists, layout.lists), schema.lists, strict=True
+            )
         ]
-        self._ends = np.cumsum([*widths, bool(schema.weight), 2 * bool(schema.group)]).tolist()
-        self._lines = mapped("rows", np.int32, rows * self._ends[-1]).reshape(rows, self._ends[-1])
-        self._lists = []
-        for at, feature in enumerate(schema.lists):
-            offsets = mapped(f"{at}.offsets", np.int64, rows + 1)
-            items = int(offsets[-1])
-            weights = mapped(f"{at}.weights", np.float32, items) if feature.weighted else None
-            self._lists.append((offsets, mapped(f"{at}.ids", np.int32, items), weights))
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._rows)
 
     def loader(
         self,
@@ -96,26 +149,54 @@ class Dataset:
 
         return Loader(batch, len(self), batch_size, seed if shuffle else None, rank, world_size)
 
-    def take(self, rows: Longs) -> tuple[Arrays, Targets]:
+    def sample(self, size: int) -> tuple[Arrays, Targets]:
+        """At most `size` rows from all over the set, in a random order that is always the same."""
+        return self.take(np.random.default_rng(0).permutation(_sample(self._rows))[:size])
+
+    def take(self, positions: Longs) -> tuple[Arrays, Targets]:
         """Copies of the given rows."""
-        lines = self._lines.take(rows, axis=0)
-        ids = lines[:, : self._ends[0]].T.astype(np.int64, order="C")
-        dense, labels, weights, groups = (
-            lines[:, start:end].copy()
-            for start, end in zip(self._ends, self._ends[1:], strict=False)
-        )
+        schema, rows = self.encoder.schema, self._rows.take(positions)
+        codes = rows["codes"].T[self._categories]
+        for column, category in zip(codes, schema.categories, strict=True):
+            column[:] = self._map(category.table, column)
+        numbers = np.ascontiguousarray(rows["numbers"].T[self._numbers])
         lists = []
-        for offsets, items, item_weights in self._lists:
-            starts = offsets[rows]
-            lengths = offsets[rows + 1] - starts
-            at = np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
-            at += np.arange(len(at))
-            lists.append(
-                Bags(items[at], lengths, None if item_weights is None else item_weights[at])
-            )
+        for (at, items, weights), feature in zip(self._lists, schema.lists, strict=True):
+            lengths = rows["lengths"][:, at].astype(np.int64)
+            places = np.repeat(rows["starts"][:, at] - np.cumsum(lengths) + lengths, lengths)
+            places += np.arange(len(places))
+            ids = self._map(feature.table, items[places])
+            lists.append(Bags(ids, lengths, None if weights is None else weights[places]))
         targets = Targets(
-            labels.view(np.float32),
-            weights.view(np.float32)[:, 0] if self.encoder.weight else None,
-            groups.view(np.int64)[:, 0] if self.encoder.group else None,
+            rows["labels"].copy(),
+            rows["weight"][:, 0].copy() if schema.weight else None,
+            rows["group"][:, 0].copy() if schema.group else None,
         )
-        return Arrays.join(dense.view(np.float32), ids, lists), targets
+        return Arrays.join(*self.encoder.complete(codes, numbers), lists), targets
+
+    def _map(self, table: str, codes: Ints) -> NDArray[Any]:
+        """A hashed table has no map: its codes are its rows."""
+        return self._maps[table].take(codes) if table in self._maps else codes
+
+
+def _flush(file: BinaryIO) -> None:
+    with file, suppress(OSError):  # The folder is flushed again, with checks, when it is whole.
+        os.fsync(file.fileno())
+
+
+def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _positions(features: Sequence[Any], names: list[str]) -> list[int]:
+    position = {name: at for at, name in enumerate(names)}
+    return [position[feature.name] for feature in features]
+
+
+def _sample(rows: NDArray[Any]) -> Longs:
+    """All of a small set's positions, or evenly spaced runs, which touch few of a file's pages."""
+    size = min(_SAMPLED_ROWS, 4 * _SAMPLED_CELLS // rows.itemsize)
+    if len(rows) <= size:
+        return np.arange(len(rows))
+    runs = max(size // _RUN, 1)
+    return (np.arange(runs)[:, None] * len(rows) // runs + np.arange(min(_RUN, size))).ravel()

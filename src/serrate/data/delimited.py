@@ -13,14 +13,13 @@ from pyarrow import csv
 from serrate.data.cells import show
 from serrate.data.chunks import SKIP_HINT, Chunk, Skipped
 from serrate.data.dialect import STAND_IN, sniff
+from serrate.data.keys import Bytes, kernel
 from serrate.data.plain_text import split_plain
 from serrate.data.settings import Reading
-from serrate.data.textfiles import read_blocks
+from serrate.data.textfiles import Block, as_bytes, end_of_lines, read_blocks
 from serrate.errors import SerrateError
 
 BLOCK_BYTES = 1 << 22
-
-_CACHED_BYTES = 1 << 18  # Arrow passes over its input once a column, so it should stay in cache.
 
 
 class Delimited:
@@ -29,20 +28,56 @@ class Delimited:
         self._dialect = sniff(path, reading)
         self._named = [at for at, name in enumerate(self._dialect.names) if name]
         self.columns = [self._dialect.names[at] for at in self._named]
-        self.headerless = not self._dialect.header
+        self.headerless, self.open_ended = not self._dialect.header, self._dialect.open_ended
         self.description = f"text, {self._dialect}"
         separator = self._dialect.separator
         self._delimiter = separator if len(separator.encode()) == 1 else STAND_IN
 
     def jobs(self, columns: Mapping[str, int]) -> Iterator[Callable[[], Chunk]]:
-        dialect, encoding = self._dialect, self._reading.encoding
-        for block in read_blocks(self._path, encoding, BLOCK_BYTES, dialect.skip, dialect.quote):
-            yield partial(self._parse, columns, *block)
+        wanted = {name: self._named[at] for name, at in columns.items()}
+        encoding, skip = self._reading.encoding, self._dialect.skip
+        for block in read_blocks(self._path, encoding, BLOCK_BYTES, skip, self._end_of_rows):
+            yield partial(self._parse, wanted, block)
 
-    def _parse(self, wanted: Mapping[str, int], first: int, count: int, data: bytes) -> Chunk:
+    def _is_quoted(self, data: bytearray) -> bool:
+        marks = self._dialect.quote, self._dialect.escape
+        return any(mark.encode() in data for mark in marks if mark)
+
+    def _end_of_rows(self, data: bytearray) -> int:
+        end, dialect = end_of_lines(data), self._dialect
+        if not self._is_quoted(data):
+            return end
+        marks = dialect.separator, dialect.quote, dialect.escape
+        return int(
+            _end_outside_quotes(as_bytes(data)[:end], *(m.encode()[-1] if m else -1 for m in marks))
+        )
+
+    def _parse(self, wanted: Mapping[str, int], block: Block) -> Chunk:
+        dialect, place = self._dialect, f"{self.name}, line"
         if self._delimiter == STAND_IN:
-            data = data.replace(self._dialect.separator.encode(), STAND_IN.encode())
-        cells, ragged = self._split(data, count)
+            data = block.data.replace(dialect.separator.encode(), STAND_IN.encode())
+            block = block._replace(data=data)
+        if not self._is_quoted(block.data) and (
+            cells := split_plain(block, len(dialect.names), self._delimiter)
+        ):
+            lines = block.first + np.arange(block.lines)
+            return Chunk({n: cells[at] for n, at in wanted.items()}, lines, place, dialect.notation)
+        cells, lines, skipped = self._split_any(block)
+        columns = {name: cells[at] for name, at in wanted.items()}
+        if self._delimiter == STAND_IN:  # A quoted cell may hold the separator.
+            columns = {
+                name: pc.replace_substring(column, STAND_IN, dialect.separator)
+                for name, column in columns.items()
+            }
+        blank = _blank_rows(cells)
+        skipped.blank += int(blank.sum())
+        chunk = Chunk(columns, lines, place, dialect.notation, skipped)
+        return chunk.select(~blank) if blank.any() else chunk
+
+    def _split_any(self, block: Block) -> tuple[list[pa.Array], NDArray[np.int64], Skipped]:
+        """The columns and line numbers of the rows that have the right number of cells."""
+        first, count, data = block
+        cells, ragged = self._read_csv(data)
         rows = len(cells[0])
         regular = np.ones(rows + len(ragged), np.bool_)
         regular[[row.number - 1 for row in ragged]] = False
@@ -57,33 +92,9 @@ class Delimited:
         skipped = Skipped()
         for row, line, span in zip(ragged, lines[~regular], spans[~regular], strict=True):
             skipped += self._pass_over(row, line, span)
-        columns = {name: cells[self._named[at]] for name, at in wanted.items()}
-        if self._delimiter == STAND_IN:  # A quoted cell may hold the separator.
-            restore = partial(
-                pc.replace_substring, pattern=STAND_IN, replacement=self._dialect.separator
-            )
-            columns = {name: restore(column) for name, column in columns.items()}
-        blank = _blank_rows(cells)
-        skipped.blank += int(blank.sum())
-        chunk = Chunk(
-            columns, lines[regular], f"{self.name}, line", self._dialect.notation, skipped
-        )
-        return chunk.select(~blank) if blank.any() else chunk
+        return cells, lines[regular], skipped
 
-    def _split(self, data: bytes, lines: int) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
-        """The columns of the rows that have the right number of cells, and the other rows."""
-        dialect = self._dialect
-        if not any(mark and mark.encode() in data for mark in (dialect.quote, dialect.escape)):
-            bare_returns = b"\r" in data and data.count(b"\n") != lines
-            width = len(dialect.names)
-            if not bare_returns and (cells := split_plain(data, lines, width, self._delimiter)):
-                return cells, []
-        try:
-            return self._split_any(data, _CACHED_BYTES)
-        except pa.ArrowInvalid:  # A row is longer than that.
-            return self._split_any(data, len(data) + 1)
-
-    def _split_any(self, data: bytes, step: int) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
+    def _read_csv(self, data: bytearray) -> tuple[list[pa.Array], list[csv.InvalidRow]]:
         dialect, ragged = self._dialect, []
 
         def set_aside(row: csv.InvalidRow) -> str:
@@ -93,7 +104,7 @@ class Delimited:
         names = [str(at) for at in range(len(dialect.names))]
         table = csv.read_csv(
             pa.BufferReader(data),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=step),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
             csv.ParseOptions(
                 delimiter=self._delimiter,
                 quote_char=dialect.quote or False,
@@ -166,3 +177,18 @@ def _blank_rows(cells: list[pa.Array]) -> NDArray[np.bool_]:
         if not blank.any():
             break
     return blank
+
+
+@kernel
+def _end_outside_quotes(data: Bytes, separator: int, quote: int, escape: int) -> int:
+    """Where the last whole row ends. A quote opens a cell only at its start: 5" is plain text."""
+    end, inside, escaped, may_open = 0, False, False, True
+    for at, byte in enumerate(data):
+        if escaped or byte == escape:
+            escaped, may_open = not escaped, False
+        elif byte == quote and (inside or may_open):
+            inside, may_open = not inside, True  # As in "", where it opens again.
+        elif not inside:
+            is_end = byte == 0x0A or byte == 0x0D
+            end, may_open = at + 1 if is_end else end, is_end or byte == separator
+    return end

@@ -10,6 +10,7 @@ import io
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +24,7 @@ from serrate.errors import SerrateError
 STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which parsers lack.
 
 _HEAD_BYTES, _HEAD_LINES, _TITLE_LINES = 1 << 16, 200, 20
+_PHRASE = re.compile(r"^#|[^\W\d]{2}:? +\S")
 _DECIMAL = {
     mark: re.compile(rf"-?(0|\d{{4,}})[{mark}]\d+|-?[\d{other}]+[{mark}](\d\d?|\d{{4,}})")
     for mark, other in (".,", ",.")
@@ -40,6 +42,7 @@ class Dialect:
     skip: int  # The lines above the first row: the title and the header.
     header: bool
     names: list[str]  # Empty for a column that is there only because lines end in a separator.
+    open_ended: bool  # Whether the last column is empty, as when lines end in a separator.
     notation: Notation
 
     def __str__(self) -> str:
@@ -54,11 +57,7 @@ def sniff(path: Path, reading: Reading) -> Dialect:
     quote = '"' if reading.quote is None else reading.quote or None
     separator, escape = _sniff_separator(path, lines, quote, reading.separator)
     rows, ends = _split(lines, separator, quote, escape)
-    if (
-        quote
-        and not reading.separator
-        and any(c.startswith(f" {quote}") for r in rows for c in r[1:])
-    ):
+    if quote and not reading.separator and any(f"{separator} {quote}" in line for line in lines):
         spaced, _ = _split(lines, f"{separator} ", quote, escape)  # As in `1, "a, b", 2`.
         if 1 < _usual_width(spaced) <= _usual_width(rows):
             separator += " "
@@ -86,8 +85,9 @@ def sniff(path: Path, reading: Reading) -> Dialect:
         )
     title = skipped + (ends[top - 1] if top else 0)
     skip = skipped + ends[top] if header else title
+    open_ended = not _filled(row[-1] for row in body)
     notation = _notation(body, separator, reading)
-    return Dialect(separator, quote, escape, title, skip, header, names, notation)
+    return Dialect(separator, quote, escape, title, skip, header, names, open_ended, notation)
 
 
 def _head(path: Path, encoding: str, skip: int) -> list[str]:
@@ -129,7 +129,8 @@ def _sniff_separator(
             except duckdb.Error:
                 continue
             escape = escape if escape == "\\" else None
-            usual = _usual_width(_split(filled, separator, quote, escape)[0])
+            rows, _ = _split(filled, separator, quote, escape)
+            usual = _usual_width(rows[1:] or rows)
             if width > 1 and usual > 1:
                 return separator, escape
     return given or ("\t" if suffix_of(path) in (".tsv", ".tab") else ","), None
@@ -152,8 +153,8 @@ def _split(
     return [row for row, _ in found], [end for _, end in found]
 
 
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+def _filled(row: Iterable[str]) -> bool:
+    return any(map(str.strip, row))
 
 
 def _usual_width(rows: Rows) -> int:
@@ -162,17 +163,28 @@ def _usual_width(rows: Rows) -> int:
 
 
 def _below_title(rows: Rows, top: int) -> int:
-    """The header's row, if only a title or notes stand above it; otherwise `top`."""
+    """The table's first row, if only a title or notes stand above it; otherwise `top`."""
     width = _usual_width(rows)
-    used = {at for row in rows if len(row) == width for at, cell in enumerate(row) if cell.strip()}
+    used = _used_columns(rows, width)
     for at, row in enumerate(rows[top : top + _TITLE_LINES], top):
-        named = {column for column, cell in enumerate(row) if cell.strip()}
+        named = _used_columns([row], len(row))
         # pandas leaves its index column without a name.
         if len(named) > 1 and named | {0} >= used and not row[0].startswith("# "):
             below = [row for row in rows[at + 1 :] if _filled(row)]
             has_numbers = any(_is_number(cell) for row in rows[top:at] for cell in row[:1])
-            return at if below and not has_numbers and _is_header(row, below) else top
+            if below and not has_numbers and _is_header(row, below):
+                return at
+            break
+    # With no header to stop at, only a lone phrase is sure not to be a row.
+    for at, row in enumerate(rows[top : top + _TITLE_LINES], top):
+        if _filled(row) and (width < 3 or _filled(row[1:]) or not _PHRASE.search(row[0])):
+            return at if len(row) == width else top
     return top
+
+
+def _used_columns(rows: Rows, width: int) -> set[int]:
+    columns = zip(*(row for row in rows if len(row) == width), strict=True)
+    return {at for at, cells in enumerate(columns) if _filled(cells)}
 
 
 def _is_header(row: list[str], body: Rows) -> bool:
@@ -180,7 +192,7 @@ def _is_header(row: list[str], body: Rows) -> bool:
     names = values = 0
     numbers = []
     for at, cell in enumerate(cell.strip() for cell in row):
-        below = [other[at].strip() for other in body[:50] if at < len(other)]
+        below = [other[at].strip() for other in body[:30] if at < len(other)]
         below = [other for other in below if other.lower() not in MISSING_NUMBERS]
         if cell.lower() in MISSING_NUMBERS:
             continue
@@ -210,7 +222,7 @@ def _name_columns(header: list[str] | None, body: Rows) -> list[str]:
     if header is None:
         return [f"c{at}" for at in range(width)]
     names = [cell.strip() for cell in header]
-    used = {at for row in body if len(row) == width for at, cell in enumerate(row) if cell.strip()}
+    used = _used_columns(body, width)
     if body and not any(names[width:]) and all(at < len(names) for at in used):
         names = (names + [""] * width)[:width]  # Only one of the two ends in a separator.
     return [name or (f"c{at}" if at in used else "") for at, name in enumerate(names)]
@@ -225,4 +237,13 @@ def _notation(body: Rows, separator: str, reading: Reading) -> Notation:
         return Notation.of(reading.decimal or seen[0], reading.date_format)
     if semicolons or seen == [","]:
         return Notation("decimal" if "." in seen else None, "decimal", reading.date_format)
+    if not seen and any(map(_may_group_by_points, zip(*body, strict=False))):
+        return Notation(None, None, reading.date_format)
     return Notation.of(None, reading.date_format)
+
+
+def _may_group_by_points(cells: Iterable[str]) -> bool:
+    """As in 575, 2.085, 12: several bare counts, and several numbers with three more digits."""
+    found = (re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})?", cell.strip()) for cell in cells)
+    pointed = Counter(bool(match[1]) for match in found if match)
+    return min(pointed[True], pointed[False]) >= 5

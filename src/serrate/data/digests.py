@@ -21,21 +21,29 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
 
 
-def digest_of(sources: Sequence[Path | pa.Table], home: Path | None = None) -> str:
-    notes = (home or cache_home()) / "digests"
-    parts = [_of_file(s, notes) if isinstance(s, Path) else _of_table(s) for s in sources]
+def stamp_of(source: Path | pa.Table) -> str:
+    """What changes whenever the data does. Unlike mtime, a file's ctime cannot be set back."""
+    if not isinstance(source, Path):
+        return _of_table(source)
+    status = source.stat()
+    facts = str(source), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ascii(facts)
+
+
+def digest_of(sources: Sequence[Path | pa.Table]) -> str:
+    """A digest of the content, whatever the files are called and whichever host holds them."""
+    parts = [_of_file(s.resolve()) if isinstance(s, Path) else _of_table(s) for s in sources]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
-def _of_file(path: Path, notes: Path) -> str:
-    """A file is read again only if it has changed. Unlike mtime, ctime cannot be set back."""
-    status = path.stat()
-    stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} "
-    note = notes / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+def _of_file(path: Path) -> str:
+    """A file is read again only if it has changed."""
+    stamp = stamp_of(path)
+    note = cache_home() / "digests" / hashlib.sha256(os.fsencode(path)).hexdigest()
     with suppress(OSError, UnicodeError):
         if (known := note.read_text()).startswith(stamp):
             return known.removeprefix(stamp)
-    parts = (partial(_of_part, path, start) for start in range(0, status.st_size, _PART_BYTES))
+    parts = (partial(_of_part, path, start) for start in range(0, path.stat().st_size, _PART_BYTES))
     digest = hashlib.sha256(b"".join(in_order(parts))).hexdigest()
     with suppress(OSError), atomic(note) as draft:  # The note only saves time.
         draft.write_text(stamp + digest)

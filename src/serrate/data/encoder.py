@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.chunks import Chunk, locate
@@ -101,8 +101,8 @@ class Encoder:
         return self.encode_parsed(parsed)
 
     def encode_parsed(self, parsed: Parsed) -> Arrays:
-        texts = [*parsed.categories, *(items.texts for items in parsed.lists)]
-        keys = np.concatenate([np.empty(0, np.uint64), *(column.keys() for column in texts)])
+        columns = [*parsed.categories, *(items.values for items in parsed.lists)]
+        keys = np.concatenate([np.empty(0, np.uint64), *(column.keys for column in columns)])
         return self._finish(keys, [items[1:] for items in parsed.lists], parsed.numbers)
 
     def complete(self, categories: NDArray[np.integer], numbers: Singles) -> tuple[Singles, Longs]:
@@ -140,7 +140,7 @@ class Encoder:
     def save(self, folder: Path) -> None:
         record, arrays = self.state()
         with atomic(folder / "encoder.safetensors") as draft:
-            save_file(arrays, draft)
+            draft.write_bytes(save(arrays))  # `save_file` would let only its owner read it.
         write_record(folder / "encoder.json", "encoder", VERSION, record)
 
     @classmethod
@@ -159,7 +159,7 @@ class Encoder:
 
     def _encode_records(self, records: Sequence[Record]) -> Arrays:
         texts, lists, numbers = self._records.parse(records)
-        return self._finish(texts.keys(), lists, numbers)
+        return self._finish(texts.cells().keys(), lists, numbers)
 
     def _finish(
         self, keys: Keys, lists: Sequence[tuple[Longs, Singles | None]], numbers: Singles

@@ -43,7 +43,7 @@ _DATE = re.compile(
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(?![\d.])"
     r"|\d\d?[- ][A-Z][a-z]+[- ]\d{4}|[A-Z][a-z]+ \d\d?, \d{4}"
 )
-_WITH_UNIT = re.compile(r"\(?-?[\d.,]+( ?%|\)|-| [^\W\d]{1,3})")
+_WITH_UNIT = re.compile(r"-?[\d.,]+( ?%| [^\W\d]{1,3})")
 
 
 @dataclass(frozen=True)
@@ -72,24 +72,15 @@ def guess_role(
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
     if _share(common, r"\[.*\]") >= _MOST:
         return _guess_list(pa.array([i for text in common for i in _items(text)], pa.string()), "|")
-    if dated := guess_timestamp(
-        name, texts, date_format, bool(re.search(rf"\b({_TIME_WORDS})\b", words))
-    ):
+    named = bool(re.search(rf"\b({_TIME_WORDS})\b", words))
+    if dated := guess_timestamp(name, texts, common, date_format, named):
         return dated
-    if np.isfinite(_numbers(pa.array(common[:50]))).mean() >= 0.5:
-        numbers = _numbers(texts)
-        filled = ~np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING_NUMBERS)))
-        share = np.mean(~np.isnan(numbers[filled]))
-        few = len(np.unique(numbers)) <= 10  # Such as 1, 2, 3 and "more".
-        if (share == 1 or (share >= _MOST and not few)) and not any(
-            t.count(",") > 4 for t in common
-        ):
-            numeric = _is_numeric(words, common, numbers, target)
-            return Guess("numeric" if numeric else "categorical")
+    if (numbers := _as_column_of_numbers(texts, common)) is not None:
+        return Guess("numeric" if _is_numeric(words, common, numbers, target) else "categorical")
     if separator := guess_separator(common):
         return Guess("list", separator)
     if len(common) > 10 and _share(common, _WITH_UNIT.pattern) > 0.2:
-        return Guess("categorical", remark="looks like numbers with units or signs; remove them")
+        return Guess("categorical", remark="looks like numbers with units; remove them")
     return Guess("categorical")
 
 
@@ -110,7 +101,7 @@ def guess_separator(common: list[str]) -> str | None:
     """`|` is taken at its word. Commas and spaces occur in names too, and need more evidence."""
     if sum("|" in text for text in common) >= max(1, len(common) / 50):
         return "|"
-    for separator in ";, ":
+    for separator in filter("".join(common).__contains__, ";, "):
         lists = [[item.strip() for item in text.split(separator)] for text in common]
         items = {item for found in lists for item in found}
         lengths = set(map(len, lists))
@@ -123,19 +114,13 @@ def guess_separator(common: list[str]) -> str | None:
 
 
 def guess_timestamp(
-    name: str, texts: pa.Array, date_format: str | None, named: bool
+    name: str, texts: pa.Array, common: list[str], date_format: str | None, named: bool
 ) -> Guess | None:
     """How to read the texts as moments, if they are. Bare digits need a name that says so."""
-    common = commonest(texts)
     if date_format and _share_of_dates(common, date_format) > _share_of_dates(common, None):
         return Guess("timestamp", format=date_format)
     if _share(common, r"(9\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?") == 1:
-        times = _numbers(texts)
-        spread = len(np.unique(times)) > len(times) / 2 and np.nanmax(times) < 1.5 * np.nanmin(
-            times
-        )
-        unnamed = re.fullmatch(r"c\d+", name) and spread and np.ptp(times) > 100 * len(times)
-        return Guess("timestamp") if named or unnamed else None
+        return Guess("timestamp") if named or _is_unnamed_clock(name, _numbers(texts)) else None
     if named and _share(common, r"\d{8}") == 1:
         forms: Sequence[str | None] = ["%Y%m%d"] * (_share(common, "(19|20).*") == 1) + ["%y%m%d%H"]
         form = next((form for form in forms if _share_of_dates(common, form) == 1), None)
@@ -157,6 +142,25 @@ def guess_timestamp(
     return None
 
 
+def _is_unnamed_clock(name: str, times: Floats) -> bool:
+    """Unix times are mostly distinct, far apart, and within a few years of each other."""
+    low, high = np.nanmin(times), np.nanmax(times)
+    spread = len(np.unique(times)) > len(times) / 2 and 100 * len(times) < high - low < low / 2
+    return bool(spread and re.fullmatch(r"c\d+", name))
+
+
+def _as_column_of_numbers(texts: pa.Array, common: list[str]) -> Floats | None:
+    if np.isfinite(_numbers(pa.array(common[:50]))).mean() < 0.5:
+        return None
+    numbers = _numbers(texts)
+    unread = texts.filter(np.isnan(numbers))
+    others = np.sum(~np.asarray(pc.is_in(pc.utf8_lower(unread), pa.array(MISSING_NUMBERS))))
+    few = others and len(np.unique(numbers)) <= 10  # Such as 1, 2, 3 and "more".
+    lists = any(text.count(",") > 4 for text in common)  # Not thousands, but 101,102,103,...
+    mostly = others <= (1 - _MOST) * (len(texts) - len(unread) + others)
+    return numbers if mostly and not few and not lists else None
+
+
 def _guess_list(items: pa.Array, separator: str) -> Guess:
     if pa.types.is_nested(items.type):
         return Guess("ignore", remark=f"lists of {items.type} cannot be read")
@@ -169,9 +173,8 @@ def _is_numeric(words: str, common: list[str], numbers: Floats, target: Floats |
     known = ~np.isnan(numbers)
     values = numbers[known]
     last = words.rpartition(" ")[2]
-    if re.fullmatch(rf"{_ID_WORDS}|({_THINGS})id", last) or _share(
-        common, r"0\d+|\d+e\d+|(?i:true|false)"
-    ):
+    spelled_as_ids = _share(common, r"0\d+|\d+e\d+|(?i:true|false)")
+    if spelled_as_ids or re.fullmatch(rf"{_ID_WORDS}|({_THINGS})id", last):
         return False
     if (values != np.round(values)).any():
         return True
@@ -190,9 +193,8 @@ def _numbers(texts: pa.Array) -> Floats:
     try:
         return as_numbers(texts, lenient)
     except BadCells as bad:
-        return as_numbers(
-            pc.if_else(np.isin(np.arange(len(texts)), bad.positions), None, texts), lenient
-        )
+        unread = np.isin(np.arange(len(texts)), bad.positions)
+        return as_numbers(pc.if_else(unread, None, texts), lenient)
 
 
 def _items(text: str) -> list[str]:
@@ -204,7 +206,7 @@ def _items(text: str) -> list[str]:
 
 def _share(texts: list[str], pattern: str) -> float:
     matches = re.compile(pattern, re.DOTALL).fullmatch
-    return sum(matches(text) is not None for text in texts) / max(len(texts), 1)
+    return sum(map(bool, map(matches, texts))) / max(len(texts), 1)
 
 
 def _share_of_dates(texts: list[str], date_format: str | None) -> float:

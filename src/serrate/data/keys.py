@@ -12,12 +12,19 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Keys = NDArray[np.uint64]
 Longs = NDArray[np.int64]
+Offsets = NDArray[np.int32 | np.int64]
+
+AHEAD = 24  # How many cells ahead a kernel prefetches.
+
+_FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 
 # These kernels allocate nothing, and counting references to their arrays would double their time.
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
@@ -36,19 +43,6 @@ class Texts(NamedTuple):
         return cls(np.frombuffer(b"".join(texts), np.uint8), np.fromiter(ends, np.int64))
 
     @classmethod
-    def from_arrow(cls, column: pa.Array) -> "Texts":
-        if not len(column):
-            return cls.of([])
-        _, offsets, data = column.buffers()
-        width = np.int64 if pa.types.is_large_string(column.type) else np.int32
-        bounds = np.frombuffer(offsets, width, len(column) + 1, column.offset * width().itemsize)
-        # Arrow lets a null keep bytes, which must not be taken for a value.
-        if column.null_count and pc.sum(pc.binary_length(column)).as_py() != bounds[-1] - bounds[0]:
-            return cls.from_arrow(column.fill_null(""))
-        frozen = memoryview(data or b"").toreadonly()
-        return cls(np.frombuffer(frozen, np.uint8), bounds.astype(np.int64))
-
-    @classmethod
     def checked(cls, data: Bytes, offsets: Longs) -> "Texts":
         """Stored texts, which a kernel may trust only after this."""
         typed = (data.dtype, offsets.dtype, data.ndim, offsets.ndim) == (np.uint8, np.int64, 1, 1)
@@ -58,9 +52,47 @@ class Texts(NamedTuple):
             raise ValueError("a vocabulary's offsets do not fit its text")
         return cls(np.frombuffer(data.data.toreadonly(), np.uint8), offsets)
 
+    def cells(self) -> "Cells":
+        return Cells(self.data, self.offsets[:-1], self.offsets[1:])
+
+
+class Cells(NamedTuple):
+    """UTF-8 texts where they lie, as in a block of a file: text i is `data[starts[i]:ends[i]]`."""
+
+    data: Bytes
+    starts: Offsets
+    ends: Offsets
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array) -> "Cells":
+        """A column of strings. A null is an empty text."""
+        if not len(column):
+            return Texts.of([]).cells()
+        _, offsets, data = column.buffers()
+        width = np.int64 if pa.types.is_large_string(column.type) else np.int32
+        bounds = np.frombuffer(offsets, width, len(column) + 1, column.offset * width().itemsize)
+        starts, ends = bounds[:-1].astype(np.int64), bounds[1:].astype(np.int64)
+        if column.null_count:  # Arrow lets a null keep bytes.
+            ends = np.where(np.asarray(column.is_valid()), ends, starts)
+        return cls(np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), starts, ends)
+
+    def to_arrow(self) -> pa.Array:
+        data, offsets = self.texts()
+        filled = np.packbits(self.ends > self.starts, bitorder="little")
+        buffers = list(map(pa.py_buffer, (filled, offsets.astype(np.int32), data)))
+        return pa.Array.from_buffers(pa.string(), len(self.starts), buffers)
+
+    def texts(self) -> Texts:
+        offsets = np.zeros(len(self.starts) + 1, np.int64)
+        np.cumsum(self.ends - self.starts, out=offsets[1:])
+        data = np.empty(offsets[-1], np.uint8)
+        _copy_texts(self.data, self.starts.astype(np.int64), data, offsets)
+        data.flags.writeable = False
+        return Texts(data, offsets)
+
     def keys(self) -> Keys:
-        keys = np.empty(len(self.offsets) - 1, np.uint64)
-        _hash_texts(self.data, self.offsets, keys)
+        keys = np.empty(len(self.starts), np.uint64)
+        _hash_texts(*self, keys)
         return keys
 
 
@@ -72,6 +104,20 @@ def mixed(word: Any) -> Any:
 
 
 _mix = inlined(mixed)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching the element at this flat index. The back ends' own would import torch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        place = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+        builder.call(hint, [builder.bitcast(place, byte), word(0), word(3), word(1)])
+
+    return numba.void(array, numba.int64), emit
 
 
 @inlined
@@ -123,12 +169,25 @@ def _is_blank(byte: int) -> bool:
 
 
 @kernel
-def _hash_texts(data: Bytes, offsets: Longs, keys: Keys) -> None:
+def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, keys: Keys) -> None:
     for i in range(len(keys)):
-        start, end, lower = offsets[i], offsets[i + 1], 0
+        prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
+        start, end, lower = np.int64(starts[i]), np.int64(ends[i]), 0
         if start < end and _may_change(data, start, end):
             start, end, lower = canonical(data, start, end)
-        word = np.uint64(0xCBF29CE484222325)
-        for at in range(start, end):
-            word = (word ^ np.uint64(data[np.uint64(at)] | lower)) * np.uint64(0x100000001B3)
+        word, at = _FNV_BASIS, start
+        while at + 8 <= end:  # Unrolled, for long ids. No text of this length changes case.
+            for step in range(8):
+                word = (word ^ np.uint64(data[np.uint64(at + step)])) * _FNV_PRIME
+            at += 8
+        while at < end:
+            word = (word ^ np.uint64(data[np.uint64(at)] | lower)) * _FNV_PRIME
+            at += 1
         keys[i] = max(_mix(word), np.uint64(1)) if start < end else np.uint64(0)
+
+
+@kernel
+def _copy_texts(data: Bytes, starts: Longs, out: Bytes, offsets: Longs) -> None:
+    for i in range(len(starts)):
+        for at in range(offsets[i + 1] - offsets[i]):
+            out[np.uint64(offsets[i] + at)] = data[np.uint64(starts[i] + at)]

@@ -12,14 +12,16 @@ from serrate.data.cells import BLANKS
 from serrate.data.chunks import Chunk
 from serrate.data.columns import (
     BadCells,
+    Column,
     Floats,
+    as_cells,
     as_lists,
     as_moments,
     as_numbers,
     as_texts,
     refuse,
 )
-from serrate.data.keys import Longs, Texts
+from serrate.data.keys import Cells, Keys, Longs
 from serrate.data.labels import as_labels
 from serrate.data.scaling import LARGEST, Singles, part_of
 from serrate.data.schema import List, Number, Schema
@@ -28,10 +30,20 @@ BAD_WEIGHT = "an item's weight is missing or infinite. Mend it"
 UNEVEN_WEIGHTS = "the list and its weights differ in length. Give each item one weight"
 
 
+class Values(NamedTuple):
+    cells: Cells
+    keys: Keys
+
+    @classmethod
+    def of(cls, column: Column) -> "Values":
+        cells = as_cells(column)
+        return cls(cells, cells.keys())
+
+
 class Items(NamedTuple):
     """A list column: all its items end to end, and how many each row has."""
 
-    texts: Texts
+    values: Values
     lengths: Longs
     weights: Singles | None
 
@@ -44,7 +56,7 @@ class Targets(NamedTuple):
 
 @dataclass
 class Parsed:
-    categories: list[Texts]
+    categories: list[Values]
     lists: list[Items]
     numbers: Singles  # [N, B]
     targets: Targets | None
@@ -58,7 +70,7 @@ def parse(chunk: Chunk, schema: Schema, labelled: bool) -> Parsed:
             columns[number.column] = read_numbers(chunk, number)
         values = columns[number.column]
         row[:] = part_of(values, number.part) if number.part else values.clip(-LARGEST, LARGEST)
-    categories = [Texts.from_arrow(chunk.read(c.name, as_texts)) for c in schema.categories]
+    categories = [chunk.read(c.name, Values.of) for c in schema.categories]
     return Parsed(categories, [_read_items(chunk, f) for f in schema.lists], numbers, targets)
 
 
@@ -83,7 +95,7 @@ def _read_targets(chunk: Chunk, schema: Schema) -> Targets:
             label.name, partial(as_labels, label=label, notation=chunk.notation)
         )
     weights = chunk.read(schema.weight, as_weights) if schema.weight else None
-    keys = Texts.from_arrow(chunk.read(schema.group, as_texts)).keys() if schema.group else None
+    keys = chunk.read(schema.group, Values.of).keys if schema.group else None
     return Targets(labels, weights, None if keys is None else (keys >> 1).astype(np.int64))
 
 
@@ -126,7 +138,7 @@ def _read_items(chunk: Chunk, feature: List) -> Items:
         ends = np.cumsum(np.bincount(rows[kept], minlength=len(lengths)))
         kept &= ends[rows] - np.cumsum(kept) < feature.max_length
     return Items(
-        Texts.from_arrow(texts if kept.all() else texts.filter(pa.array(kept))),
+        Values.of(texts if kept.all() else texts.filter(pa.array(kept))),
         np.bincount(rows[kept], minlength=len(lengths)),
         None if weights is None else weights[kept].astype(np.float32),
     )

@@ -1,118 +1,117 @@
 """Kernels for the plainest text, which is nearly all of a large log.
 
-Each does only what it is sure of, and leaves the rest to Arrow's CSV reader or to `cells`. They are
-three to five times as fast as Arrow, which makes up most of the time to prepare a log.
+Each does only what it is sure of, and leaves the rest to Arrow's CSV reader or to `cells`. They
+point into the text instead of copying it, and are several times as fast as Arrow.
 """
 
+from typing import Any
+
 import numpy as np
-import pyarrow as pa
+from llvmlite import ir
+from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from serrate.data.keys import Bytes, Keys, Longs, Texts, kernel
+from serrate.data.keys import AHEAD, Bytes, Cells, Offsets, inlined, kernel, prefetch
+from serrate.data.textfiles import Block, as_bytes
 
 _POWERS = 10.0 ** np.arange(23)  # Those that a float64 holds exactly.
-_TILE_CELLS = 4096
+_LANES = 64
 
 
-def split_plain(data: bytes, lines: int, width: int, delimiter: str) -> list[pa.Array] | None:
-    """The columns of lines that hold no quotes, and end in LF or CRLF; empty cells are null.
+def split_plain(block: Block, width: int, delimiter: str) -> list[Cells] | None:
+    """The columns of a block that holds no quotes.
 
-    None, if a line has another number of cells.
+    None if a line is blank, ends in a bare CR, or has another number of cells.
     """
-    if not data.endswith(b"\n") or not lines * width <= len(data) < 2**30:
+    if block.lines * width > len(block.data):
         return None
-    source = np.frombuffer(data + bytes(8), np.uint8)
-    ends, sizes = np.empty(lines * width + 2, np.int32), np.zeros(width, np.int64)
-    if not _find_cells(source, ord(delimiter), ends, sizes):
+    data, starts = as_bytes(block.data), np.empty((width + 1, block.lines), np.int32)
+    if not _find_cells(data, ord(delimiter), starts):
         return None
-    starts = np.cumsum(sizes + 8) - sizes - 8  # Cells are copied in words, which overshoot.
-    text = np.empty(starts[-1] + sizes[-1] + 16, np.uint8)
-    offsets = np.empty((width, lines + 1), np.int32)
-    offsets[:, 0] = starts
-    _copy_cells(source, _words(source), ends, offsets, _words(text))
-    filled = np.packbits(offsets[:, 1:] > offsets[:, :-1], axis=1, bitorder="little")
-    shared = pa.py_buffer(text)
-    return [
-        pa.Array.from_buffers(
-            pa.string(), lines, [pa.py_buffer(valid), pa.py_buffer(bounds), shared]
-        )
-        for valid, bounds in zip(filled, offsets, strict=True)
-    ]
+    return [Cells(data, starts[at], starts[at + 1] - 1) for at in range(width)]
 
 
-def read_plain_numbers(texts: Texts, mark: str | None) -> NDArray[np.float64]:
-    """Texts such as `-12.5e3`, with this decimal mark, as numbers. Empty ones give NaN, and all
+def read_plain_numbers(cells: Cells, mark: str | None) -> NDArray[np.float64]:
+    """Texts such as `-12.5e+3`, with this decimal mark, as numbers. Empty ones give NaN, and all
     others infinity."""
-    numbers = np.empty(len(texts.offsets) - 1)
-    _read_numbers(*texts, ord(mark) if mark else -1, numbers)
+    numbers = np.empty(len(cells.starts))
+    _read_numbers(*cells, ord(mark) if mark else -1, numbers)
     return numbers
 
 
-def _words(data: Bytes) -> Keys:
-    """A view in which element i is the eight bytes from i on."""
-    return np.ndarray(len(data) - 7, np.uint64, data.data, strides=(1,))
+@intrinsic
+def _compare_lanes(_: Any, data: Any, first: Any, byte: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.VectorType(ir.IntType(8), _LANES)
+        start = builder.gep(context.make_array(data)(context, builder, args[0]).data, [args[1]])
+        found = builder.load(builder.bitcast(start, lanes.as_pointer()), align=1)
+        wanted = builder.insert_element(lanes(0), args[2], ir.IntType(32)(0))
+        wanted = builder.shuffle_vector(wanted, wanted, ir.VectorType(ir.IntType(32), _LANES)(0))
+        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(_LANES))
+
+    return types.uint64(data, types.int64, types.uint8), emit
+
+
+@inlined
+def _matches(data: Bytes, first: int, byte: int) -> Any:
+    """A word in which bit i says whether `data[first + i]` is `byte`."""
+    if first + _LANES <= len(data):
+        return _compare_lanes(data, first, byte)
+    bits = np.uint64(0)
+    for at in range(first, len(data)):
+        bits |= np.uint64(data[at] == byte) << np.uint64(at - first)
+    return bits
 
 
 @kernel
-def _find_cells(data: Bytes, delimiter: int, ends: NDArray[np.int32], sizes: Longs) -> bool:
-    """Cell k lies between `ends[k]` and `ends[k + 1]`; `sizes` bounds each column's bytes."""
-    ends[0], cell, last, width = -1, np.uint64(1), np.uint64(len(ends) - 1), len(sizes)
-    for at in range(len(data) - 8):
-        byte = data[np.uint64(at)]
-        ends[cell] = at  # Overwritten until a separator is met, which spares a branch.
-        cell += np.uint64((byte == delimiter) | (byte == 0x0A))
-        if cell > last:
-            return False
-    if cell != last:
-        return False
-    for first in range(0, len(ends) - 2, width):
-        if data[ends[first + width]] != 0x0A:
-            return False
-        for column in range(width):
-            before = np.uint64(first + column)
-            sizes[np.uint64(column)] += ends[before + np.uint64(1)] - ends[before] - 1
-    return True
+def _find_cells(data: Bytes, delimiter: int, starts: NDArray[np.int32]) -> bool:
+    """Fill in where each cell starts, and last where one more cell would."""
+    width, lines = starts.shape[0] - 1, starts.shape[1]
+    line = column = begun = 0
+    for first in range(0, len(data), _LANES):
+        feeds = _matches(data, first, 0x0A)
+        ends = feeds | _matches(data, first, delimiter)
+        while ends:
+            lane = trailing_zeros(ends)
+            ends &= ends - np.uint64(1)
+            at, column = first + np.int64(lane), column + 1
+            if column > width or line == lines:
+                return False
+            starts[np.uint64(column), np.uint64(line)] = at + 1
+            if feeds >> lane & np.uint64(1):
+                filled = begun
+                while filled < at and (data[filled] <= 0x20 or data[filled] == delimiter):
+                    filled += 1
+                if column < width or filled == at:
+                    return False
+                starts[0, line] = begun
+                starts[width, line] -= data[at - 1] == 0x0D
+                line, column, begun = line + 1, 0, at + 1
+    return line == lines
 
 
 @kernel
-def _copy_cells(
-    data: Bytes, words: Keys, ends: NDArray[np.int32], offsets: NDArray[np.int32], out: Keys
+def _read_numbers(
+    data: Bytes, starts: Offsets, ends: Offsets, mark: int, out: NDArray[np.float64]
 ) -> None:
-    width, lines = offsets.shape[0], offsets.shape[1] - 1
-    tile = max(_TILE_CELLS // width, 16)
-    for first in range(0, lines, tile):
-        for column in range(width):
-            place = np.int64(offsets[column, first])
-            for line in range(first, min(first + tile, lines)):
-                cell = np.uint64(line * width + column)
-                start, end = np.int64(ends[cell] + 1), np.int64(ends[cell + np.uint64(1)])
-                if column == width - 1 and start < end and data[end - 1] == 0x0D:
-                    end -= 1
-                out[np.uint64(place)], done = words[np.uint64(start)], 8
-                while done < end - start:
-                    out[np.uint64(place + done)] = words[np.uint64(start + done)]
-                    done += 8
-                place += end - start
-                offsets[column, np.uint64(line + 1)] = place
-
-
-@kernel
-def _read_numbers(data: Bytes, offsets: Longs, mark: int, out: NDArray[np.float64]) -> None:
     for i in range(len(out)):
-        at, end = offsets[i], offsets[i + 1]
-        while at < end and data[at] == 0x20:
+        prefetch(data, starts[np.uint64(min(i + AHEAD, len(out) - 1))])
+        at, end = np.int64(starts[i]), np.int64(ends[i])
+        while at < end and data[np.uint64(at)] == 0x20:
             at += 1
-        while at < end and data[end - 1] == 0x20:
+        while at < end and data[np.uint64(end - 1)] == 0x20:
             end -= 1
         out[i] = np.nan if at == end else np.inf
-        negative = at < end and data[at] == 0x2D
+        negative = at < end and data[np.uint64(at)] == 0x2D
         at += negative
-        first, point, digits = at, -1, np.uint64(0)
+        first, point, digits = at, -1, np.int64(0)
         while at < end:
-            digit = np.uint64(np.int64(data[np.uint64(at)]) - 0x30)
-            if digit <= np.uint64(9) and digits < np.uint64(10**18):
-                digits = digits * np.uint64(10) + digit
-            elif data[at] == mark and point < 0:
+            digit = np.int64(data[np.uint64(at)]) - 0x30
+            if np.uint64(digit) <= np.uint64(9) and digits < 9 * 10**17:
+                digits = digits * 10 + digit
+            elif digit == mark - 0x30 and point < 0:
                 point = at
             else:
                 break

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import shutil
-import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,20 +13,27 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from serrate.data.dataset import Dataset
-from serrate.data.digests import cache_home, digest_of
+from serrate.data.dataset import Dataset, DatasetWriter, Layout
+from serrate.data.digests import cache_home, stamp_of
 from serrate.data.encoder import Encoder
-from serrate.data.fitting import Fit
+from serrate.data.fitting import fit_encoder
 from serrate.data.roles import Plan, order_column, plan_features
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import Source, align_headerless, expand, find_jobs, open_sources
 from serrate.data.staging import Holdout, Stage
-from serrate.data.summary import Summary, describe_columns, describe_files, find_leaks, unknown_rate
+from serrate.data.summary import (
+    Summary,
+    describe_columns,
+    describe_files,
+    find_leaks,
+    unknown_rates,
+)
 from serrate.errors import SerrateError
 from serrate.storage import atomic, read_record, write_record
 
 _VERSION = 1
 _KEPT_SECONDS = 7 * 86400
+_DESCRIBED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,10 @@ class Prepared:
     def open(cls, folder: Path) -> "Prepared":
         record = read_record(folder / "dataset.json", "dataset", _VERSION)
         encoder, summary = Encoder.load(folder), Summary.from_json(record["summary"])
-        train = Dataset(folder, "train", summary.train_rows, encoder)
-        valid = (
-            Dataset(folder, "valid", summary.valid_rows, encoder) if summary.valid_rows else None
-        )
-        return cls(encoder, train, valid, summary, folder)
+        if any((folder / name).stat().st_size != size for name, size in record["sizes"].items()):
+            raise SerrateError(f"The encoded data in {folder} is cut short. Run the command again.")
+        train, valid = _datasets(folder, Layout(**record["layout"]), encoder)
+        return cls(encoder, train, valid or None, summary, folder)
 
 
 def prepare(
@@ -67,12 +72,11 @@ def prepare(
     """
     home, features = cache or cache_home(), features or {}
     training = expand(train)
-    validation = (
-        [] if valid is None or (isinstance(valid, list | tuple) and not valid) else expand(valid)
-    )
+    no_valid = valid is None or (isinstance(valid, list | tuple) and not valid)
+    validation = [] if no_valid else expand(valid)
     key = _key(
-        [[str(s) for s in sources if isinstance(s, Path)] for sources in (training, validation)],
-        [digest_of(training, home), digest_of(validation, home), base and _digest_encoder(base)],
+        [list(map(stamp_of, training)), list(map(stamp_of, validation))],
+        base and _digest_encoder(base),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
         None if validation or data.split_by else seed,
     )
@@ -115,28 +119,34 @@ def _build(
         holdout = Holdout.latest(train, order_column(train, data, schema), holdout.share, data)
     find_jobs(valid, schema.targets())  # A mistake here should not wait for the training rows.
 
-    with tempfile.TemporaryFile(dir=folder) as spill:
-        stage = Stage(plan, base.vocabularies if base else {}, spill)
-        stage.read(train, data, holdout)
-        if not stage.rows:
-            raise SerrateError(
-                " ".join([f"{train[0].name} has no rows to train on.", *stage.skipped.notes()])
-            )
-        if valid and not stage.read(valid, data, None):
-            raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
-        fit = Fit(plan, stage, extending=base is not None)
-        rows, counts = fit.write(folder)
+    writer = DatasetWriter(folder, schema)
+    stage = Stage(plan, base.vocabularies if base else {}, writer)
+    stage.read(train, data, holdout)
+    if not stage.rows:
+        reasons = stage.skipped.notes()
+        raise SerrateError(" ".join([f"{train[0].name} has no rows to train on.", *reasons]))
+    if valid and not stage.read(valid, data, None):
+        raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
+    encoder = fit_encoder(plan, stage, extending=base is not None)
 
-    encoder = fit.encoder
-    encoder.schema.unknown_rates = {key: unknown_rate(counts, "train", key) for key in encoder.keys}
+    trained, held = _datasets(folder, writer.layout, encoder)
+    sample, targets = trained.sample(_DESCRIBED_ROWS)
+    encoder.schema.unknown_rates = unknown_rates(encoder, sample)
     encoder.save(folder)
-    notes = [*stage.skipped.notes(), *plan.notes]
-    notes += find_leaks(Dataset(folder, "train", rows["train"], encoder))
-    columns = describe_columns(plan, encoder, rows, counts)
     summary = Summary(
-        describe_files([*train, *valid]), rows["train"], rows["valid"], columns, notes
+        describe_files([*train, *valid]),
+        len(trained),
+        len(held),
+        describe_columns(plan, encoder, sample, held.sample(_DESCRIBED_ROWS)[0] if held else None),
+        [*stage.skipped.notes(), *plan.notes, *find_leaks(encoder, sample, targets)],
     )
-    write_record(folder / "dataset.json", "dataset", _VERSION, {"summary": asdict(summary)})
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    record = {"summary": asdict(summary), "layout": asdict(writer.layout), "sizes": sizes}
+    write_record(folder / "dataset.json", "dataset", _VERSION, record)
+
+
+def _datasets(folder: Path, layout: Layout, encoder: Encoder) -> tuple[Dataset, Dataset]:
+    return Dataset(folder, "train", layout, encoder), Dataset(folder, "valid", layout, encoder)
 
 
 def _continue_plan(base: Encoder, sources: list[Source]) -> Plan:

@@ -28,17 +28,10 @@ from serrate.errors import SerrateError
 _CROSS_ROWS = 100_000
 _PARTS: list[Part] = ["time", "hour", "weekday"]
 _VOCABULARY_KEYS = ("min_count", "max_values", "hash")
+_LIST_KEYS = ("separator", "ordered", "max_length", "weights", "weight_separator")
 _KEYS = {
     "categorical": {"table", *_VOCABULARY_KEYS},
-    "list": {
-        "table",
-        *_VOCABULARY_KEYS,
-        "separator",
-        "ordered",
-        "max_length",
-        "weights",
-        "weight_separator",
-    },
+    "list": {"table", *_VOCABULARY_KEYS, *_LIST_KEYS},
     "numeric": {"scaling", "buckets"},
     "timestamp": {"format", "parts", "scaling", "buckets"},
     "label": {"positive", "task"},
@@ -171,24 +164,10 @@ class _Planner:
             plan.left_out[name] = guess.remark
         elif guess.remark:
             plan.notes.append(f"Column {name!r} is read as {guess.role}, but {guess.remark}.")
-        if guess.role in ("categorical", "list"):
-            owner = settings.table or name
-            found = find_column(owner, plan.columns)
-            table = self._table("values", plan.columns[found[0]] if found else owner)
         if guess.role == "categorical":
-            self._schema.categories.append(Category(name, table))
+            self._schema.categories.append(Category(name, self._table_of(name, settings)))
         elif guess.role == "list":
-            if settings.weights and settings.weight_separator:
-                raise SerrateError(f"[features.{name}] has weights and weight_separator. Drop one.")
-            feature = List(
-                name, table, settings.separator or guess.separator, bool(settings.ordered)
-            )
-            feature.max_length, feature.weight_separator = (
-                settings.max_length,
-                settings.weight_separator,
-            )
-            feature.weights = settings.weights and self._column(settings.weights)
-            self._schema.lists.append(feature)
+            self._add_list(name, settings, guess)
         elif guess.role == "numeric":
             self._add_number(Number(name, name), settings)
         elif guess.role == "timestamp":
@@ -221,11 +200,25 @@ class _Planner:
             if guess.role in allowed or not allowed or (name not in self._settings and not shared):
                 return guess
         if allowed[0] in ("list", "timestamp") and not pa.types.is_nested(sample[0].type):
-            texts = join_texts(sample)
+            common = commonest(texts := join_texts(sample))
             if allowed[0] == "list":
-                return Guess("list", guess_separator(commonest(texts)) or "|")
-            return guess_timestamp(name, texts, date_format, named=True) or Guess("timestamp")
+                return Guess("list", guess_separator(common) or "|")
+            return guess_timestamp(name, texts, common, date_format, True) or Guess("timestamp")
         return Guess(allowed[0])
+
+    def _table_of(self, name: str, settings: FeatureSettings) -> str:
+        owner, columns = settings.table or name, self.plan.columns
+        found = find_column(owner, columns) if settings.table else None
+        return self._table("values", columns[found[0]] if found else owner)
+
+    def _add_list(self, name: str, settings: FeatureSettings, guess: Guess) -> None:
+        if settings.weights and settings.weight_separator:
+            raise SerrateError(f"[features.{name}] has weights and weight_separator. Drop one.")
+        feature = List(name, self._table_of(name, settings), settings.separator or guess.separator)
+        feature.ordered, feature.max_length = bool(settings.ordered), settings.max_length
+        feature.weights = settings.weights and self._column(settings.weights)
+        feature.weight_separator = settings.weight_separator
+        self._schema.lists.append(feature)
 
     def _add_number(self, number: Number, settings: FeatureSettings) -> None:
         if number.part in (None, "time"):
@@ -241,9 +234,8 @@ class _Planner:
         for feature in readers:
             values = given.setdefault(feature.table, {})
             settings = self._settings.get(feature.name, FeatureSettings())
-            for key, value in settings.model_dump(
-                include=set(_VOCABULARY_KEYS), exclude_none=True
-            ).items():
+            chosen = settings.model_dump(include=set(_VOCABULARY_KEYS), exclude_none=True)
+            for key, value in chosen.items():
                 if values.setdefault(key, value) != value:
                     raise SerrateError(
                         f"The columns of table {feature.table!r} differ in {key}. Set it once."

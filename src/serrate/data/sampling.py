@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from serrate.data.chunks import Chunk
 from serrate.data.columns import as_texts
-from serrate.data.keys import Keys, mixed
+from serrate.data.keys import mixed
 from serrate.data.labels import is_settled
 from serrate.data.sources import Source, find_jobs
 
-HEAD_ROWS = 20_000
+HEAD_ROWS = 16_000
 _SEARCHED_ROWS = 1_000_000
 
 
@@ -24,7 +24,8 @@ def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:
     chunks, wanted = [], HEAD_ROWS
     for job in find_jobs(sources, names):
         if len(chunk := job()):
-            chunks.append(chunk.select(np.arange(len(chunk)) < wanted))
+            columns = {name: chunk.array(name)[:wanted] for name in chunk.columns}
+            chunks.append(replace(chunk, columns=columns, positions=chunk.positions[:wanted]))
             wanted -= len(chunks[-1])
         if not wanted:
             break
@@ -39,7 +40,7 @@ def read_filled(sources: Sequence[Source], names: Sequence[str]) -> dict[str, li
         chunk = job()
         for name, parts in found.items():
             room = HEAD_ROWS - sum(map(len, parts))
-            if len(values := chunk.columns[name].drop_null()[:room]):
+            if len(values := chunk.array(name).drop_null()[:room]):
                 parts.append(values)
         rows += len(chunk)
         if rows > _SEARCHED_ROWS or all(sum(map(len, p)) == HEAD_ROWS for p in found.values()):
@@ -77,26 +78,3 @@ def held_out(first: int, count: int, share: float, seed: int) -> NDArray[np.bool
     start, end = -(-run * 1_000_000 // parts), -(-(run + 1) * 1_000_000 // parts)
     draws = mixed(run.astype(np.uint64) + mixed(np.array([seed % 2**64], np.uint64)))
     return np.asarray(rows == start + (draws >> 1).astype(np.int64) % (end - start))
-
-
-class Reservoir:
-    """A uniform sample of the columns of a stream of matrices: all, or over half of `size`."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._seen, self._limit = size, 0, 2**64 - 1
-        self._parts: list[tuple[Keys, NDArray[Any]]] = []
-
-    def add(self, matrix: NDArray[Any]) -> None:
-        draws = mixed(np.arange(matrix.shape[1], dtype=np.uint64) + self._seen + 1)
-        self._seen += len(draws)
-        self._parts.append(self._thin(draws, matrix))
-        while sum(len(draws) for draws, _ in self._parts) > self._size:
-            self._limit //= 2
-            self._parts = [self._thin(*part) for part in self._parts]
-
-    def sample(self) -> NDArray[Any]:
-        return np.concatenate([matrix for _, matrix in self._parts], axis=1)
-
-    def _thin(self, draws: Keys, matrix: NDArray[Any]) -> tuple[Keys, NDArray[Any]]:
-        kept = np.flatnonzero(draws <= self._limit)
-        return draws[kept], matrix.take(kept, axis=1)

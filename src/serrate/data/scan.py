@@ -9,6 +9,7 @@ import pyarrow as pa
 from serrate.data.arrays import Arrays
 from serrate.data.chunks import Chunk, Skipped
 from serrate.data.encoder import Encoder
+from serrate.data.keys import Longs
 from serrate.data.parsing import Targets, parse
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
@@ -17,6 +18,7 @@ from serrate.data.vocabulary import UNKNOWN
 if TYPE_CHECKING:
     from serrate.sparse import Batch
 
+_LISTED = 5
 _UNUSUAL = 0.3  # How much more often than in training a feature is unknown before that is noted.
 
 
@@ -51,27 +53,32 @@ class Scan:
     def arrays(self) -> Iterator[tuple[Arrays, Targets | None, pa.Table]]:
         """As iterating, without torch."""
         skipped, rows = Skipped(), 0
-        seen, unknown = np.zeros((2, len(self._encoder.keys)), np.int64)
+        counts = np.zeros((2, len(self._encoder.keys)), np.int64)
         for chunk, (arrays, targets) in parse_all(
             self._sources, self._names, self._encode, self._reading
         ):
             skipped, rows = skipped + chunk.skipped, rows + len(chunk)
+            counts += arrays.count(UNKNOWN) if len(chunk) else 0
             bounds = np.append(0, arrays.lengths.cumsum())
-            edges = bounds[np.arange(len(seen) + 1) * len(chunk)]
-            seen += np.diff(edges)
-            unknown += np.diff(np.searchsorted(np.flatnonzero(arrays.values == UNKNOWN), edges))
-            kept = pa.table({name: chunk.columns[name] for name in self._keep})
+            kept = pa.table({name: chunk.array(name) for name in self._keep})
             for start in range(0, len(chunk), self._batch_size):
                 part = slice(start, min(start + self._batch_size, len(chunk)))
                 yield _slice(arrays, bounds, part), _slice_targets(targets, part), kept[part]
         if not rows:
             empty = Chunk(dict.fromkeys(self._names, pa.array([], pa.string())), np.arange(0))
             yield *self._encode(empty), pa.table({name: empty.columns[name] for name in self._keep})
-        self.notes = skipped.notes()
-        for key, count, misses in zip(self._encoder.keys, seen, unknown, strict=True):
+        self.notes = [*skipped.notes(), *self._describe_unknown(*counts)]
+
+    def _describe_unknown(self, unknown: Longs, seen: Longs) -> Iterator[str]:
+        keys, most = self._encoder.keys, np.argsort(-unknown, kind="stable")[:_LISTED]
+        if unknown.any():
+            listed = ", ".join(f"{unknown[at]:,} in {keys[at]!r}" for at in most if unknown[at])
+            listed += ", and more" if np.count_nonzero(unknown) > _LISTED else ""
+            yield f"Values that the model has no row for were scored as unknown: {listed}."
+        for key, count, misses in zip(keys, seen, unknown, strict=True):
             usual = self._encoder.schema.unknown_rates.get(key, 0)
             if count >= 10 and misses / count > usual + _UNUSUAL:
-                self.notes.append(
+                yield (
                     f"Warning: {misses / count:.0%} of the values of {key!r} are unknown to the"
                     f" model ({usual:.0%} in training). Check that they are spelled as then."
                 )

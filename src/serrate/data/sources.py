@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serrate.data.cells import Notation
-from serrate.data.chunks import SKIP_HINT, Chunk, Skipped, in_order, locate
+from serrate.data.chunks import SKIP_HINT, Chunk, Skipped, find_column, in_order, locate
 from serrate.data.delimited import Delimited
 from serrate.data.digests import digest_of
 from serrate.data.frames import as_arrow, column_of, is_frame
@@ -98,14 +98,22 @@ def align_headerless(sources: Sequence[Source], schema: Schema) -> None:
     labels = {label.name for label in schema.labels}
     unlabelled = [name for at in range(width) if (name := f"c{at}") not in labels]
     for source in sources:
-        if width and source.headerless and len(source.columns) != width:
-            if len(source.columns) != len(unlabelled):
+        if not (width and isinstance(source, Delimited)):
+            continue
+        if not source.headerless:
+            if not any(find_column(name, source.columns) for name in unlabelled):
                 raise SerrateError(
-                    f"{source.name} has {len(source.columns)} columns and no header, but the"
-                    f" training data had {width} ({len(unlabelled)} without its labels). Give it"
-                    " the same columns, or a header that names them c0, c1, ..."
+                    f"The training data had no header, and {source.name} seems to have one. If its"
+                    " first line is a row, pass --no-header; if not, add --skip-lines 1 too."
                 )
+        elif len(source.columns) == len(unlabelled):
             source.columns = unlabelled
+        elif len(source.columns) not in (width, width + source.open_ended):
+            raise SerrateError(
+                f"{source.name} has {len(source.columns)} columns and no header, but the training"
+                f" data had {width} ({len(unlabelled)} without its labels). Give it the same"
+                " columns, or a header that names them c0, c1, ..."
+            )
 
 
 def title_of(source: Source) -> str:
@@ -156,11 +164,8 @@ class _Columnar:
             except (pa.ArrowException, OSError) as error:
                 raise self._damaged(error) from None
         else:
-            self.name, self.description, self._fields = (
-                "the table",
-                "in memory",
-                source.column_names,
-            )
+            self.name, self.description = "the table", "in memory"
+            self._fields = source.column_names
         self.columns = [name.strip() for name in self._fields]
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:
@@ -194,7 +199,7 @@ class _JsonLines:
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.name, self._path, self._reading = str(path), path, reading
-        first, _, data = next(read_blocks(path, reading.encoding, 1 << 22), (1, 0, b""))
+        first, _, data = next(read_blocks(path, reading.encoding, 1 << 22), (1, 0, bytearray()))
         records, _, _ = self._decode(first, data)
         if not records:
             raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
@@ -204,14 +209,16 @@ class _JsonLines:
         for first, _, data in read_blocks(self._path, self._reading.encoding, 1 << 21):
             yield partial(self._parse, columns, first, data)
 
-    def _parse(self, columns: Mapping[str, int], first: int, data: bytes) -> Chunk:
+    def _parse(self, columns: Mapping[str, int], first: int, data: bytearray) -> Chunk:
         records, lines, skipped = self._decode(first, data)
         keys = {name: self.columns[at] for name, at in columns.items()}
         arrays = {name: column_of([r.get(key) for r in records]) for name, key in keys.items()}
         notation = Notation.of(self._reading.decimal, self._reading.date_format)
         return Chunk(arrays, np.array(lines, np.int64), f"{self.name}, line", notation, skipped)
 
-    def _decode(self, first: int, data: bytes) -> tuple[list[dict[str, Any]], list[int], Skipped]:
+    def _decode(
+        self, first: int, data: bytearray
+    ) -> tuple[list[dict[str, Any]], list[int], Skipped]:
         records, lines, skipped = [], [], Skipped()
         for line, text in enumerate(data.splitlines(), first):
             if not text.strip():

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from serrate.data.arrays import Arrays
 from serrate.data.cells import show
-from serrate.data.dataset import Dataset
 from serrate.data.encoder import Encoder
-from serrate.data.fitting import Counts
+from serrate.data.parsing import Targets
 from serrate.data.roles import Plan
 from serrate.data.schema import Label
 from serrate.data.sources import Source
-from serrate.data.vocabulary import RESERVED
+from serrate.data.vocabulary import MISSING, RESERVED, UNKNOWN
 
 _LISTED_FILES = 5
-_LEAK_ROWS, _LEAK_CORRELATION = 20_000, 0.95
+_LEAK_CORRELATION = 0.95
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,18 @@ def describe_files(sources: Sequence[Source]) -> list[str]:
     return lines + [f"and {others:,} more like these"] * bool(others)
 
 
-def unknown_rate(counts: Counts, split: str, feature: str) -> float:
-    return float(counts[split, feature, "unknown"] / max(counts[split, feature, "values"], 1))
+def unknown_rates(encoder: Encoder, sample: Arrays) -> dict[str, float]:
+    unknown, values = sample.count(UNKNOWN)
+    return dict(zip(encoder.keys, (unknown / values.clip(1)).tolist(), strict=True))
 
 
 def describe_columns(
-    plan: Plan, encoder: Encoder, rows: Mapping[str, int], counts: Counts
+    plan: Plan, encoder: Encoder, train: Arrays, valid: Arrays | None
 ) -> list[ColumnSummary]:
+    """`train` and `valid` are samples of the two sets."""
+    rows, unknown = len(train.dense), unknown_rates(encoder, valid or train)
+    gaps = train.count(MISSING)[0] + (train.lengths.reshape(-1, rows) == 0).sum(axis=1)
+    missing = dict(zip(encoder.keys, (gaps / rows).tolist(), strict=True))
     schema, tables = encoder.schema, {table.name: table for table in encoder.tables}
     hashed = {vocabulary.table for vocabulary in schema.vocabularies if vocabulary.hash}
     found = {name: ColumnSummary(name, "left out", why) for name, why in plan.left_out.items()}
@@ -85,42 +90,26 @@ def describe_columns(
         details += ["hashed"] * (table in hashed)
         details += [f"shares a table with {', '.join(others)}"] * bool(others)
         details += ["also the group"] * (column == schema.group)
-        missing = float(counts["train", feature, "missing"] / rows["train"])
-        unknown = unknown_rate(counts, "valid" if rows["valid"] else "train", feature)
-        size = tables[table].rows if table else 0
-        found[column] = ColumnSummary(column, role, ", ".join(details), size, missing, unknown)
+        facts = tables[table].rows if table else 0, missing.get(feature, 0), unknown.get(feature, 0)
+        found[column] = ColumnSummary(column, role, ", ".join(details), *facts)
 
     for category in schema.categories:
         add(category.name, "categorical", category.name, category.table, [])
     for f in schema.lists:
-        details = [
-            f"{f.mean_length:.1f} items a row",
-            *["in order"] * f.ordered,
-            *["weighted"] * f.weighted,
-        ]
-        add(f.name, "list", f.name, f.table, details)
+        details = ["in order"] * f.ordered + ["weighted"] * f.weighted
+        add(f.name, "list", f.name, f.table, [f"{f.mean_length:.1f} items a row", *details])
         if f.weights:
             found[f.weights] = ColumnSummary(f.weights, "weights", f"of {f.name}")
     for n in schema.numbers:
         if n.part:
-            parts = [str(other.part) for other in schema.numbers if other.column == n.column]
-            add(
-                n.column,
-                "timestamp",
-                n.name,
-                None,
-                parts + [f"read as {n.format}"] * bool(n.format),
-            )
+            details = [str(other.part) for other in schema.numbers if other.column == n.column]
+            details += [f"read as {n.format}"] * bool(n.format)
+            add(n.column, "timestamp", n.name, None, details)
         else:
             buckets = tables[n.table].rows - RESERVED if n.table else 0
             details = [f"{n.scaling} scaling" if n.scaling != "none" else "unscaled"]
-            add(
-                n.column,
-                "numeric",
-                n.name,
-                n.table,
-                details + [f"{buckets} buckets"] * (buckets > 1),
-            )
+            details += [f"{buckets} buckets"] * (buckets > 1)
+            add(n.column, "numeric", n.name, n.table, details)
     for cross in schema.crosses:
         add(cross.name, "cross", cross.name, cross.table, [" x ".join(cross.features)])
     found |= {
@@ -130,42 +119,43 @@ def describe_columns(
     return sorted(found.values(), key=lambda column: position.get(column.name, len(position)))
 
 
-def find_leaks(train: Dataset) -> list[str]:
+def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
     """Warn of each feature that alone predicts a label almost perfectly, on unseen rows."""
-    encoder = train.encoder
-    limit = min(_LEAK_ROWS, 2_000_000 // (len(encoder.keys) + 1))
-    rows = np.random.default_rng(0).choice(len(train), min(len(train), limit), replace=False)
-    arrays, targets = train.take(rows)
-    half, warnings = len(rows) // 2, []
+    rows, warnings = len(sample.dense), []
     singles = encoder.sparse[: len(encoder.sparse) - len(encoder.schema.lists)]
-    ids = arrays.values[: len(singles) * len(rows)].reshape(len(singles), len(rows))
+    ids = sample.values[: len(singles) * rows].reshape(len(singles), rows)
     columns = [number.column for number in encoder.schema.numbers if number.scaling]
     for label, truth in zip(encoder.labels, targets.labels.T.astype(np.float64), strict=True):
-        if half < 15 or np.ptp(truth[half:]) == 0:
+        if rows < 30 or np.ptp(truth[rows // 2 :]) == 0:
             continue
-        leaking = []
-        for feature, values in zip(singles, ids, strict=True):
-            codes = np.unique(values, return_inverse=True)[1]
-            sums = np.bincount(codes[:half], truth[:half] - truth.mean(), codes.max() + 1)
-            means = sums / np.bincount(codes[:half], minlength=len(sums)).clip(1)
-            if (
-                feature.kind != "cross"
-                and _correlation(means[codes[half:]], truth[half:]) > _LEAK_CORRELATION
-            ):
-                leaking.append(feature.columns[0])
-        for column, dense in zip(columns, arrays.dense.T, strict=True):
-            high, low = dense[truth > truth.mean()], dense[truth <= truth.mean()]
-            apart = min(len(high), len(low)) >= 10 and (
-                high.min() > low.max() or low.min() > high.max()
-            )
-            if apart or abs(_correlation(dense, truth)) > _LEAK_CORRELATION:
-                leaking.append(column)
+        leaking = [
+            feature.columns[0]
+            for feature, values in zip(singles, ids, strict=True)
+            if feature.kind != "cross" and _ids_leak(values, truth)
+        ]
+        leaking += [c for c, v in zip(columns, sample.dense.T, strict=True) if _leaks(v, truth)]
         warnings += [
             f"Warning: column {column!r} gives the label {label.name!r} away. If it is not known"
             " before the label is, leave it out with --ignore."
             for column in dict.fromkeys(leaking)
         ]
     return warnings
+
+
+def _ids_leak(ids: np.ndarray, truth: np.ndarray) -> bool:
+    """Whether each id's mean label in one half of the rows foretells the other half."""
+    codes = np.unique(ids, return_inverse=True)[1] if ids.max() > 8 * len(ids) else ids
+    half = len(ids) // 2
+    sums = np.bincount(codes[:half], truth[:half] - truth.mean(), codes.max() + 1)
+    means = sums / np.bincount(codes[:half], minlength=len(sums)).clip(1)
+    return _correlation(means[codes[half:]], truth[half:]) > _LEAK_CORRELATION
+
+
+def _leaks(values: np.ndarray, truth: np.ndarray) -> bool:
+    """Whether a number follows the label, or one threshold on it splits the label's two halves."""
+    high, low = values[truth > truth.mean()], values[truth <= truth.mean()]
+    apart = min(len(high), len(low)) >= 10 and (high.min() > low.max() or low.min() > high.max())
+    return bool(apart or abs(_correlation(values, truth)) > _LEAK_CORRELATION)
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

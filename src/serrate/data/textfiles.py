@@ -1,18 +1,28 @@
-"""Text files, plain or compressed, as blocks of whole lines."""
+"""Text files, plain or compressed, as blocks of whole rows."""
 
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from serrate.data.keys import Bytes, kernel
 from serrate.data.limits import MAX_LINE_BYTES
 from serrate.errors import SerrateError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+
+_LINE_END = re.compile(rb"\r\n?|\n")
+
+
+class Block(NamedTuple):
+    first: int  # The number of its first line.
+    lines: int
+    data: bytearray  # UTF-8, with a line end last.
 
 
 def suffix_of(path: Path) -> str:
@@ -20,43 +30,59 @@ def suffix_of(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def count_lines(text: str) -> int:
-    """How many line ends a text holds, of any of the three kinds."""
-    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+def end_of_lines(data: bytearray) -> int:
+    """Where the last whole line ends. A final CR is left, as an LF may follow it."""
+    feed = data.rfind(b"\n")
+    return max(feed, data.rfind(b"\r", feed + 1, -1)) + 1
 
 
 def read_blocks(
-    path: Path, encoding: str, size: int, skip: int = 0, quote: str | None = None
-) -> Iterator[tuple[int, int, bytes]]:
-    """Yield about `size` bytes of UTF-8 at a time, each with its first line's number and its count
-    of lines. A block does not end between a `quote` and its partner."""
-    with _open(path, encoding) as stream:
-        for _ in range(skip):
-            stream.readline(MAX_LINE_BYTES)
-        line = skip + 1
-        while start := stream.read(size):
-            parts = [start, stream.readline(MAX_LINE_BYTES + 1)]
-            begun = len(start) - 1 - max(start.rfind("\n"), start.rfind("\r"))
-            if begun + len(parts[1]) > MAX_LINE_BYTES:
-                raise SerrateError(
-                    f"{path}, line {line + count_lines(start)}: the line is longer than the limit"
-                    f" of {MAX_LINE_BYTES >> 20} MiB. Check that the file has one row a line."
-                )
-            # An inch mark has no partner, so the search gives up after the length of one row.
-            quotes, extra = sum(part.count(quote) for part in parts if quote and quote in part), 0
-            while quote and quotes % 2 and parts[-1] and extra < MAX_LINE_BYTES:
-                parts.append(stream.readline())
-                quotes, extra = quotes + parts[-1].count(quote), extra + len(parts[-1])
-            block = "".join(parts)
-            block += "" if block.endswith(("\n", "\r")) else "\n"
-            try:
-                data = block.encode()
-            except UnicodeEncodeError as error:
-                where = f"{path}, line {line + count_lines(block[: error.start])}"
-                raise not_text(where, encoding) from None
-            lines = count_lines(block) if "\r" in block else _count_feeds(data)
-            yield line, lines, data
-            line += lines
+    path: Path,
+    encoding: str,
+    size: int,
+    skip: int = 0,
+    end_of_rows: Callable[[bytearray], int] = end_of_lines,
+) -> Iterator[Block]:
+    """Yield about `size` bytes at a time, from below the first `skip` lines."""
+    line, rest = 1, bytearray()
+    try:
+        source = pa.input_stream(
+            pa.OSFile(os.fsencode(path)), COMPRESSIONS.get(path.suffix.lower())
+        )
+        with pa.transcoding_input_stream(source, encoding, "utf-8") as stream:
+            more = True
+            while more:
+                data = bytearray(len(rest) + size)
+                data[: len(rest)] = rest
+                more = stream.readinto(memoryview(data)[len(rest) :])
+                del data[len(rest) + more :]
+                if line == 1 and data.startswith(codecs.BOM_UTF8):
+                    del data[:3]
+                if not more and data and not data.endswith(b"\n"):
+                    data += b"\n"
+                if len(rest) > MAX_LINE_BYTES or _starts_too_long(data):
+                    raise SerrateError(
+                        f"{path}, line {line}: the row is longer than the limit of"
+                        f" {MAX_LINE_BYTES >> 20} MiB. Check that the file has one row a line,"
+                        " and that every quote is closed (or pass --quote '')."
+                    )
+                while line <= skip and (found := _LINE_END.search(data, 0, end_of_lines(data))):
+                    del data[: found.end()]
+                    line += 1
+                end = 0 if line <= skip else end_of_rows(data) if more else len(data)
+                rest = data[end:]
+                del data[end:]
+                if data:
+                    data.isascii() or data.decode()
+                    block = Block(line, count_lines(data), data)
+                    yield block
+                    line += block.lines
+    except UnicodeError as error:
+        known = isinstance(error, UnicodeDecodeError) and encoding == "utf-8"
+        where = f", line {line + count_lines(error.object[: error.start])}" if known else ""
+        raise not_text(f"{path}{where}", encoding) from None
+    except OSError as error:
+        raise SerrateError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
 
 
 def not_text(where: str, encoding: str) -> SerrateError:
@@ -66,24 +92,24 @@ def not_text(where: str, encoding: str) -> SerrateError:
     )
 
 
-def _count_feeds(data: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Ten times str.count.
+def as_bytes(data: bytes | bytearray) -> Bytes:
+    return np.frombuffer(memoryview(data).toreadonly(), np.uint8)
 
 
-@contextmanager
-def _open(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Bytes that cannot be decoded stay in the text as surrogates, so that their line is known."""
-    codec = "utf-8-sig" if encoding == "utf-8" else encoding
-    with path.open("rb") as raw:
-        compression = COMPRESSIONS.get(path.suffix.lower())
-        binary = (
-            io.BufferedReader(pa.CompressedInputStream(raw, compression)) if compression else raw
-        )
-        try:
-            yield io.TextIOWrapper(binary, codec, errors="surrogateescape", newline="")
-        except UnicodeError:
-            raise not_text(str(path), encoding) from None
-        except OSError as error:
-            raise SerrateError(
-                f"{path} is damaged or cut short ({error}). Copy it again."
-            ) from None
+def count_lines(data: bytes | bytearray) -> int:
+    """How many line ends there are, of any of the three kinds."""
+    return int(_count_inner_ends(as_bytes(data))) + data.endswith((b"\n", b"\r"))
+
+
+def _starts_too_long(data: bytearray) -> bool:
+    """Only the first line can be too long: a block's other lines came in one read."""
+    return len(data) > MAX_LINE_BYTES and not _LINE_END.search(data, 0, MAX_LINE_BYTES + 1)
+
+
+@kernel
+def _count_inner_ends(data: Bytes) -> int:
+    count = np.int32(0)
+    for at in range(len(data) - 1):
+        byte, following = data[np.uint64(at)], data[np.uint64(at + 1)]
+        count = np.int32(count + ((byte == 0x0A) | ((byte == 0x0D) & (following != 0x0A))))
+    return int(count)

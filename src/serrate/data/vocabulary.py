@@ -9,14 +9,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.keys import Bytes, Keys, Longs, Texts, canonical, kernel
+from serrate.data.keys import (
+    AHEAD,
+    Bytes,
+    Cells,
+    Keys,
+    Longs,
+    Offsets,
+    Texts,
+    canonical,
+    kernel,
+    prefetch,
+)
 
 UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their number.
 
 Ints = NDArray[np.int32]
 
 _ONE_SIGHTING = 1 << 32
-_WINDOW = 32  # Slots touched together, so that their cache misses overlap.
 
 
 class Tally:
@@ -31,17 +41,22 @@ class Tally:
         self._offsets: Longs = np.zeros(1, np.int64)
         self.size = 0
         if known:
-            self.add(known, np.zeros(len(known.offsets) - 1, np.bool_))
+            cells = known.cells()
+            self.add(cells, cells.keys(), np.zeros(len(cells.starts), np.bool_))
         self._known = self.size
 
-    def add(self, texts: Texts, counted: NDArray[np.bool_]) -> Ints:
+    def add(self, cells: Cells, keys: Keys, counted: NDArray[np.bool_]) -> Ints:
         """The code of each text. Only those marked as `counted` add to their value's count."""
-        keys = texts.keys()
-        self._reserve(len(keys), int(texts.offsets[-1] - texts.offsets[0]))
+        self._reserve(len(keys), int((cells.ends - cells.starts).sum()))
         codes = np.empty(len(keys), np.int32)
         store = (self._slots, self._data, self._offsets, self.size)
-        self.size, _ = _count(*store, *texts, keys, counted, codes)
+        self.size = _count(*store, *cells, keys, counted, codes)
         return codes
+
+    def texts(self, codes: Longs) -> Texts:
+        data = self._data.view()
+        data.flags.writeable = False
+        return Cells(data, self._offsets[codes - 1], self._offsets[codes]).texts()
 
     def counts(self) -> tuple[Keys, Longs]:
         """The key and count of each value, in the order of their codes."""
@@ -63,12 +78,7 @@ class Tally:
         rows = np.full(self.size + 1, UNKNOWN, np.int32)
         rows[0] = MISSING
         rows[chosen + 1] = RESERVED + np.arange(len(chosen))
-        offsets = np.zeros(len(chosen) + 1, np.int64)
-        np.cumsum(self._offsets[chosen + 1] - self._offsets[chosen], out=offsets[1:])
-        data = np.empty(offsets[-1], np.uint8)
-        _copy_texts(self._data, self._offsets, chosen, data, offsets)
-        data.flags.writeable = False
-        return Texts(data, offsets), rows
+        return self.texts(chosen + 1), rows
 
     def _reserve(self, values: int, size: int) -> None:
         """Make room for the case that every coming value is new."""
@@ -99,7 +109,7 @@ class Index:
         for layout, table, size in zip(self._layout, tables, sizes, strict=True):
             layout[:] = start, size, table if isinstance(table, int) else 0
             if not isinstance(table, int):
-                keys = table.keys()
+                keys = table.cells().keys()
                 rows = np.arange(RESERVED, RESERVED + len(keys), dtype=np.uint64)
                 _move_slots(np.stack([keys, rows], 1), self._slots[start : start + size])
             start += size
@@ -126,35 +136,33 @@ def _count(
     bounds: Longs,
     size: int,
     data: Bytes,
-    offsets: Longs,
+    starts: Offsets,
+    ends: Offsets,
     keys: Keys,
     counted: NDArray[np.bool_],
     codes: Ints,
-) -> tuple[int, np.uint64]:
-    mask, touched = np.uint64(len(slots) - 1), np.uint64(0)
-    for first in range(0, len(keys), _WINDOW):
-        last = min(first + _WINDOW, len(keys))
-        for i in range(first, last):
-            touched ^= slots[keys[i] & mask, 0]
-        for i in range(first, last):
-            key, slot = keys[i], keys[i] & mask
-            if key == 0:
-                codes[i] = 0
-                continue
-            while slots[slot, 0] != key and slots[slot, 0] != 0:
-                slot = (slot + np.uint64(1)) & mask
-            if slots[slot, 0] == 0:
-                start, end, lower = canonical(data, offsets[i], offsets[i + 1])
-                for at in range(end - start):
-                    stored[bounds[size] + at] = data[start + at] | lower
-                bounds[size + 1] = bounds[size] + end - start
-                size += 1
-                slots[slot, 0], slots[slot, 1] = key, size
-            word = slots[slot, 1]
-            codes[i] = word & np.uint64(_ONE_SIGHTING - 1)
-            if word >> np.uint64(63) == 0:  # A count stops at 2^31.
-                slots[slot, 1] = word + np.uint64(counted[i] * _ONE_SIGHTING)
-    return size, touched  # Returned only so that the compiler keeps the loads.
+) -> int:
+    mask, last = np.uint64(len(slots) - 1), len(keys) - 1
+    for i in range(len(keys)):
+        prefetch(slots, 2 * np.int64(keys[np.uint64(min(i + AHEAD, last))] & mask))
+        key, slot = keys[i], keys[i] & mask
+        if key == 0:
+            codes[i] = 0
+            continue
+        while slots[slot, 0] != key and slots[slot, 0] != 0:
+            slot = (slot + np.uint64(1)) & mask
+        if slots[slot, 0] == 0:
+            start, end, lower = canonical(data, np.int64(starts[i]), np.int64(ends[i]))
+            place = bounds[size] - start
+            for at in range(start, end):
+                stored[np.uint64(place + at)] = data[np.uint64(at)] | lower
+            size += 1
+            bounds[size], slots[slot, 0], slots[slot, 1] = place + end, key, size
+        word = slots[slot, 1]
+        codes[i] = word & np.uint64(_ONE_SIGHTING - 1)
+        if word >> np.uint64(63) == 0:  # A count stops at 2^31.
+            slots[slot, 1] = word + np.uint64(counted[i] * _ONE_SIGHTING)
+    return size
 
 
 @kernel
@@ -174,13 +182,6 @@ def _move_slots(source: Keys, slots: Keys) -> None:
             while slots[slot, 0] != 0:
                 slot = (slot + np.uint64(1)) & mask
             slots[slot, 0], slots[slot, 1] = key, source[i, 1]
-
-
-@kernel
-def _copy_texts(data: Bytes, offsets: Longs, chosen: Longs, out: Bytes, bounds: Longs) -> None:
-    for i in range(len(chosen)):
-        for at in range(bounds[i + 1] - bounds[i]):
-            out[bounds[i] + at] = data[offsets[chosen[i]] + at]
 
 
 @kernel
