@@ -1,0 +1,30 @@
+import pandas
+import pytest
+
+from serrate.bench import data
+from serrate.bench.data_log import COUNTS
+from serrate.bench.train_peers import Shape
+from serrate.data import DataSettings, prepare
+from serrate.testing import Workload
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return data.Logs(tmp_path, 500, tmp_path / "cache")
+
+
+def test_both_contenders_find_the_same_ids_in_the_log(logs):
+    path = logs.path(5000)
+    frame = pandas.read_csv(path, sep="\t", header=None, dtype=str)
+    settings = DataSettings(label=["c0"], min_count=1, holdout=0)
+    encoder = prepare(path, data=settings, cache=logs.cache).encoder
+    assert len(encoder.dense_names) == COUNTS
+    found = [set(texts.cells().to_arrow().to_pylist()) for texts in encoder.vocabularies.values()]
+    assert found == [set(frame[column].dropna()) for column in frame.columns[1 + COUNTS :]]
+
+
+def test_the_reports_hold_every_contender(logs, monkeypatch):
+    report = data.race_readers(logs, 3000, rounds=1, scale=1)
+    assert [row.contender for row in report.rows] == ["serrate", "pandas", "serrate"]
+    monkeypatch.setattr(data, "SHAPES", [Shape(Workload(2, 50, 8, 64), (8,), (8, 1))])
+    assert list(data.race_loader(logs, 3000, rounds=1).speed_ups()) == ["DLRM step, width 8"]
