@@ -15,13 +15,15 @@ from torch.optim import Optimizer
 
 from serrate import optim
 from serrate.bench.report import Report
-from serrate.bench.timing import Step, Timing, race
+from serrate.bench.timing import Timing, race
 from serrate.embedding import EmbeddingBagCollection
 from serrate.models import DLRM, WithLoss
 from serrate.sparse import Batch
 from serrate.testing import Workload
 from serrate.training import Hook, Trainer, hooks
 
+Learner = tuple[nn.Module, list[Optimizer]]
+Loop = Callable[[nn.Module, list[Optimizer], list[Batch]], None]
 # Each has the tables and ids, then DLRM's bottom and top MLPs.
 Case = tuple[Workload, Sequence[int], Sequence[int]]
 CASES: Sequence[Case] = (
@@ -53,17 +55,17 @@ def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> 
         for ids in workload.requests(steps)
     ]
     first = WithLoss(DLRM(EmbeddingBagCollection(workload.configs()), _DENSE_FEATURES, bottom, top))
-    loops: dict[str, Callable[..., object]] = {
+    loops: dict[str, Loop] = {
         _BARE: _bare_loop,
         "Trainer": partial(_fit, None),
         "with log and early stopping": partial(
             _fit, [hooks.EarlyStopping(), hooks.Progress(), hooks.JsonLog(folder / "log.jsonl")]
         ),
     }
+    _check_agreement(first, loops, batches)
     # One model serves all, so that none is favoured by where its weights lie in memory.
     learner = _learner(first)
-    _check_agreement(first, loops, batches)
-    runs = {name: _whole_run(partial(loop, *learner, batches)) for name, loop in loops.items()}
+    runs = {name: partial(_run, loop, learner, batches) for name, loop in loops.items()}
     timings = race(runs, rounds=rounds * 3, calls=1, warmup=1)
     for name, timing in timings.items():
         ratio = np.median(np.divide(timing.seconds, timings[_BARE].seconds))
@@ -72,10 +74,11 @@ def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> 
         report.add(str(workload), name, each_step, figures)
 
     task = Trainer(*learner, [hooks.Checkpoint(folder / "saved")]).fit(batches[:1], epochs=3)
-    report.add(str(workload), "one checkpoint", Timing((task.seconds["Checkpoint"] / 3,)))
+    saving = {"mean ms": 1e3 * task.seconds["Checkpoint"] / 3}
+    report.add(str(workload), "one checkpoint", figures=saving)
 
 
-def _learner(first: nn.Module) -> tuple[nn.Module, list[Optimizer]]:
+def _learner(first: nn.Module) -> Learner:
     model = copy.deepcopy(first)
     tables, dense = optim.split_parameters(model)
     return model, [optim.RowWiseAdagrad(tables, lr=0.001), optim.AdamW(dense, lr=1e-4)]
@@ -95,13 +98,11 @@ def _fit(
     Trainer(model, optimizers, made).fit(batches)
 
 
-def _whole_run(loop: Callable[[], object]) -> Step:
-    return lambda _: loop()
+def _run(loop: Loop, learner: Learner, batches: list[Batch], _: int) -> None:
+    loop(*learner, batches)
 
 
-def _check_agreement(
-    first: nn.Module, loops: dict[str, Callable[..., object]], batches: list[Batch]
-) -> None:
+def _check_agreement(first: nn.Module, loops: dict[str, Loop], batches: list[Batch]) -> None:
     """From equal weights, every loop must end with the same ones, to the bit."""
     ends = []
     for loop in loops.values():

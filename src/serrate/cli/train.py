@@ -63,6 +63,6 @@ def train(
         trust_code=trust_code,
     )
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, every rank gets here.
-        if sets := {name: results[name] for name in ("valid", "test") if name in results}:
+        if sets := {name: results[name] for name in results if name in ("valid", "test")}:
             print(f"\n{format_results(sets)}")
         print(f"\nThe model is in {out}, and its report is {out / 'report.html'}.")

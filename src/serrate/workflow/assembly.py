@@ -116,7 +116,7 @@ def make_metrics(encoder: Encoder, watchers: Sequence[Hook]) -> Metrics:
     """What each evaluation measures: the cheap metrics, and any other that a hook watches."""
     kinds = {label.name: label.kind for label in encoder.labels}
     possible = usual_names(kinds.values(), grouped=bool(encoder.group))
-    names = [name for name in ("auc", "log_loss", "rmse") if name in possible]
+    names: list[str] = [name for name in ("auc", "log_loss", "rmse") if name in possible]
     for watched in (hook.metric for hook in watchers if isinstance(hook, Watcher)):
         name = watched.partition("/")[0]
         if (formula := name.partition("@")[0]) in possible:

@@ -37,27 +37,27 @@ class Named(Section):
 
 
 class Model(Named):
-    width: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    width: int | None = Field(default=None, ge=1, le=MAX_WIDTH)
     pooling: Pooling = "mean"
     precision: TablePrecision = "fp32"
-    init_std: float | None = Field(None, ge=0)
-    numeric_bins: int | None = Field(None, ge=0, le=1024)
+    init_std: float | None = Field(default=None, ge=0)
+    numeric_bins: int | None = Field(default=None, ge=0, le=1024)
 
 
 class Table(Section):
-    width: int | None = Field(None, ge=1, le=MAX_WIDTH)
+    width: int | None = Field(default=None, ge=1, le=MAX_WIDTH)
     pooling: Pooling | None = None
     precision: TablePrecision | None = None
     sharding: str | None = None
 
 
 class Training(Section):
-    seed: int = Field(0, ge=0, lt=1 << 63)
+    seed: int = Field(default=0, ge=0, lt=1 << 63)
     epochs: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     metric: str | None = None
-    patience: int | None = Field(None, ge=0)
-    average: float | None = Field(None, ge=0, lt=1)
+    patience: int | None = Field(default=None, ge=0)
+    average: float | None = Field(default=None, ge=0, lt=1)
     evaluate_every: PositiveInt | None = None
     time_limit: PositiveFloat | None = None
     accumulate: PositiveInt = 1

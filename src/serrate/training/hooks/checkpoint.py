@@ -62,7 +62,7 @@ class Checkpoint(Hook):
 
     def evaluated_at(self, step: int) -> Path:
         """The checkpoint kept because the evaluation at `step` was the best."""
-        return self.folder / self._recent[-1]["best"][str(step)]
+        return Path(self.folder, self._recent[-1]["best"][str(step)])
 
     def on_start(self, task: Task) -> None:
         self._watcher.on_start(task)

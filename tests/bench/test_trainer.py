@@ -1,0 +1,18 @@
+import pytest
+
+from serrate.bench import trainer
+from serrate.testing import Workload
+
+TINY = [(Workload(2, 50, 4, 8), (4,), (4, 1))]
+
+
+def test_each_trainer_gets_an_overhead_and_the_checkpoint_a_time():
+    rows = {row.contender: row.figures for row in trainer.race_trainer(1, TINY, steps=3).rows}
+    assert [name for name in rows if "overhead %" in rows[name]] == list(rows)[1:-1]
+    assert rows["one checkpoint"]["mean ms"] > 0
+
+
+def test_a_loop_that_does_less_work_is_not_timed(monkeypatch):
+    monkeypatch.setattr(trainer, "_fit", lambda *_: None)
+    with pytest.raises(AssertionError, match="not equal"):
+        trainer.race_trainer(1, TINY, steps=3)

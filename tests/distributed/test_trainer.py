@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import serrate
+from serrate import Hook, Trainer
+from serrate.metrics import Metrics, Scored
+from serrate.training import hooks
+
+
+class Given(nn.Module):
+    """A batch is its own logits and labels."""
+
+    def forward(self, batch):
+        return nn.functional.binary_cross_entropy_with_logits(*batch), Scored(*batch)
+
+
+class Clicks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        config = serrate.EmbeddingBagConfig(name="item", num_embeddings=30, embedding_dim=4)
+        self.tables = serrate.EmbeddingBagCollection([config])
+        self.head = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 1))
+
+    def forward(self, dense_features, sparse_features):
+        return self.head(self.tables(sparse_features).values())
+
+
+class At(Hook):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def on_step(self, task):
+        if task.step == self.step:
+            self.act(task)
+
+
+def fit(made):
+    torch.manual_seed(0)
+    model = serrate.shard(serrate.models.WithLoss(Clicks()), sharding={"item": "row_wise"})
+    torch.manual_seed(dist.get_rank())
+    batches = []
+    for ids in torch.randint(30, (5, 3 + dist.get_rank())):
+        features = serrate.KeyedJaggedTensor(["item"], ids, lengths=torch.ones_like(ids))
+        batches.append(serrate.Batch(torch.empty(len(ids), 0), features, (ids % 2).float()))
+    trainer = Trainer(model, serrate.optim.Adam(model.parameters(), lr=0.1), made)
+    return trainer.fit(batches, batches[:2], epochs=3)
+
+
+@pytest.mark.parametrize("world", [3])
+def test_metrics_cover_the_rows_of_all_ranks_even_if_one_has_none(world):
+    scores, labels = [([0.1, 0.2], [0, 1]), ([0.8, 0.9, 0.5], [0, 1, 0]), ([], [])][dist.get_rank()]
+    batch = torch.tensor(scores).logit(), torch.tensor(labels).float()
+    loss = -torch.tensor([0.9, 0.2, 0.2, 0.9, 0.5]).log().mean().item()
+    expected = {"loss": loss, "auc": 2 / 3, "log_loss": loss}
+    assert Trainer(Given(), None).evaluate([batch]) == pytest.approx(expected)
+    metrics = Metrics(["auc"])
+    metrics.update(Scored(*batch))
+    metrics.merge_ranks()
+    assert metrics.compute() == {"auc": pytest.approx(2 / 3)}
+
+
+@pytest.mark.parametrize("world", [2])
+def test_a_stop_on_one_rank_stops_both_at_that_step(world):
+    task = fit([At(3 if dist.get_rank() else None, lambda task: task.stop("rank 1 says so"))])
+    assert (task.step, task.stop_reason) == (3, "rank 1 says so")
+    assert [record["rows"] for record in task.history] == [3 * 7, 2 * 7]
+
+
+@pytest.mark.parametrize("world", [2])
+def test_a_sharded_run_resumes_to_the_bit(world, tmp_path):
+    def run(folder, fail_at=None):
+        saving = hooks.Checkpoint(tmp_path / folder, resume=True, every_steps=1)
+        failing = At(fail_at, lambda _: 1 / 0)
+        task = fit([failing, hooks.MovingAverage(0.5), hooks.BestWeights(), saving])
+        return [weight.detach() for weight in task.model.parameters()], task.metrics
+
+    with pytest.raises(ZeroDivisionError):
+        run("broken", fail_at=8)
+    torch.testing.assert_close(run("broken"), run("unbroken"), rtol=0, atol=0)
