@@ -1,0 +1,206 @@
+"""However people save a log, it gives the result of the clean file, or an error that says why."""
+
+import csv
+import gzip
+import json
+import re
+from datetime import UTC, datetime
+
+import pandas
+import polars
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from serrate.data.scan import Scan
+from serrate.errors import SerrateError
+
+
+def changed(log, column, change):
+    return [{**row, column: row[column] and change(row[column])} for row in log]
+
+
+def dated(log, form):
+    return changed(log, "seen_at", lambda text: datetime.fromisoformat(text).strftime(form))
+
+
+def european(price):
+    return f"{price:,.2f}".translate(str.maketrans(",.", ".,"))
+
+
+def unix(text):
+    return int(datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp())
+
+
+FORMS = {
+    "semicolons": lambda log, text: text(log, delimiter=";"),
+    "tabs": lambda log, text: text(log, delimiter="\t"),
+    "pipes": lambda log, text: text(log, delimiter="|"),
+    "all quoted": lambda log, text: text(log, quoting=csv.QUOTE_ALL),
+    "backslash escapes": lambda log, text: text(log, doublequote=False, escapechar="\\", quoting=1),
+    "byte-order mark": lambda log, text: "\ufeff" + text(log),
+    "CRLF": lambda log, text: text(log, lineterminator="\r\n"),
+    "CR": lambda log, text: text(log, lineterminator="\r"),
+    "mixed line ends": lambda log, text: text(log).replace("\n", "\r\n", 50),
+    "no last line end": lambda log, text: text(log).rstrip(),
+    "blank rows": lambda log, text: text(log).replace("\n", "\n\n  \n,,,,,,\n", 3) + "\n\n",
+    "title": lambda log, text: "Clicks, January\n\n" + text(log),
+    "padded title": lambda log, text: "Clicks;;;;;;\n;;;;;;\n" + text(log, delimiter=";"),
+    "comments above": lambda log, text: "# Exported: 2024-05-01\n# By: ads\n" + text(log),
+    "Excel's separator line": lambda log, text: "sep=;\n" + text(log, delimiter=";"),
+    "separator at line ends": lambda log, text: text(log, lineterminator=",\n"),
+    "spaces around cells": lambda log, text: text(
+        [{f" {k} ": f" {'' if v is None else v} " for k, v in row.items()} for row in log]
+    ),
+    "space before quotes": lambda log, text: text(log, delimiter="\t", quoting=1).replace(
+        "\t", ", "
+    ),
+    "header in capitals": lambda log, text: text(
+        [{k.upper(): v for k, v in r.items()} for r in log]
+    ),
+    "header in words": lambda log, text: text(log).replace("user_id,item_id", "User ID,Item ID"),
+    "columns reversed": lambda log, text: text([dict(reversed(row.items())) for row in log]),
+    "extra columns": lambda log, text: text(
+        [{"": at, **row, "note": "x"} for at, row in enumerate(log)]
+    ),
+    "decimal commas": lambda log, text: text(
+        changed(log, "price", lambda price: str(price).replace(".", ",")), delimiter=";"
+    ),
+    "thousands points": lambda log, text: text(changed(log, "price", european), delimiter=";"),
+    "thousands commas": lambda log, text: text(changed(log, "price", "${:,.2f}".format)),
+    "exponents": lambda log, text: text(changed(log, "price", "{:.8E}".format)),
+    "NA": lambda log, text: text([{**row, "price": row["price"] or "NA"} for row in log]),
+    "ids with a point": lambda log, text: text(changed(log, "user_id", float)),
+    "labels as words": lambda log, text: text(
+        [{**row, "clicked": ["FALSE", "TRUE"][row["clicked"]]} for row in log]
+    ),
+    "Python lists": lambda log, text: text(changed(log, "tags", lambda tags: tags.split("|"))),
+    "dates with a zone": lambda log, text: text(dated(log, "%Y-%m-%dT%H:%M:%SZ")),
+    "day first": lambda log, text: text(dated(log, "%d/%m/%Y %H:%M:%S")),
+    "month first": lambda log, text: text(dated(log, "%m/%d/%Y %I:%M:%S %p")),
+    "Unix milliseconds": lambda log, text: text(changed(log, "seen_at", lambda t: 1000 * unix(t))),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_training_data_gives_the_result_of_the_clean_file(form, log, as_csv, save, fit, contents):
+    clean = fit(save(as_csv(log), "clean.csv"), label="clicked")
+    other = fit(save(FORMS[form](log, as_csv)), label="clicked")
+    assert len(clean.train) == len(log)
+    assert contents(other.train) == contents(clean.train)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if not form.endswith(" first")])
+def test_later_data_gives_the_result_of_the_clean_file(form, log, as_csv, save, fit, contents):
+    clean = fit(save(as_csv(log), "clean.csv"), label="clicked")
+    other = fit(save(as_csv(log), "clean.csv"), save(FORMS[form](log, as_csv)), label="clicked")
+    assert contents(other.valid) == contents(clean.train)
+
+
+def test_every_format_gives_the_same_rows(log, as_csv, save, fit, contents, tmp_path):
+    text = as_csv(log).encode()
+    typed = [
+        {
+            **row,
+            "tags": re.findall(r"\w+", row["tags"]),
+            "seen_at": datetime.fromisoformat(row["seen_at"]),
+        }
+        for row in log
+    ]
+    lines = "".join(json.dumps(row, default=str) + "\n" for row in typed)
+    table = pa.Table.from_pylist(typed)
+    pq.write_table(table, tmp_path / "log.parquet", row_group_size=30)
+    sources = [
+        save(gzip.compress(text), "LOG.CSV.GZ"),
+        save(pa.compress(text, "zstd", asbytes=True), "log.csv.zst"),
+        save(lines, "log.jsonl"),
+        save(gzip.compress(lines.encode()), "log.jsonl.gz"),
+        tmp_path / "log.parquet",
+        table,
+        table.to_pandas(),
+        pandas.DataFrame(log).astype({"country": "category"}),
+        polars.DataFrame(typed),
+        polars.DataFrame(log).cast({"country": polars.Categorical}),
+        log,
+    ]
+    clean = contents(fit(save(text), label="clicked").train)
+    for at, source in enumerate(sources):
+        assert contents(fit(source, label="clicked").train) == clean, at
+
+
+def test_folders_and_globs_join_files_in_natural_order(log, as_csv, save, fit, contents, tmp_path):
+    reordered = [dict(reversed(row.items())) for row in log[120:]]
+    files = [
+        save(as_csv(log[:50]), "days/day_1.csv"),
+        save(as_csv(log[50:120], delimiter="\t"), "days/day_2.tsv"),
+        save(as_csv(reordered, delimiter=";"), "days/day_10.csv"),
+    ]
+    save("", "days/_SUCCESS")
+    clean = contents(fit(save(as_csv(log)), label="clicked").train)
+    for source in (files, tmp_path / "days", f"{tmp_path}/days/day_*"):
+        assert contents(fit(source, label="clicked").train) == clean
+
+
+def test_a_name_with_brackets_or_quotes_is_just_a_name(save, read):
+    save("a,b\nwrong,1\n", "d1.csv")
+    assert read(save("a,b\nright,1\n", "d[1].csv"))[0] == [["right", "1"]]
+    odd = save("""a'); DROP TABLE x; --,b\nright,1\n""", "it's; k=v/日本 (2).csv")
+    assert read(odd)[0] == [["right", "1"]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named_and_then_read(encoding, log, as_csv, save, fit, contents):
+    path = save(as_csv(log).encode(encoding), "other.csv")
+    with pytest.raises(SerrateError, match=r"other.csv, line \d+: this is not UTF-8.*--encoding"):
+        fit(path, label="clicked")
+    clean = fit(save(as_csv(log)), label="clicked")
+    assert contents(fit(path, label="clicked", encoding=encoding).train) == contents(clean.train)
+
+
+def test_dates_that_may_be_day_or_month_first_need_the_option(save, fit):
+    path = save("day,y\n" + "01/02/2024,0\n03/02/2024,1\n" * 5)
+    with pytest.raises(SerrateError, match=r"day first or month first.*--date-format"):
+        fit(path, label="y")
+    for form, days_apart in (("%d/%m/%Y", 2), ("%m/%d/%Y", 60)):
+        first, second = fit(path, label="y", date_format=form).encoder.schema.numbers[0].knots
+        assert second - first == days_apart
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "mark"), [("\t", "1,250", "."), (";", "1.250", ","), ("\t", "1.250", ",")]
+)
+def test_a_mark_that_may_be_decimal_or_thousands_needs_the_option(separator, cell, mark, save, fit):
+    path = save(f"views{separator}y\n" + f"12{separator}0\n{cell}{separator}1\n" * 5)
+    with pytest.raises(SerrateError, match=r"line 3, column 'views'.*thousands.*--decimal"):
+        fit(path, label="y", numeric="views")
+    number = fit(path, label="y", numeric="views", decimal=mark).encoder.schema.numbers[0]
+    assert number.knots == [12, 1250]
+
+
+def test_a_headerless_file_keeps_its_first_row_and_loses_its_title(save, read):
+    rows = [["0", "NA", "ab"], ["1", "5", "cd"], ["0", "7", "ab"], ["1", "9", "ef"]]
+    text = "".join("\t".join(row) + "\n" for row in rows)
+    for title in ("", "Day one\n", "Day one\t\t\n\t\t\n", "# made: today\n"):
+        assert read(save(title + text, "log.tsv"))[0] == rows
+
+
+def test_a_headerless_file_is_scored_with_or_without_its_label(save, fit, contents):
+    rows = [[str(at % 2), f"{at}.5", "abc"[at % 3]] for at in range(30)]
+    prepared = fit(save("".join(",".join(row) + "\n" for row in rows)), label="c0")
+    for spell in (lambda row: row, lambda row: row[1:], lambda row: [*row, ""]):
+        path = save("".join(",".join(spell(row)) + "\n" for row in rows), "new.csv")
+        [(arrays, _, _)] = Scan(prepared.encoder, path).arrays()
+        assert [arrays.dense.tolist(), arrays.values.tolist()] == contents(prepared.train)[:2]
+    with pytest.raises(
+        SerrateError, match="has 5 columns and no header, but the training data had 3"
+    ):
+        Scan(prepared.encoder, save("1,1,1,1,1\n6,7,8,9,0\n", "wide.csv"))
+    with pytest.raises(SerrateError, match=r"seems to have one.*--no-header"):
+        Scan(prepared.encoder, save("price,letter\n1.5,a\n", "named.csv"))
+
+
+def test_a_separator_of_two_characters_is_asked_for(save, read):
+    path = save("1::1193::5\n1::661::3\n2::914::3\n", "ratings.dat")
+    with pytest.raises(SerrateError, match="--separator"):
+        read(path)
+    assert read(path, separator="::")[0][1] == ["1", "661", "3"]
