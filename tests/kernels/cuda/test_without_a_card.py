@@ -1,0 +1,88 @@
+"""What can be shown with no card: the kernels compute the right values, and they compile."""
+
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from serrate.kernels.reference.rows import encode_rows
+from serrate.kernels.request import Layout, Piece, Request, Slot, Target
+from serrate.kernels.rules import Settings
+
+triton = pytest.importorskip("triton")
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="already interpreting"),
+]
+
+
+def test_the_tests_of_the_kernels_pass_under_the_interpreter():
+    """Triton reads the setting as it is imported, so this takes a process of its own."""
+    line = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", Path(__file__).parent]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    run = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=3000)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert int(re.findall(r"(\d+) passed", run.stdout)[-1]) > 30
+
+
+@pytest.fixture(params=[80, 90])
+def compiled(request, monkeypatch):
+    """Makes each launch stop after `triton.compile`, for this target and its real arguments."""
+    from triton.backends.compiler import GPUTarget
+
+    target, kernels, run = GPUTarget("cuda", request.param, 32), [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        kernels.append(run(kernel, *arguments, warmup=True, **options))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    yield kernels
+    assert kernels
+    assert all(re.search(f"target sm_{request.param}", k.asm["ptx"]) for k in kernels)
+    assert all(kernel.asm["cubin"] for kernel in kernels)
+
+
+def piece(width, bits=0, pooled=True):
+    slot = Slot(0, 0, 40, True, 0, width)
+    layout = Layout((slot,), (40, width), (width,), (bits,), ("t",), ("f",))
+    extras = (torch.arange(41), torch.ones(40)) if pooled else (None, None)
+    return Piece(Request(layout, torch.arange(40), *extras), torch.ones(40, width), 0)
+
+
+def test_every_kernel_compiles_and_moves_aligned_rows_16_bytes_at_a_time(cuda, compiled):
+    table, owed = torch.zeros(40, 128), piece(128)
+    target = Target(table, [owed], None, torch.zeros(40))
+    cuda.lookup([table], owed.request, None)
+    cuda.id_weight_gradient([table], owed.request, owed.gradient)
+    cuda.sum_rows([target])
+    cuda.update([target], "row_wise_adagrad", Settings(0.1))
+
+    kernels = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
+    modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
+    source = "".join(Path(module.__file__).read_text() for module in modules)
+    assert {*kernels} == {*re.findall(r"(\w+)\[(?:\(.*\)|group\.grid)\]\(", source)}
+    for name in ("_pool", "_multiply", "_sum_chunks", "_write_sums", "_step"):
+        assert "ld.global.v4" in kernels[name], name
+        assert "st.global.v4" in kernels[name] or name == "_multiply", name
+
+
+def test_the_kernels_for_small_types_odd_widths_and_the_longest_rule_compile(cuda, compiled):
+    zeros = partial(torch.zeros, 40)
+    for width, bits in ((64, 4), (7, 8)):
+        request = piece(width, bits, pooled=bits == 4).request
+        cuda.lookup([encode_rows(zeros(width), bits)], request, torch.tensor(0))
+    target = Target(zeros(3).bfloat16(), [piece(3, pooled=False)], zeros(3), zeros(3))
+    cuda.update([target], "lamb", Settings(0.1, max_norm=1.0))
+    assert compiled[-1].name == "_step"
