@@ -79,7 +79,7 @@ def _high_water_mark() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-@torch.sparse.check_sparse_tensor_invariants(False)
 def _train(contender: Contender, traffic: Traffic) -> None:
-    for request in range(len(traffic.requests)):
-        contender.step(request, traffic.gradient())
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        for request in range(len(traffic.requests)):
+            contender.step(request, traffic.gradient())

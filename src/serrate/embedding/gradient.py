@@ -113,7 +113,7 @@ class RowGradient(Tensor):
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         rows, values = self.rows_and_values()
         return f"RowGradient(size={tuple(self.shape)}, rows={rows}, values={values})"
 

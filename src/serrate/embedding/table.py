@@ -33,6 +33,7 @@ class Table(nn.Module):
     """
 
     weight: Tensor
+    _owners: list[weakref.ref[Owner]]
     bits = 0  # of a quantized row's codes
 
     # A shard sets these. `row_sum` and `row_width` let row-wise rules see the whole row, and
@@ -168,7 +169,8 @@ class Table(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not self.config.cache:
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            return self
         # The whole weight may fit nowhere else, so an empty tensor shows where `fn` leads.
         old = self.weight
         probe = fn(torch.empty(0, dtype=old.dtype, device=self.device))
@@ -187,11 +189,11 @@ class Table(nn.Module):
         return owner.state_of(self.weight)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_owners": [], "listeners": [], "reset_listeners": [], "cache": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._start_unowned()
         if self.config.cache:  # A copy of the weight comes with a cache of its own.
             self.cache = getattr(self.weight, "cache", None)
@@ -208,7 +210,7 @@ class Table(nn.Module):
         return twin
 
     def _start_unowned(self) -> None:
-        self._owners: list[weakref.ref[Owner]] = []
+        self._owners = []
         self.owned = False  # a plain attribute, so that torch.compile guards on it
         # Each is called with the distinct rows that a step is about to change.
         self.listeners: list[Callable[[Tensor], None]] = []

@@ -107,7 +107,7 @@ class MissingKey(SerrateError, KeyError):
     __str__ = SerrateError.__str__  # KeyError's would put the message in quotes.
 
 
-def position_of(key: str, keys: list[str]) -> int:
+def position_of(key: str, keys: Sequence[str]) -> int:
     if key not in keys:
-        raise MissingKey(f"there is no feature {key!r}. The features here are {keys}.")
+        raise MissingKey(f"there is no feature {key!r}. The features here are {list(keys)}.")
     return keys.index(key)

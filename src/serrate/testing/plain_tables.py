@@ -40,7 +40,7 @@ class PlainBags(nn.Module):
         outputs = {}
         for key, feature, table in _reads(self.tables):
             bags, module = features[feature], self.embedding_bags[table.name]
-            weights = bags.weights().to(module.weight.dtype) if self.is_weighted else None
+            weights = bags.weights().to(next(module.parameters())) if self.is_weighted else None
             pooled = module(bags.values().long(), bags.offsets().long(), weights)
             if table.pooling == PoolingType.MEAN:  # torch's own mean refuses weights.
                 pooled = pooled / bags.lengths().clamp(min=1)[:, None]

@@ -10,6 +10,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
@@ -79,7 +80,8 @@ class Grouping:
         threads = thread_count(total) if split else 1
         # Every part reads all of its table's ids, so tables are split only as balance needs.
         share = total / (3 * threads) if threads > 1 else math.inf
-        queue, scratch = [], 0
+        queue: list[tuple[int, int, tuple[int, ...]]] = []
+        scratch = 0
         for sizes, cost, finish in zip(self.sizes, costs, finishes, strict=True):
             rows, width, start, end, ids, bags = sizes
             parts = 1 if cost < share else min(round(cost / share), 2 * threads)
@@ -141,7 +143,8 @@ def _group_kernel() -> int:
         factors, shift = pointer(runs.factors, np.float32), _bit_length(terms)
 
         # A key is a row, above the number of its term: one term a bag, or an id if weighted.
-        count = term = 0
+        count: Any = 0
+        term: Any = 0
         # Neighbours go to one part, as their state shares a cache line, unless rows are few.
         neighbours = 4 if job.rows > 4096 else 0
         for source_at in range(job.sources, job.sources_end, source_bytes):
@@ -166,9 +169,8 @@ def _group_kernel() -> int:
                     row = ids[place]
                     mine = np.uint64(row) < rows
                     if parts > 1:
-                        mine &= (
-                            ((row >> neighbours) * 0x9E3779B1 & 0xFFFFFFFF) * parts
-                        ) >> 32 == part
+                        hashed = (row >> neighbours) * 0x9E3779B1 & 0xFFFFFFFF
+                        mine &= (hashed * parts) >> 32 == part
                     keys[count] = (row << shift) | term
                     count += mine
                     if weighted:

@@ -97,7 +97,7 @@ def _template(
     kernel: Callable[[int, int], int], layout: Layout, dtypes: tuple[torch.dtype, ...], threads: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """A job a slot, with all that does not change from batch to batch; and each one's table."""
-    words = np.zeros((len(layout.slots), len(JOB)), np.int64)
+    words = np.zeros((len(layout.slots), JOB.itemsize // 8), np.int64)
     least = LEAST_BAGS if len(layout.slots) >= threads else 1
     for job, (table, *fixed) in zip(words, layout.slots, strict=True):
         form = layout.bits[table] or FORMS[dtypes[table]]

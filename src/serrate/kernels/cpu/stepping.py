@@ -75,7 +75,8 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
 
 def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor, Tensor]]:
     grouping, found = Grouping(targets), np.zeros(len(targets), np.int64)
-    results, finishes, counts = [], [], address(found)
+    results: list[tuple[Tensor, Tensor]] = []
+    finishes, counts = [], address(found)
     for (size, *_, ids, _), width in zip(grouping.sizes, widths, strict=True):
         rows = torch.empty(min(ids, size), dtype=torch.int64, device="cpu")
         sums = rows.new_empty((len(rows), width), dtype=torch.float32)

@@ -32,7 +32,8 @@ def decode_rows(rows: Tensor, width: int, bits: int) -> Tensor:
         return rows.float()
     codes = (rows[:, : code_bytes(width, bits), None] >> _shifts(bits, rows.device)) & 2**bits - 1
     scale, bias = scales_and_biases(rows, width, bits).split(1, dim=1)
-    return codes.flatten(1)[:, :width] * scale + bias
+    values: Tensor = codes.flatten(1)[:, :width] * scale + bias
+    return values
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, rows: Tensor, seed: int) -> Tensor:
