@@ -1,11 +1,8 @@
 """A run of rows from one source, which knows where each of them stood."""
 
 import difflib
-import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -129,17 +126,3 @@ def locate(names: Iterable[str], columns: Sequence[str], source: str) -> dict[st
             raise SerrateError(f"{source} has no column {name!r}. {hint}Its columns: {listed}.")
         positions[name] = found[0]
     return positions
-
-
-def in_order(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """Run jobs on threads, a few ahead of the reader, and give their results in order."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, 8)
-    with ThreadPoolExecutor(workers) as pool:
-        running: deque[Future[T]] = deque()
-        for job in jobs:
-            running.append(pool.submit(job))
-            if len(running) > workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()

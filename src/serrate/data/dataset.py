@@ -21,14 +21,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.encoder import Encoder
-from serrate.data.keys import Longs
+from serrate.data.keys import Longs, kernel
 from serrate.data.loader import Loader
 from serrate.data.parsing import Targets
 from serrate.data.scaling import Singles
 from serrate.data.schema import Schema
 from serrate.data.vocabulary import Ints
 
-_SAMPLED_CELLS, _SAMPLED_ROWS, _RUN = 10_000_000, 1 << 16, 64
+_SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
 
 
 @dataclass(frozen=True)
@@ -74,20 +74,23 @@ class DatasetWriter:
         targets: Targets,
     ) -> None:
         """Append rows, given as codes [C, B] and numbers [N, B]. The `held` ones validate."""
+        order = np.argsort(held, kind="stable")
         rows = np.empty(len(held), self._record)
-        rows["codes"], rows["numbers"], rows["labels"] = codes.T, numbers.T, targets.labels
-        for field, values in (("weight", targets.weights), ("group", targets.groups)):
+        _transpose(codes, order, rows["codes"])
+        _transpose(numbers.view(np.int32), order, rows["numbers"].view(np.int32))
+        for field, values in zip(("labels", "weight", "group"), targets, strict=True):
             if values is not None:
-                rows[field][:, 0] = values
+                rows[field] = values[order].reshape(rows[field].shape)
         for at, bags in enumerate(lists):
-            rows["starts"][:, at] = self._items[at] + np.cumsum(bags.lengths) - bags.lengths
-            rows["lengths"][:, at] = bags.lengths
+            starts = self._items[at] + np.cumsum(bags.lengths) - bags.lengths
+            rows["starts"][:, at], rows["lengths"][:, at] = starts[order], bags.lengths[order]
             self._items[at] += len(bags.ids)
             self._append(f"{at}.codes", bags.ids)
             if bags.weights is not None:
                 self._append(f"{at}.weights", bags.weights)
-        self._append("train.rows", rows.compress(~held))
-        self._append("valid.rows", rows.compress(held))
+        trained = len(held) - np.count_nonzero(held)
+        self._append("train.rows", rows[:trained])
+        self._append("valid.rows", rows[trained:])
         if not self._flushing.is_alive():  # So that the disk works while the rest is parsed.
             self._flushing = Thread(target=_flush, args=[(self._folder / "train.rows").open("ab")])
             self._flushing.start()
@@ -97,8 +100,8 @@ class DatasetWriter:
 
     def sample_numbers(self) -> Singles:
         """The numbers [N, B] of a sample of the training rows."""
-        rows = _mapped(self._folder / "train.rows", self._record)
-        return np.ascontiguousarray(rows.take(_sample(rows))["numbers"].T)
+        rows = _read_sample(self._folder / "train.rows", self._record, _SAMPLED_ROWS)
+        return np.ascontiguousarray(rows["numbers"].T)
 
     def _append(self, name: str, array: NDArray[Any]) -> None:
         with (self._folder / name).open("ab") as file:
@@ -110,7 +113,8 @@ class Dataset:
 
     def __init__(self, folder: Path, split: str, layout: Layout, encoder: Encoder) -> None:
         self.encoder, schema = encoder, encoder.schema
-        self._rows = _mapped(folder / f"{split}.rows", layout.record(schema))
+        self._path = folder / f"{split}.rows"
+        self._rows = _mapped(self._path, layout.record(schema))
         self._maps = {
             vocabulary.table: _mapped(folder / f"{at}.map", np.int32)
             for at, vocabulary in enumerate(schema.vocabularies)
@@ -151,11 +155,15 @@ class Dataset:
 
     def sample(self, size: int) -> tuple[Arrays, Targets]:
         """At most `size` rows from all over the set, in a random order that is always the same."""
-        return self.take(np.random.default_rng(0).permutation(_sample(self._rows))[:size])
+        rows = _read_sample(self._path, self._rows.dtype, size)
+        return self._finish(rows.take(np.random.default_rng(0).permutation(len(rows))))
 
     def take(self, positions: Longs) -> tuple[Arrays, Targets]:
         """Copies of the given rows."""
-        schema, rows = self.encoder.schema, self._rows.take(positions)
+        return self._finish(self._rows.take(positions))
+
+    def _finish(self, rows: NDArray[np.void]) -> tuple[Arrays, Targets]:
+        schema = self.encoder.schema
         codes = rows["codes"].T[self._categories]
         for column, category in zip(codes, schema.categories, strict=True):
             column[:] = self._map(category.table, column)
@@ -193,10 +201,29 @@ def _positions(features: Sequence[Any], names: list[str]) -> list[int]:
     return [position[feature.name] for feature in features]
 
 
-def _sample(rows: NDArray[Any]) -> Longs:
-    """All of a small set's positions, or evenly spaced runs, which touch few of a file's pages."""
-    size = min(_SAMPLED_ROWS, 4 * _SAMPLED_CELLS // rows.itemsize)
-    if len(rows) <= size:
-        return np.arange(len(rows))
-    runs = max(size // _RUN, 1)
-    return (np.arange(runs)[:, None] * len(rows) // runs + np.arange(min(_RUN, size))).ravel()
+def _read_sample(path: Path, record: np.dtype[np.void], size: int) -> NDArray[np.void]:
+    """All of a small file's rows, or evenly spaced runs of them.
+
+    They are read, not mapped: a mapping would bring in the pages around each run too.
+    """
+    rows, size = (
+        path.stat().st_size // record.itemsize,
+        min(size, _SAMPLED_BYTES // record.itemsize),
+    )
+    if rows <= size:
+        return np.fromfile(path, record)
+    runs = np.empty((max(size // _RUN, 1), min(size, _RUN)), record)
+    with path.open("rb", buffering=0) as file:
+        for at, run in enumerate(runs):
+            file.seek(at * rows // len(runs) * record.itemsize)
+            file.readinto(run.view(np.uint8).data)
+    return runs.ravel()
+
+
+@kernel
+def _transpose(columns: Ints, order: Longs, rows: Ints) -> None:
+    """`rows[:] = columns.T[order]`, without NumPy's copy in between."""
+    for row in range(len(order)):
+        source = np.uint64(order[row])
+        for column in range(len(columns)):
+            rows[row, column] = columns[column, source]

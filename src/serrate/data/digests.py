@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from serrate.data.chunks import in_order
+from serrate.data.threads import in_order
 from serrate.storage import atomic
 
 _PART_BYTES = 1 << 25  # Parts are hashed side by side.

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from serrate.data.integers import FEW_VALUES
 from serrate.data.keys import Texts
 from serrate.data.roles import Plan
 from serrate.data.scaling import PART_VALUES, Singles, fit_edges, fit_scaling
-from serrate.data.schema import Category, List, Number, Schema
+from serrate.data.schema import Category, List, Number, Schema, Vocabulary
 from serrate.data.staging import Stage
+from serrate.data.threads import in_order
 from serrate.data.vocabulary import Tally
 from serrate.errors import SerrateError
 
@@ -28,16 +30,17 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
     schema = _useful_features(plan, stage)
     if not extending:
         _fit_statistics(plan, stage)
-    texts: dict[str, Texts] = {}
-    for at, vocabulary in enumerate(schema.vocabularies):
-        if not vocabulary.hash:
-            tally = stage.tallies.pop(vocabulary.table)
-            texts[vocabulary.table], rows = tally.select(
-                vocabulary.min_count, vocabulary.max_values
-            )
-            stage.writer.write_map(at, rows)
-            plan.notes += _look_alikes(vocabulary.table, tally)
-    return Encoder(schema, texts)
+
+    def select(at: int, vocabulary: Vocabulary) -> tuple[str, Texts]:
+        tally = stage.tallies.pop(vocabulary.table)
+        texts, rows = tally.select(vocabulary.min_count, vocabulary.max_values)
+        stage.writer.write_map(at, rows)
+        return vocabulary.table, texts
+
+    counted = {at: v for at, v in enumerate(schema.vocabularies) if not v.hash}
+    for vocabulary in counted.values():
+        plan.notes += _look_alikes(vocabulary.table, stage.tallies[vocabulary.table])
+    return Encoder(schema, dict(in_order(partial(select, *one) for one in counted.items())))
 
 
 def _useful_features(plan: Plan, stage: Stage) -> Schema:
@@ -77,8 +80,7 @@ def _useful_features(plan: Plan, stage: Stage) -> Schema:
 def _fault_of_texts(feature: Category | List, stage: Stage) -> str | None:
     if feature.table not in stage.tallies:  # It is hashed.
         return None
-    counts = stage.tallies[feature.table].counts()[1]
-    values, filled = np.count_nonzero(counts), counts.sum()
+    values, filled = stage.tallies[feature.table].totals()
     if values == 1 and filled == stage.rows:
         return "constant"
     if feature.name in stage.row_ids or values == filled == stage.rows:

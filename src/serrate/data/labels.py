@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from serrate.data.cells import BadCell, Notation, number_of, show
-from serrate.data.columns import Floats, as_numbers, as_texts, for_each_value, refuse
+from serrate.data.columns import Column, Floats, as_numbers, as_texts, for_each_value, refuse
+from serrate.data.keys import Cells
+from serrate.data.plain_text import read_plain_numbers
 from serrate.data.scaling import LARGEST
 from serrate.data.schema import Label
 from serrate.errors import SerrateError
@@ -83,12 +85,17 @@ def fit_label(
     )
 
 
-def as_labels(column: pa.Array, label: Label, notation: Notation) -> Floats:
+def as_labels(column: Column, label: Label, notation: Notation) -> Floats:
     if label.kind == "regression":
         numbers = as_numbers(column, notation)
         refuse(np.isnan(numbers), _MISSING)
         refuse(np.abs(numbers) > LARGEST, "the label is infinite. Mend it")
         return numbers
+    classes = meaning_of(label.negative), meaning_of(label.positive)
+    if isinstance(column, Cells) and classes == (0, 1):  # Nearly every log, so worth a short cut.
+        numbers = read_plain_numbers(column, None)
+        if ((numbers == 0) | (numbers == 1)).all():
+            return numbers
     return np.asarray(for_each_value(as_texts(column), partial(_class_of, label), pa.float64()))
 
 

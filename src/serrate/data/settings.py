@@ -17,10 +17,10 @@ class Reading(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    separator: str | None = Field(None, min_length=1)
+    separator: str | None = Field(default=None, min_length=1)
     header: bool | None = None
-    skip_lines: int | None = Field(None, ge=0)
-    quote: str | None = Field(None, max_length=1)
+    skip_lines: int | None = Field(default=None, ge=0)
+    quote: str | None = Field(default=None, max_length=1)
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
@@ -52,11 +52,11 @@ class DataSettings(Reading):
     ignore: Names = []
     weight: str | None = None
     group: str | None = None
-    holdout: float = Field(0.1, ge=0, le=0.5)
+    holdout: float = Field(default=0.1, ge=0, le=0.5)
     split_by: str | None = None
-    min_count: int = Field(2, ge=1)
-    max_values: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
-    buckets: int | None = Field(None, ge=0, le=4096)
+    min_count: int = Field(default=2, ge=1)
+    max_values: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
+    buckets: int | None = Field(default=None, ge=0, le=4096)
 
 
 class FeatureSettings(BaseModel):
@@ -67,23 +67,23 @@ class FeatureSettings(BaseModel):
     role: Role | None = None
     # Categories and lists
     table: str | None = None
-    min_count: int | None = Field(None, ge=1)
-    max_values: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
-    hash: int | None = Field(None, ge=1, le=MAX_TABLE_ROWS)
+    min_count: int | None = Field(default=None, ge=1)
+    max_values: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
+    hash: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
     # Lists
-    separator: str | None = Field(None, min_length=1)
+    separator: str | None = Field(default=None, min_length=1)
     ordered: bool | None = None
-    max_length: int | None = Field(None, ge=1, le=MAX_LIST_LENGTH)
+    max_length: int | None = Field(default=None, ge=1, le=MAX_LIST_LENGTH)
     weights: str | None = None
-    weight_separator: str | None = Field(None, min_length=1)
+    weight_separator: str | None = Field(default=None, min_length=1)
     # Numbers
     scaling: Literal["standard", "log", "quantile", "none"] | None = None
-    buckets: int | None = Field(None, ge=0, le=4096)
+    buckets: int | None = Field(default=None, ge=0, le=4096)
     # Timestamps
     format: str | None = None
     parts: list[Literal["time", "hour", "weekday", "day", "month"]] | None = None
     # Crosses
-    cross: list[str] | None = Field(None, min_length=2)
+    cross: list[str] | None = Field(default=None, min_length=2)
     # Labels
     positive: Value | None = None
     task: Literal["binary", "regression"] | None = None

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from serrate.data.cells import Notation
-from serrate.data.chunks import SKIP_HINT, Chunk, Skipped, find_column, in_order, locate
+from serrate.data.chunks import SKIP_HINT, Chunk, Skipped, find_column, locate
 from serrate.data.delimited import Delimited
 from serrate.data.digests import digest_of
 from serrate.data.frames import as_arrow, column_of, is_frame
@@ -22,6 +22,7 @@ from serrate.data.limits import MAX_COLUMNS
 from serrate.data.schema import Schema
 from serrate.data.settings import Reading
 from serrate.data.textfiles import read_blocks, suffix_of
+from serrate.data.threads import in_order
 from serrate.errors import SerrateError
 
 T = TypeVar("T")

@@ -128,9 +128,10 @@ class Stage:
             self.highest[at] = np.fmax.reduce(numbers[at, training], initial=self.highest[at])
 
     def _is_row_id(self, category: Category) -> bool:
-        if category.name in self._required or self.tallies[category.table].size < self.rows:
+        if category.name in self._required:
             return False
-        return bool(self.tallies[category.table].counts()[1].max() == 1)
+        tally = self.tallies[category.table]
+        return tally.size >= self.rows and tally.totals() == (self.rows, self.rows)
 
 
 def _times(chunk: Chunk, order: Number) -> Floats:

@@ -58,7 +58,12 @@ class Tally:
         data.flags.writeable = False
         return Cells(data, self._offsets[codes - 1], self._offsets[codes]).texts()
 
-    def counts(self) -> tuple[Keys, Longs]:
+    def totals(self) -> tuple[int, int]:
+        """How many distinct values were counted, and how many sightings."""
+        counts = self._slots[:, 1] >> np.uint64(32)
+        return int(np.count_nonzero(counts)), int(counts.sum())
+
+    def _counts(self) -> tuple[Keys, Longs]:
         """The key and count of each value, in the order of their codes."""
         keys, counts = np.empty(self.size, np.uint64), np.empty(self.size, np.int64)
         _list_slots(self._slots, keys, counts)
@@ -70,9 +75,10 @@ class Tally:
         Known values keep their rows. New ones follow, the commonest first, and equals by key, so
         that the order of the data does not matter.
         """
-        keys, counts = self.counts()
+        keys, counts = self._counts()
         new = self._known + np.flatnonzero(counts[self._known :] >= min_count)
-        new = new[np.lexsort((keys[new], -counts[new]))]
+        new = new[np.argsort(keys[new])]
+        new = new[np.argsort(-counts[new], kind="stable")]
         room = None if max_values is None else max(max_values - self._known, 0)
         chosen = np.concatenate([np.arange(self._known), new[:room]])
         rows = np.full(self.size + 1, UNKNOWN, np.int32)
