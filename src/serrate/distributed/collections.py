@@ -8,21 +8,21 @@
 `forward` does all four. The pipeline starts the first three early.
 """
 
-from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from serrate.distributed import ranks
+from serrate.distributed.assembly import Answers, Block, one_by_one, side_by_side
 from serrate.distributed.exchange import RowTransfer, SharedError
-from serrate.distributed.lanes import Lane, Read, answer, as_table, blocks_of, request_for
+from serrate.distributed.lanes import Lane, Read, answer, request_for
 from serrate.distributed.messages import Ids, Outbox, Sizes
-from serrate.distributed.placement import Placement
 from serrate.distributed.relay import Answer, relay, relay_rank
 from serrate.distributed.replicas import Replicas
-from serrate.distributed.routing import Route, route
+from serrate.distributed.routing import Output, Route, route
 from serrate.distributed.shards import Shard
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.embedding.collections import Collection, expand_rows
@@ -33,11 +33,19 @@ from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_t
 from serrate.sparse.keyed import position_of
 
 
+class Holding(NamedTuple):
+    """A rank's shard for one output: which of the table's parts it is, and its columns."""
+
+    output: int
+    part: int
+    column: int
+    width: int
+
+
 class Lookup(NamedTuple):
     outbox: Outbox
-    answers: RowTransfer | None
-    shapes: list[tuple[int, int, int]]  # of the answers: the output, the bags and the width
-    copies: list[Tensor]  # the blocks of the outputs whose tables every rank holds
+    coming: tuple[RowTransfer, list[Block]] | None
+    copied: list[Answers]  # from the tables that every rank holds
 
 
 class ShardedCollection(Collection):
@@ -49,20 +57,19 @@ class ShardedCollection(Collection):
         self, number: int, replicas: Replicas, dtype: torch.dtype, several_hosts: bool
     ) -> None:
         self.number, self.replicas, self._dtype = number, replicas, dtype
-        placements = [cast(Shard, table).placement for table in self.tables()]
         self._pooled = isinstance(self, EmbeddingBagCollection)
-        self._placements = [placements[table] for table in self.wiring.tables]  # one an output
-        self._relays = [
-            several_hosts and self._pooled and p.kind == "table_row_wise" and not p.table.dynamic
-            for p in self._placements
-        ]
-        self._copied = [index for index, p in enumerate(self._placements) if p.replicated]
-        # For each rank, the outputs that it holds a shard for, with the shard's number and width.
-        self.held: list[list[tuple[int, int, int]]] = [[] for _ in range(ranks.world_size())]
-        for index, placement in enumerate(self._placements):
+        placements = [cast(Shard, table).placement for table in self.tables()]
+        self._outputs: list[Output] = []
+        self._held: list[list[Holding]] = [[] for _ in range(ranks.world_size())]
+        for index, table in enumerate(self.wiring.tables):
+            placement = placements[table]
+            relays = several_hosts and self._pooled and placement.kind == "table_row_wise"
+            self._outputs.append(Output(placement, self.wiring.means[table], relays))
             for part, rank in enumerate(() if placement.replicated else placement.ranks):
-                self.held[rank].append((index, part, placement.region(rank).size[1]))
-        wide = any(p.table.dynamic or p.table.rows >= 2**31 for p in placements)
+                (_, column), (_, width) = placement.region(rank)
+                self._held[rank].append(Holding(index, part, column, width))
+        self._dynamic = any(placement.table.dynamic for placement in placements)
+        wide = self._dynamic or any(placement.table.rows >= 2**31 for placement in placements)
         self._rank, self._id_words = ranks.rank(), 1 + wide
 
     def forward(self, features: Any) -> Any:
@@ -81,16 +88,10 @@ class ShardedCollection(Collection):
 
     def route(self, features: Any) -> Outbox:
         """An error is kept in the outbox, for the other ranks must hear of it first."""
-        outbox = Outbox(self.number, len(self.held[self._rank]), self._id_words)
+        outbox = Outbox(self.number, len(self._held[self._rank]), self._id_words)
         try:
-            for index, bags in enumerate(self._read(features, outbox)):
-                placement, mean = self._placements[index], self._mean(index)
-                if placement.replicated:
-                    outbox.routes.append(Route([], bags, mean))
-                else:
-                    outbox.routes.append(route(placement, bags, mean, self._relays[index]))
-            routes = outbox.routes
-            outbox.pack([[routes[i].lanes[part] for i, part, _ in held] for held in self.held])
+            outbox.routes = routes = route(self._outputs, self._read(features, outbox))
+            outbox.pack([[routes[h.output].lanes[h.part] for h in held] for held in self._held])
         except Exception as error:
             outbox.error = error
         return outbox
@@ -100,52 +101,32 @@ class ShardedCollection(Collection):
         if isinstance(features, Ids) and any(table.cache for table in self.tables()):
             from serrate.embedding.growing import prefetch
 
-            prefetch(self._shards()[0], self._request(features))
+            prefetch(self._tables(copied=False)[0], self._request(features))
 
     def look_up(self, ids: Ids) -> Lookup:
-        outbox, shapes, transfer = ids.outbox, [], None
-        if any(self.held):
-            flat = answer(self._shards()[0], self._request(ids))
-            answers = [
-                Answer(asker, lane.bags * width, self._placements[index].ranks * lane.relayed)
-                for asker, lanes in enumerate(ids.wait())
-                for lane, (index, _, width) in zip(lanes, self.held[self._rank], strict=True)
-            ]
-            if any(self._relays):
-                flat, answers = relay(flat, answers, self._dtype)
-            sending, receiving = [0] * len(self.held), [0] * len(self.held)
-            for asker, size, _ in answers:
-                sending[asker] += size
-            for rank, held in enumerate(self.held):
-                for index, part, width in held:
-                    lane, holders = outbox.routes[index].lanes[part], self._placements[index].ranks
-                    if not lane.relayed or rank == relay_rank(holders, self._rank):
-                        shapes.append((index, lane.bags, width))
-                        receiving[rank] += lane.bags * width
-            # A shard's gradient is the mean over ranks, as every other gradient is.
-            transfer = RowTransfer(flat, sending, receiving, self._dtype, 1 / len(self.held))
-        tables = self.tables()
-        copies = {index: tables[self.wiring.tables[index]] for index in self._copied}
-        return Lookup(outbox, transfer, shapes, self._gather(copies, outbox.routes))
+        coming = self._answer(ids) if any(self._held) else None
+        return Lookup(ids.outbox, coming, self._look_up_copies(ids.outbox.routes))
+
+    def pick_up(self, ids: Ids, lookup: Lookup | None, matches: bool) -> Any:
+        """Finish work that was started early; or give None, unless it `matches` on every rank."""
+        topic = f"a lookup in collection {self.number} that was started early"
+        misses = self.replicas.notes.send(topic, not matches)
+        # The vote travels beside the rows, unless a lookup in vain would change an id map.
+        if lookup is None and not (self._dynamic and misses.total()):
+            lookup = self.look_up(ids)
+        return None if lookup is None or misses.total() else self.finish(lookup)
 
     def finish(self, lookup: Lookup) -> Any:
-        routes, parts = lookup.outbox.routes, [list[Tensor]() for _ in self._placements]
-        if lookup.answers is not None:
-            flat = self._watched(lookup.answers.wait())
-            pieces = flat.split_with_sizes([bags * width for _, bags, width in lookup.shapes])
-            for (index, bags, width), piece in zip(lookup.shapes, pieces, strict=True):
-                parts[index].append(piece.view(bags, width))
-        blocks = {i: _join(self._placements[i], part) for i, part in enumerate(parts) if part}
-        fetched = {i: as_table(block) for i, block in blocks.items() if routes[i].gather}
-        blocks.update(zip(fetched, self._gather(fetched, routes), strict=True))
-        blocks.update(zip(self._copied, lookup.copies, strict=True))
-        if (skipped := lookup.outbox.skipped) is not None:
+        outbox, coming, copied = lookup
+        answers = [(coming[0].wait(), coming[1]), *copied] if coming else copied
+        for flat, _ in answers:
+            if flat.requires_grad:
+                flat.register_hook(self.replicas.notice)
+        if coming and answers[0][0].requires_grad:
+            answers[0][0].register_hook(self._await_other_gradients)
+        if (skipped := outbox.skipped) is not None:
             self._skipped = skipped if self._skipped is None else self._skipped + skipped
-        outputs = [
-            blocks[index] if divisor is None else blocks[index] / divisor
-            for index, (*_, divisor) in enumerate(routes)
-        ]
-        return self._output(outputs, lookup.outbox.features)
+        return self._output(answers, outbox)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -155,15 +136,12 @@ class ShardedCollection(Collection):
                 " plain model, and quantize that."
             )
 
-    def _output(self, blocks: list[Tensor], features: KeyedJaggedTensor) -> Any:
+    def _output(self, answers: list[Answers], outbox: Outbox) -> Any:
         raise NotImplementedError
 
     def _prepare(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Tensor | None]:
         """The features to look up, and their ids' weights."""
         raise NotImplementedError
-
-    def _mean(self, index: int) -> bool:
-        return self.wiring.means[self.wiring.tables[index]]
 
     def _read(self, given: Any, outbox: Outbox) -> list[Lane]:
         """Each output's bags, checked, with -1 for an id that is to be skipped."""
@@ -190,7 +168,7 @@ class ShardedCollection(Collection):
         for index, (key, (least, most, longest)) in enumerate(
             zip(keys, torch.stack([zero, *facts])[1:].view(-1, 3).tolist(), strict=True)
         ):
-            table, own = self._placements[index].table, ids[key]
+            table, own = self._outputs[index].placement.table, ids[key]
             if not table.dynamic and (least < 0 or most >= table.rows):
                 outside = (own < 0) | (own >= table.rows)
                 if self.out_of_range == "raise":
@@ -198,50 +176,72 @@ class ShardedCollection(Collection):
                     raise outside_table(self.wiring.features[index], found, table.name, table.rows)
                 own = own.masked_fill(outside, -1)
                 outbox.skipped = outside.sum() + (0 if outbox.skipped is None else outbox.skipped)
-            single = not self._pooled or (longest <= 1 and counts[key] == len(lengths[key]))
+            single = not self._pooled or (longest <= 1 and counts[key] == lengths[key].shape[0])
             lanes.append(Lane(own, None if single else lengths[key], scales[key]))
         return lanes
 
-    def _shards(self) -> tuple[list[Any], dict[int, int]]:
-        """The tables that are not copied, and their places in that list.
+    def _tables(self, copied: bool) -> tuple[list[Shard], dict[int, int]]:
+        """The tables that every rank holds, or the others; and their places in that list.
 
         Those of which this rank holds nothing are among them, so that all ranks get gradients.
         """
         tables = cast(list[Shard], self.tables())
-        indices = [index for index, table in enumerate(tables) if not table.placement.replicated]
+        indices = [i for i, table in enumerate(tables) if table.placement.replicated == copied]
         return [tables[i] for i in indices], {index: place for place, index in enumerate(indices)}
 
     def _request(self, ids: Ids) -> Request:
         """Ids run feature by feature, as in one process; answers run rank by rank."""
         if ids.request is None:
-            (shards, places), by_rank, reads = self._shards(), ids.wait(), []
-            held = self.held[self._rank]
-            for number, (index, _, _) in enumerate(held):
-                placement = self._placements[index]
-                whole_bags = placement.cut != "rows" or placement.table.dynamic
-                place, mean = places[self.wiring.tables[index]], whole_bags and self._mean(index)
-                reads += [Read(place, mean, lanes[number]) for lanes in by_rank]
-            world = len(by_rank)
-            order = [n * world + asker for asker in range(world) for n in range(len(held))]
-            ids.request = request_for(shards, reads, self.device, order)
+            (shards, places), held, end = self._tables(copied=False), self._held[self._rank], 0
+            reads: list[list[Read]] = [[] for _ in held]
+            for lanes in ids.wait():
+                for of_output, lane, (index, *_, width) in zip(reads, lanes, held, strict=True):
+                    placement, mean, _ = self._outputs[index]
+                    whole_bags = placement.cut != "rows" or placement.table.dynamic
+                    table = places[self.wiring.tables[index]]
+                    of_output.append(Read(table, mean and whole_bags, lane, end, width))
+                    end += lane.bags * width
+            ids.request = request_for(shards, list(chain(*reads)), (end,), self.device)
         return ids.request
 
-    def _gather(self, tables: dict[int, Any], routes: Sequence[Route]) -> list[Tensor]:
-        """Pool some outputs here, each from the table given for it."""
+    def _answer(self, ids: Ids) -> tuple[RowTransfer, list[Block]]:
+        """Send this rank's answers, and say what is coming from all ranks."""
+        flat, outputs = answer(self._tables(copied=False)[0], self._request(ids)), self._outputs
+        answers = [
+            Answer(asker, lane.bags * h.width, outputs[h.output].placement.ranks * lane.relayed)
+            for asker, lanes in enumerate(ids.wait())
+            for lane, h in zip(lanes, self._held[self._rank], strict=True)
+        ]
+        if any(output.relay for output in outputs):
+            flat, answers = relay(flat, answers, self._dtype)
+        world = len(self._held)
+        sending, receiving, blocks = [0] * world, [0] * world, []
+        for asker, size, _ in answers:
+            sending[asker] += size
+        for rank, held in enumerate(self._held):
+            for index, part, column, width in held:
+                lane, holders = ids.outbox.routes[index].lanes[part], outputs[index].placement.ranks
+                if not lane.relayed or rank == relay_rank(holders, self._rank):
+                    blocks.append(Block(index, column, lane.bags, width))
+                    receiving[rank] += lane.bags * width
+        # A shard's gradient is the mean over ranks, as every other gradient is.
+        return RowTransfer(flat, sending, receiving, self._dtype, 1 / world), blocks
+
+    def _look_up_copies(self, routes: list[Route]) -> list[Answers]:
+        (tables, places), reads, blocks, end = self._tables(copied=True), [], [], 0
         if not tables:
             return []
-        distinct = list(dict.fromkeys(tables.values()))
-        reads = [
-            Read(distinct.index(table), routes[index].mean, cast(Lane, routes[index].gather))
-            for index, table in tables.items()
-        ]
-        request = request_for(distinct, reads, self.device)
-        return blocks_of(self._watched(answer(distinct, request)), request.layout)
+        for index, table in enumerate(self.wiring.tables):
+            if table in places:
+                lane, width = routes[index].lanes[0], self.wiring.widths[table]
+                reads.append(Read(places[table], self._outputs[index].mean, lane, end, width))
+                blocks.append(Block(index, 0, lane.bags, width))
+                end += lane.bags * width
+        return [(answer(tables, request_for(tables, reads, (end,), self.device)), blocks)]
 
-    def _watched(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            tensor.register_hook(self.replicas.before_exchange)
-        return tensor
+    def _await_other_gradients(self, _: Tensor) -> None:
+        """A rank whose loss does not depend on this lookup would never join the exchange."""
+        self.replicas.notes.send(f"the gradient of collection {self.number}").wait()
 
 
 class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
@@ -253,9 +253,16 @@ class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
             features.inverse_indices()  # Missing, they would fail later, and on this rank alone.
         return features, features.weights() if self._is_weighted else None
 
-    def _output(self, blocks: list[Tensor], features: KeyedJaggedTensor) -> KeyedTensor:
-        pooled = torch.zeros(features.stride(), 0, device=features.device())
-        pooled = expand_rows(blocks, self.wiring.features, features) if blocks else pooled
+    def _output(self, answers: list[Answers], outbox: Outbox) -> KeyedTensor:
+        features, routes, widths = outbox.features, outbox.routes, self.wiring.output_widths
+        if not routes:
+            pooled = torch.zeros(features.stride(), 0, device=features.device())
+        elif features.inverse_indices_or_none():
+            pooled = expand_rows(
+                one_by_one(answers, routes, widths), self.wiring.features, features
+            )
+        else:
+            pooled = side_by_side(answers, routes, widths, features.stride())
         return KeyedTensor(list(self.wiring.names), list(self.wiring.output_widths), pooled)
 
 
@@ -266,8 +273,9 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
     def _prepare(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Tensor | None]:
         return features.expanded(), None
 
-    def _output(self, blocks: list[Tensor], features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        inputs = features.to_dict()
+    def _output(self, answers: list[Answers], outbox: Outbox) -> dict[str, JaggedTensor]:
+        inputs = outbox.features.to_dict()
+        blocks = one_by_one(answers, outbox.routes, self.wiring.output_widths) if answers else []
         return {
             name: JaggedTensor(
                 rows, inputs[key].values() if self._need_indices else None, inputs[key].lengths()
@@ -282,12 +290,3 @@ def sharded_class(plain: type[Collection]) -> type[ShardedCollection]:
     pooled = issubclass(plain, EmbeddingBagCollection)
     ours = ShardedEmbeddingBagCollection if pooled else ShardedEmbeddingCollection
     return ours if issubclass(ours, plain) else type(f"Sharded{plain.__name__}", (plain, ours), {})
-
-
-def _join(placement: Placement, parts: list[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    if placement.cut == "columns":
-        return torch.cat(parts, 1)
-    # Each row shard of a dynamic table answers every bag, from the rows that it has.
-    return torch.stack(parts).sum(0) if placement.table.dynamic else torch.cat(parts)

@@ -10,6 +10,7 @@ from serrate.errors import SerrateError
 from serrate.kernels.rules import RULES, Rule
 
 _CACHE_LINE = 64  # A narrower row costs as much to read.
+_SORT_BYTES = 64  # What it takes to sort an id to its row shard.
 _MAP_BYTES = 32  # A row's share of a dynamic table's id map.
 _CACHE_BYTES = 4  # A row's share of a row cache's index.
 
@@ -77,6 +78,7 @@ class Costs:
             spread = sent + passes * replies * width * self.exchange_bytes
             buffers = 6 * sent + passes * replies * width * 4  # The pipeline holds three batches.
             traffic, moved = spread * (world - 1) / world, moved + 2 * spread
+            moved += (placement.cut == "rows") * sum(ids) * _SORT_BYTES
             exchange_seconds = cluster.seconds_to_spread(spread)
             if placement.kind == "table_row_wise" and table.pooled and len(cluster.hosts) > 1:
                 exchange_seconds = self._relayed(placement, spread, width, passes)

@@ -5,12 +5,17 @@ ids for later batches have a group of their own, and rows and gradients use the 
 """
 
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.distributed import ranks
@@ -67,46 +72,58 @@ class Notes:
 
     def __init__(self, size: int) -> None:
         self.size, self.ranks = size, dist.get_world_size()
-        self._unread: Sent | None = None
+        self._unread: deque[Sent] = deque()
 
     def send_each(self, topic: str, notes: Sequence[Sequence[float]]) -> "Sent":
-        self.catch_up()
         code = zlib.crc32(topic.encode())
-        padded = [[code, *note, *[0] * (self.size - len(note))] for note in notes]
-        flat = torch.tensor(padded, dtype=torch.float64, device="cpu").view(-1)
-        sizes = [self.size + 1] * self.ranks
-        return Sent(topic, code, Transfer(flat, sizes, sizes, "notes"))
+        padded = np.zeros((self.ranks, 1 + self.size))
+        for row, note in zip(padded, notes, strict=True):
+            row[: 1 + len(note)] = code, *note
+        sizes = [1 + self.size] * self.ranks
+        transfer = Transfer(torch.from_numpy(padded.ravel()), sizes, sizes, "notes")
+        self._unread.append(Sent(self, topic, code, transfer))
+        return self._unread[-1]
 
     def send(self, topic: str, number: float = 0) -> "Sent":
         return self.send_each(topic, [[number]] * self.ranks)
 
-    def mention(self, topic: str) -> None:
-        """Say where this rank stands; `catch_up` finds out whether the others agree."""
-        self._unread = self.send(topic)
+    def give_up(self) -> None:
+        """Make the other ranks raise at their next note. This one waits for nothing."""
+        with suppress(RuntimeError):  # They may be gone.
+            self.send("an error")
+        self._unread.clear()
 
-    def catch_up(self) -> None:
-        unread, self._unread = self._unread, None
-        if unread:
-            unread.wait()
+    def read_until(self, last: "Sent") -> None:
+        """In order, for a rank that has raised at one note never sends the next."""
+        while last in self._unread:
+            sent = self._unread.popleft()
+            for rank, code in enumerate(sent.received()[:, 0].tolist()):
+                if code != sent.code:
+                    self._unread.clear()
+                    raise SharedError(
+                        f"rank {dist.get_rank()} reached {sent.topic}, but rank {rank} failed or"
+                        " went another way. Every rank must call the same collections in the same"
+                        " order, and use their outputs in its loss."
+                    )
 
 
-class Sent(NamedTuple):
+@dataclass(eq=False)
+class Sent:
+    notes: Notes
     topic: str
     code: int
     transfer: Transfer
 
-    def wait(self) -> list[list[float]]:
-        notes = self.transfer.wait().view(len(self.transfer.sending), -1).tolist()
-        for rank, (code, *_) in enumerate(notes):
-            if code != self.code:
-                raise SharedError(
-                    f"rank {dist.get_rank()} reached {self.topic}, but rank {rank} failed or went"
-                    " another way. Every rank must call the same collections in the same order."
-                )
-        return [note[1:] for note in notes]
+    def received(self) -> NDArray[np.float64]:
+        return self.transfer.wait().numpy().reshape(self.notes.ranks, -1)
+
+    def wait(self) -> NDArray[np.float64]:
+        """Each rank's note, as a row."""
+        self.notes.read_until(self)
+        return self.received()[:, 1:]
 
     def total(self) -> float:
-        return sum(note[0] for note in self.wait())
+        return float(self.wait()[:, 0].sum())
 
 
 class RowTransfer:

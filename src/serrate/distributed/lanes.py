@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from serrate.embedding.configs import EmbeddingConfig
 from serrate.embedding.lookup import look_up
 from serrate.embedding.table import Table
 from serrate.kernels.request import Layout, Request, Slot
@@ -29,23 +28,23 @@ class Lane(NamedTuple):
 
 
 class Read(NamedTuple):
+    """A lane's pooled bags go to elements `start`, `start + stride`, ... of the output."""
+
     table: int
     mean: bool
     lane: Lane
+    start: int
+    stride: int
 
 
 def request_for(
-    tables: Sequence[Table],
-    reads: Sequence[Read],
-    device: torch.device,
-    order: Sequence[int] | None = None,
+    tables: Sequence[Table], reads: Sequence[Read], shape: tuple[int, ...], device: torch.device
 ) -> Request:
-    """The output is flat: a `[bags, width]` block for each read, in their order or in `order`."""
     lanes = [read.lane for read in reads]
     layout = _layout(
         tuple([(table.config.name, table.config.embedding_dim) for table in tables]),
-        tuple([(read.table, read.mean, read.lane.bags) for read in reads]),
-        tuple(range(len(reads)) if order is None else order),
+        tuple([(table, lane.bags, mean, *place) for table, mean, lane, *place in reads]),
+        shape,
     )
     ids = torch.cat([lane.ids for lane in lanes] or [torch.zeros(0, device=device)]).long()
     offsets = weights = None
@@ -65,32 +64,17 @@ def answer(tables: Sequence[Table], request: Request) -> Tensor:
     return look_up(tables, *request, request.ids.new_zeros(()))
 
 
-def blocks_of(flat: Tensor, layout: Layout) -> list[Tensor]:
-    """The output of a request that was given no `order`, as a block for each read."""
-    parts = flat.split_with_sizes([slot.bags * slot.stride for slot in layout.slots])
-    return [part.view(s.bags, s.stride) for part, s in zip(parts, layout.slots, strict=True)]
-
-
-def as_table(rows: Tensor) -> Table:
-    """Rows that came from other ranks, to be looked up with their gradient intact."""
-    table = Table(EmbeddingConfig(len(rows), rows.shape[1], "received"), rows.detach())
-    table._parameters["weight"] = rows.contiguous()  # type: ignore[assignment]
-    return table
-
-
 @lru_cache(maxsize=64)
 def _layout(
     tables: tuple[tuple[str, int], ...],
-    reads: tuple[tuple[int, bool, int], ...],
-    order: tuple[int, ...],
+    reads: tuple[tuple[int, int, bool, int, int], ...],
+    shape: tuple[int, ...],
 ) -> Layout:
     names, widths = tuple(name for name, _ in tables), tuple(width for _, width in tables)
-    ends = [0, *accumulate(reads[index][2] * widths[reads[index][0]] for index in order)]
-    starts = dict(zip(order, ends, strict=False))
-    firsts = [0, *accumulate(bags for *_, bags in reads)]
+    firsts = accumulate((read[1] for read in reads), initial=0)
     slots = tuple(
-        Slot(table, firsts[index], bags, mean, starts[index], widths[table])
-        for index, (table, mean, bags) in enumerate(reads)
+        Slot(table, first, bags, mean, start, stride)
+        for (table, bags, mean, start, stride), first in zip(reads, firsts, strict=False)
     )
     features = tuple(names[slot.table] for slot in slots)
-    return Layout(slots, (ends[-1],), widths, (0,) * len(tables), names, features)
+    return Layout(slots, shape, widths, (0,) * len(tables), names, features)

@@ -63,6 +63,7 @@ def run_workers(
         raise SerrateError(
             f"cannot start {workers} workers: use 1 to {MOST_WORKERS}, or torchrun on more hosts."
         )
+    _device_named(device, workers)
     context = multiprocessing.get_context("spawn")
     threads = max(1, torch.get_num_threads() // workers)
     running: dict[Connection, tuple[int, BaseProcess]] = {}
@@ -90,27 +91,32 @@ def _under_torchrun() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
-def _choose_device(device: str, in_group: bool) -> torch.device:
+def _device_named(device: str, neighbours: int) -> torch.device:
     """With "auto", GPUs are used only if each of this host's ranks can have its own."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group else 1
     if device == "auto":
         device = "cuda" if torch.cuda.device_count() >= neighbours else "cpu"
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        raise SerrateError(f"{device!r} is not a device. Use auto, cpu or cuda.") from None
-    if chosen.type != "cuda":
-        return chosen
-    if in_group and chosen.index is not None and neighbours > 1:
+    other = torch.accelerator.current_accelerator() or torch.device("cpu")
+    if not re.fullmatch(rf"(cpu|cuda|{other.type})(:(0|[1-9]\d?))?", device):
+        raise SerrateError(f"{device!r} is not a device of this machine. Use auto, cpu or cuda.")
+    named = torch.device(device)
+    if named.type != "cuda":
+        return named
+    if named.index is not None and neighbours > 1:
         raise SerrateError(f"{neighbours} ranks cannot share {device}. Use the device 'cuda'.")
-    if torch.cuda.device_count() < (needed := max(neighbours, (chosen.index or 0) + 1)):
+    if torch.cuda.device_count() < (needed := max(neighbours, (named.index or 0) + 1)):
         raise SerrateError(
             f"{needed} GPU(s) are needed, and PyTorch sees {torch.cuda.device_count()}."
             " Use fewer workers, or the device 'cpu'."
         )
-    if chosen.index is None:
-        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if in_group else 0)
-    torch.cuda.set_device(chosen)
+    return named
+
+
+def _choose_device(device: str, in_group: bool) -> torch.device:
+    chosen = _device_named(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group else 1)
+    if chosen.type == "cuda":
+        if chosen.index is None:
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if in_group else 0)
+        torch.cuda.set_device(chosen)
     return chosen
 
 

@@ -46,9 +46,8 @@ class Outbox:
         self.words = torch.cat(parts) if parts else None
 
     def tensors(self) -> list[Any]:
-        """All that the thread's compute stream will read."""
-        kept = [(route.gather, route.divisor) for route in self.routes]
-        return [kept, self.features, self.skipped]
+        """All that the compute stream will read."""
+        return [self.routes, self.features, self.skipped]
 
 
 class Ids:
@@ -100,7 +99,7 @@ class Sizes:
 
     def send_ids(self) -> tuple[list[int], list[Ids | None]]:
         """Each rank's rows; and each outbox's ids, unless some rank had an error for it."""
-        received = [list(map(int, note)) for note in self._sent.wait()]
+        received = self._sent.wait().astype(int).tolist()
         places = [1 + len(self._outboxes)] * len(received)
         sent: list[Ids | None] = []
         for index, outbox in enumerate(self._outboxes, 1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from serrate.distributed.cluster import Cluster
@@ -66,6 +67,11 @@ class Placement:
     @property
     def replicated(self) -> bool:
         return self.kind == "data_parallel"
+
+    @cached_property
+    def first_rows(self) -> tuple[int, ...]:
+        """Where each row shard starts. Under any other cut, there is one."""
+        return tuple(dict.fromkeys(self.region(rank).start[0] for rank in self.ranks))
 
     def region(self, rank: int) -> Region:
         """A rank that has no part holds no rows. Earlier ranks get the larger parts."""

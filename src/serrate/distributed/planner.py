@@ -35,11 +35,15 @@ def plan_tables(
     costs = Costs(cluster, batch_size, optimizer, exchange_bytes)
     planner = _Planner(tables, choices, costs)
     while True:
-        plans = [planner.place(order, thrifty) for order, thrifty in planner.strategies()]
+        by_size = planner.order(lambda load: load.memory)
+        by_time = planner.order(lambda load: load.seconds)
+        plans = [planner.place(order, thrifty=False) for order in (by_time, by_size)]
         if fitting := [plan for plan in plans if isinstance(plan, Plan)]:
             return min(fitting, key=lambda plan: plan.seconds)
+        if isinstance(last := planner.place(by_size, thrifty=True), Plan):
+            return last
         if not (cluster.backing and planner.cache_more()):
-            raise SerrateError(plans[-1])
+            raise SerrateError(last)
 
 
 class _Planner:
@@ -52,21 +56,15 @@ class _Planner:
         self.cache_room = self.room / 2
         self.options = [self._options(index) for index in range(len(tables))]
 
-    def strategies(self) -> list[tuple[list[int], bool]]:
-        """Orders in which to place the tables, each with whether memory comes before time."""
-
-        def order(measure: Callable[[Load], float]) -> list[int]:
-            # Tables whose ranks the user chose have nowhere else to go.
-            return sorted(
-                range(len(self.tables)),
-                key=lambda i: (":" not in self._choice(i), -self._least(i, measure)),
-            )
-
-        by_size = order(lambda load: load.memory)
-        return [(order(lambda load: load.seconds), False), (by_size, False), (by_size, True)]
+    def order(self, measure: Callable[[Load], float]) -> list[int]:
+        """The dearest first; but before all, those whose ranks the user chose."""
+        return sorted(
+            range(len(self.tables)),
+            key=lambda i: (":" not in self._choice(i), -self._least(i, measure)),
+        )
 
     def place(self, order: Sequence[int], thrifty: bool) -> Plan | str:
-        """A plan, or why there is none."""
+        """A plan, or why there is none. With `thrifty`, memory comes before time."""
         loads = [Load()] * self.cluster.ranks
         fair = sum(self._least(index, lambda load: load.seconds) for index in order) / len(loads)
         placed: dict[int, tuple[Placement, str]] = {}
@@ -161,9 +159,9 @@ class _Planner:
         pairs = list(zip([loads[rank] for rank in placement.ranks], parts, strict=True))
         memory = max(load.memory + part.memory for load, part in pairs)
         backing = max(load.backing + part.backing for load, part in pairs)
-        if memory > self.room or (
-            backing > self.cluster.backing and not placement.table.cache_rows
-        ):
+        # The user answers for the room behind a cache that the user asked for.
+        spills = placement.cache_rows and not placement.table.cache_rows
+        if memory > self.room or (spills and backing > self.cluster.backing):
             return (inf,)
         seconds = max(load.seconds + part.seconds for load, part in pairs)
         # Cutting a table helps only the busiest rank, and each further shard costs all a little.

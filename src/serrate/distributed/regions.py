@@ -105,6 +105,9 @@ class TensorShard(Tensor):
         return self.local
 
 
+torch.serialization.add_safe_globals([Region, TensorShard])
+
+
 def as_shard(tensor: Tensor) -> TensorShard:
     """A shard as it is, and any other tensor as the one shard of itself."""
     if isinstance(tensor, TensorShard):

@@ -1,6 +1,6 @@
 """Parameters that every rank holds whole, and the averaging of their gradients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from serrate.distributed.exchange import Notes
+from serrate.distributed.exchange import Notes, Sent
 from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
@@ -28,29 +28,19 @@ class Replicas:
         self.parameters = dict(parameters)  # each with its table, if it is one
         self._wanted = self._waiting = True
         self._backward_pass = -1
-        self._pending: tuple[Any, Tensor, list[Tensor]] | None = None
+        self._pending: tuple[Sent, Any, Tensor, list[Tensor]] | None = None
         for parameter in self.parameters:
-            trains = parameter.requires_grad
-            # A frozen parameter takes no hook, and may be thawed later.
-            parameter.requires_grad_().register_post_accumulate_grad_hook(self.notice)
-            parameter.requires_grad_(trains)
+            after_each_gradient(parameter, self.notice)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Replicas, (
-            self.parameters,
-            Notes(self.notes.size),
-        )  # A copied parameter has lost its hooks.
+        # A copied parameter has lost its hooks.
+        return Replicas, (self.parameters, Notes(self.notes.size))
 
     def notice(self, _: object = None) -> None:
         """Call this during a backward pass, to have the gradients averaged when it ends."""
         if self._wanted and self._backward_pass != torch._C._current_graph_task_id():
             self._backward_pass = torch._C._current_graph_task_id()
             torch.autograd.Variable._execution_engine.queue_callback(self._start)
-
-    def before_exchange(self, _: object) -> None:
-        """Backward has reached a collection, and must not wait there for a rank that never will."""
-        self.notice()
-        self.notes.catch_up()
 
     @contextmanager
     def deferred(self, wanted: bool) -> Iterator[None]:
@@ -65,7 +55,8 @@ class Replicas:
     def finish(self) -> None:
         if self._pending is None:
             return
-        (work, flat, parameters), self._pending = self._pending, None
+        (note, work, flat, parameters), self._pending = self._pending, None
+        note.wait()
         work.wait()
         parts = flat.div_(dist.get_world_size()).split(self._sizes(parameters))
         for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
@@ -80,10 +71,11 @@ class Replicas:
 
     @torch.no_grad()
     def _start(self) -> None:
-        self.notes.catch_up()
-        self.finish()
+        self._pending = None  # An average begun before an error, or by a nested pass, is of no use.
+        note = self.notes.send("the end of a backward pass")
         parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
         if not parameters:
+            note.wait()
             return
         wide = any(parameter.dtype == torch.float64 for parameter in parameters)
         sizes, dtype = self._sizes(parameters), torch.float64 if wide else torch.float32
@@ -100,7 +92,7 @@ class Replicas:
                 # Padding is row -1 with zeros, and adds nothing to row 0.
                 values.view(parameter.shape).index_add_(0, rows.clamp(min=0), sums.to(dtype))
                 used.index_add_(0, rows.clamp(min=0), (rows >= 0).to(dtype))
-        self._pending = dist.all_reduce(flat, async_op=True), flat, parameters
+        self._pending = note, dist.all_reduce(flat, async_op=True), flat, parameters
         if self._waiting:
             self.finish()
 
@@ -108,6 +100,12 @@ class Replicas:
         """Each gradient is followed by marks of use: one a row for a table, and else one."""
         marks = [1 if self.parameters[p] is None else len(p) for p in parameters]
         return [n for p, mark in zip(parameters, marks, strict=True) for n in (p.numel(), mark)]
+
+
+def after_each_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+    trains = parameter.requires_grad  # A frozen parameter takes no hook, and may be thawed later.
+    parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(trains)
 
 
 def replicas_of(model: nn.Module) -> Replicas | None:

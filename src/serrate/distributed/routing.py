@@ -1,4 +1,4 @@
-"""What to ask of a table's shards for one feature, and what to do with their answers.
+"""What to ask of a table's shards for each feature, and what to do with their answers.
 
 A shard only ever pools bags. Its asker chooses the bags, batch by batch, to move the least:
 
@@ -7,7 +7,8 @@ A shard only ever pools bags. Its asker chooses the bags, batch by batch, to mov
     distinct ids   each id is asked for once, as a bag of its own, and the asker does the pooling
 """
 
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,77 +22,141 @@ from serrate.distributed.placement import Placement
 _BYTES_AN_ID = 64
 
 
+class Output(NamedTuple):
+    """One feature of one table."""
+
+    placement: Placement
+    mean: bool
+    relay: bool  # whether row shards may sum their answers before those leave their host
+
+
 class Route(NamedTuple):
-    lanes: list[Lane]  # one for each of the placement's ranks
+    lanes: list[Lane]  # one for each of the placement's ranks, or one for this rank's own copy
     gather: Lane | None = None  # pools the answers, taken as a table, into the feature's bags
     mean: bool = False  # whether `gather` takes a mean
     divisor: Tensor | None = None
 
 
-def route(placement: Placement, bags: Lane, mean: bool, relay: bool) -> Route:
-    """With `relay`, row shards may sum their answers before those leave their host."""
-    ids, holders = bags.ids, len(placement.ranks)
-    by_rows = placement.cut == "rows" and not placement.table.dynamic
-    # A weight that learns needs each id's row here, to work out its gradient.
-    learns = bags.weights is not None and bags.weights.requires_grad
-    if placement.table.dynamic:  # Every holder's map counts every sighting, so none is dropped.
-        if not learns:
-            return Route([bags] * holders)
-        each = torch.arange(len(ids), device=ids.device)
-        return Route([Lane(ids)] * holders, bags._replace(ids=each), mean)
-
-    answers = min(len(ids), bags.bags * holders) if by_rows and not relay else bags.bags
-    if learns or (by_rows and len(ids) <= answers) or _few_are_distinct(placement, ids, answers):
-        distinct, places = ids.unique(return_inverse=True)
-        parts = _by_shard(placement, distinct) if by_rows else [distinct] * holders
-        return Route([Lane(part) for part in parts], bags._replace(ids=places), mean)
-    return _cut_up(placement, bags, mean, relay) if by_rows else Route([bags] * holders)
+def route(outputs: Sequence[Output], features: Sequence[Lane]) -> list[Route]:
+    worthwhile = [_distinct_worth_sending(*pair) for pair in zip(outputs, features, strict=True)]
+    tried = [index for index, most in enumerate(worthwhile) if most > 0]
+    found = _distinct([(outputs[index].placement, features[index].ids) for index in tried])
+    routes = {}
+    for index, (parts, places) in zip(tried, found, strict=True):
+        (placement, mean, _), (_, lengths, weights, _) = outputs[index], features[index]
+        if sum(part.shape[0] for part in parts) < worthwhile[index]:
+            lanes = [Lane(part) for part in parts] * (len(placement.ranks) // len(parts))
+            routes[index] = Route(lanes, Lane(places, lengths, weights), mean)
+    return [
+        routes.get(index) or _as_bags(*pair)
+        for index, pair in enumerate(zip(outputs, features, strict=True))
+    ]
 
 
-def _few_are_distinct(placement: Placement, ids: Tensor, answers: int) -> bool:
-    most = answers - len(ids) * _BYTES_AN_ID / (4 * placement.table.width)
-    if most <= 0 or min(placement.table.rows, len(ids)) < most:
-        return most > 0
-    if not ids.is_cpu:
-        return len(ids.unique()) < most
-    ordered = np.sort(ids.numpy())  # Ten times as fast as torch's sort.
-    return bool(np.count_nonzero(ordered[1:] != ordered[:-1]) + 1 < most)
+def _learns(bags: Lane) -> bool:
+    """A weight that learns needs each id's row here, to work out its gradient."""
+    return bags.weights is not None and bags.weights.requires_grad
 
 
-def _starts(placement: Placement, ids: Tensor) -> Tensor:
-    return ids.new_tensor([placement.region(rank).start[0] for rank in placement.ranks])
+def _distinct_worth_sending(output: Output, bags: Lane) -> float:
+    """With fewer distinct ids than this, it is cheaper to ask for those than for the bags."""
+    placement, ids, answers = output.placement, bags.ids.shape[0], bags.bags
+    if placement.replicated or placement.table.dynamic:  # An id map counts every sighting.
+        return 0
+    if placement.cut == "rows" and not output.relay:
+        answers = min(ids, answers * len(placement.ranks))
+    if _learns(bags) or (placement.cut == "rows" and ids <= answers):
+        return ids + 1
+    return answers - ids * _BYTES_AN_ID / (4 * placement.table.width)
 
 
-def _by_shard(placement: Placement, ordered: Tensor) -> list[Tensor]:
-    """Sorted ids, as each shard's own rows. The first shard takes any -1."""
-    starts = _starts(placement, ordered)
-    cuts = torch.searchsorted(ordered, starts[1:])
-    local = ordered - starts[torch.bucketize(ordered, starts[1:], right=True)]
-    return list(local.tensor_split(cuts.tolist()))
+def _distinct(features: Sequence[tuple[Placement, Tensor]]) -> list[tuple[list[Tensor], Tensor]]:
+    """Each feature's distinct ids, as rows of each row shard; and each id's place among those.
+
+    One sort serves all features, whose ids are first moved apart, with room for -1 before each.
+    """
+    if not features:
+        return []
+    bases = list(accumulate((placement.table.rows + 1 for placement, _ in features), initial=1))
+    moved = [ids + base for (_, ids), base in zip(features, bases, strict=False)]
+    keys = torch.cat(moved)
+    if keys.is_cpu:  # NumPy sorts several times as fast.
+        distinct, places = map(torch.from_numpy, np.unique(keys.numpy(), return_inverse=True))
+    else:
+        distinct, places = keys.unique(return_inverse=True)
+    shards = [
+        (base + start, base + (start or -1))
+        for (placement, _), base in zip(features, bases, strict=False)
+        for start in placement.first_rows
+    ]
+    origins, lowest = keys.new_tensor(shards).T.contiguous()
+    bounds = [*torch.searchsorted(distinct, lowest).tolist(), len(distinct)]
+    sizes = [end - start for start, end in pairwise(bounds)]
+    local = distinct - origins.repeat_interleave(keys.new_tensor(sizes), output_size=len(distinct))
+    parts, found, first = iter(local.split_with_sizes(sizes)), [], 0
+    by_feature = places.split_with_sizes([ids.shape[0] for ids in moved])
+    for (placement, _), own in zip(features, by_feature, strict=True):
+        found.append((list(islice(parts, len(placement.first_rows))), own - bounds[first]))
+        first += len(placement.first_rows)
+    return found
 
 
-def _cut_up(placement: Placement, bags: Lane, mean: bool, relay: bool) -> Route:
-    ids, count, holders = bags.ids, bags.bags, len(placement.ranks)
-    lengths = ids.new_ones(count) if bags.lengths is None else bags.lengths.long()
-    starts = _starts(placement, ids)
-    shards, order = torch.bucketize(ids, starts[1:], right=True).sort(stable=True)
-    bag_of_id = torch.repeat_interleave(lengths, output_size=len(ids))[order]
-    sizes = torch.bincount(shards * count + bag_of_id, minlength=holders * count)
-    sizes = sizes.view(holders, count)
+def _as_bags(output: Output, bags: Lane) -> Route:
+    placement = output.placement
+    if placement.replicated:
+        return Route([bags])
+    if placement.table.dynamic:
+        return _to_every_map(output, bags)
+    if placement.cut == "rows":
+        return _cut_up(output, bags)
+    return Route([bags] * len(placement.ranks))
+
+
+def _to_every_map(output: Output, bags: Lane) -> Route:
+    """Only the maps know which shard has an id's row, so each answers with what it has."""
+    holders, shards = len(output.placement.ranks), len(output.placement.first_rows)
+    asked = Lane(bags.ids) if _learns(bags) else bags
+    if asked is bags and shards == 1:
+        return Route([bags] * holders)
+    answers = torch.arange(shards * asked.bags, device=bags.ids.device).view(shards, asked.bags).T
+    if asked is bags:
+        gather = Lane(answers.flatten(), answers.new_full([bags.bags], shards))
+        return Route([bags] * holders, gather)
+    assert bags.weights is not None
+    gather = Lane(
+        answers.flatten(), _lengths(bags) * shards, bags.weights.repeat_interleave(shards)
+    )
+    return Route([asked] * holders, gather, False, _divisor(output, bags))
+
+
+def _cut_up(output: Output, bags: Lane) -> Route:
+    ids, count, starts = bags.ids, bags.bags, bags.ids.new_tensor(output.placement.first_rows)
+    shards = torch.bucketize(ids, starts[1:], right=True)
+    order = shards.short().argsort(stable=True)
+    bag_of_id = torch.repeat_interleave(_lengths(bags), output_size=len(ids))
+    sizes = torch.bincount(shards * count + bag_of_id, minlength=len(starts) * count)
+    sizes = sizes.view(len(starts), count)
     ends = [0, *sizes.sum(1).cumsum(0).tolist()]
-    local, weights = ids[order] - starts[shards], bags.weights
-    weights = None if weights is None else weights[order]
-    # Divide after the exchange: a shard sees only part of each bag.
-    divisor = lengths.clamp(min=1).unsqueeze(1) if mean else None
+    local = (ids - starts.index_select(0, shards)).index_select(0, order)
+    weights = None if bags.weights is None else bags.weights.index_select(0, order)
 
     gather, kept = None, list(sizes)
-    if not relay:
+    if not output.relay:
         asked = sizes > 0
         kept = list(sizes[asked].split_with_sizes(asked.sum(1).tolist()))
         answer_numbers = asked.flatten().cumsum(0).view_as(asked) - 1
         gather = Lane(answer_numbers.T[asked.T], asked.sum(0))
     lanes = [
-        Lane(local[start:end], part, None if weights is None else weights[start:end], relay)
+        Lane(local[start:end], part, None if weights is None else weights[start:end], output.relay)
         for (start, end), part in zip(pairwise(ends), kept, strict=True)
     ]
-    return Route(lanes, gather, False, divisor)
+    return Route(lanes, gather, False, _divisor(output, bags))
+
+
+def _lengths(bags: Lane) -> Tensor:
+    return bags.ids.new_ones(bags.bags) if bags.lengths is None else bags.lengths.long()
+
+
+def _divisor(output: Output, bags: Lane) -> Tensor | None:
+    # Divide after the exchange: a shard sees only part of each bag.
+    return _lengths(bags).clamp(min=1).unsqueeze(1).float() if output.mean else None

@@ -15,6 +15,7 @@ from serrate.distributed.cluster import Cluster
 from serrate.distributed.collections import ShardedCollection, sharded_class
 from serrate.distributed.exchange import Notes, copy_from_first_rank, group
 from serrate.distributed.messages import NUMBERS_A_LANE
+from serrate.distributed.optimizer_state import watch_every_optimizer
 from serrate.distributed.placement import TableShape
 from serrate.distributed.plan import Plan
 from serrate.distributed.planner import plan_tables
@@ -192,12 +193,17 @@ def _connect(
 ) -> None:
     group("notes")
     group("ids")
+    watch_every_optimizer()
     tables: dict[Any, Shard] = {m.weight: m for m in model.modules() if isinstance(m, Shard)}
     copied = [p for p in model.parameters() if p not in tables or tables[p].placement.replicated]
     lanes = sum(len(collection.wiring.features) for collection in collections)
     notes = Notes(1 + len(collections) + NUMBERS_A_LANE * lanes)
     replicas = Replicas({parameter: tables.get(parameter) for parameter in copied}, notes)
     setattr(model, ATTRIBUTE, replicas)
+    # Wrapped in DistributedDataParallel as well, every shard would be overwritten by rank 0's.
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [
+        key for key, parameter in model.named_parameters() if parameter in tables
+    ]
     for number, collection in enumerate(collections):
         collection.__class__ = sharded_class(type(collection))
         cast(ShardedCollection, collection).connect(number, replicas, dtype, several_hosts)

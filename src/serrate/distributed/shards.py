@@ -12,10 +12,13 @@ from torch import Tensor
 
 from serrate.distributed import ranks
 from serrate.distributed.exchange import copy_from_first_rank, group, sum_over_ranks
+from serrate.distributed.optimizer_state import watch
 from serrate.distributed.placement import Placement
-from serrate.distributed.regions import Region, TensorShard
+from serrate.distributed.regions import Region, TensorShard, as_shard
+from serrate.distributed.replicas import after_each_gradient
 from serrate.distributed.tensor_files import split_rows
 from serrate.embedding.configs import FLOAT_TYPES, RowCache, TableConfig
+from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 
@@ -34,6 +37,19 @@ class Shard(Table):
         if hasattr(self, "whole"):
             draw(self, self.whole, self.region)
 
+    def claim(self, owner: Any) -> None:
+        super().claim(owner)
+        watch(owner)
+
+    def watch_gradient(self) -> None:
+        """Make its norm that of the whole table, so that torch's clipping is right on all ranks."""
+        if self.shard_sum:
+            after_each_gradient(self.weight, _spread)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.watch_gradient()
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.placement.kind}, from {self.region.start}"
 
@@ -42,9 +58,10 @@ class Shard(Table):
         if not self.placement.replicated:
             shape = self.whole.num_embeddings, self.whole.embedding_dim
             state[f"{prefix}weight"] = TensorShard(self.weight.detach(), self.region, shape)
-        for name, buffer in self.named_buffers() if self.region.empty else ():
-            # This rank's id map is never used, and must not be saved in the real one's place.
-            state[prefix + name] = TensorShard(buffer.new_empty(0), _NOWHERE, buffer.shape)
+        for name, buffer in self.named_buffers():
+            # Where a rank has no rows, its id map is idle and must not be saved as the real one.
+            idle = TensorShard(buffer.new_empty(0), _NOWHERE, buffer.shape)
+            state[prefix + name] = idle if self.region.empty else as_shard(buffer)
         return state
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -59,8 +76,11 @@ class Shard(Table):
             state[key] = given[self.region.index_in()] if whole else state[key].local
             if whole and args[0].get("assign_to_params_buffers"):
                 state[key] = state[key].clone(memory_format=torch.contiguous_format)
-        for name, buffer in self.named_buffers() if self.region.empty else ():
-            state[prefix + name] = buffer
+        for name, buffer in self.named_buffers():
+            if self.region.empty:
+                state[prefix + name] = buffer
+            elif isinstance(given := state.get(prefix + name), TensorShard):
+                state[prefix + name] = given.local
         super()._load_from_state_dict(state, prefix, *args)
 
 
@@ -96,6 +116,7 @@ def build_part(
     if isinstance(part, Shard):
         part.whole, part.placement, part.region = whole, placement, region
         part.shard_sum = None if placement.replicated else sum_over_ranks
+        part.watch_gradient()
         if placement.cut == "columns" and len(placement.ranks) > 1:
             group(placement.ranks)
             if not region.empty:
@@ -145,6 +166,11 @@ def _fill(part: Table, region: Region, blocks: Iterator[tuple[Region, Tensor]]) 
     for block, values in blocks:
         if not (overlap := block & region).empty:
             part.weight[overlap.index_in(region)] = values[overlap.index_in(block)]
+
+
+def _spread(weight: Tensor) -> None:
+    if weight.grad is not None:
+        weight.grad = as_row_gradient(weight.grad, sum_over_ranks)
 
 
 def _leave(weight: Tensor) -> None:

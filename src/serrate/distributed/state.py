@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from serrate.distributed import ranks, tensor_files
+from serrate.distributed.optimizer_state import state_as_shard, state_region
 from serrate.distributed.regions import Region, TensorShard, as_shard
 from serrate.distributed.tensor_files import DTYPE_NAMES, DTYPES, Piece, Stream
 from serrate.errors import SerrateError
@@ -99,7 +100,7 @@ def load_state(
     regions = {name: target.region for name, target in targets.items()}
     for name, *_, weight, key in fields:
         if name in saved.tensors:
-            regions[name] = _region_of(saved.shape(name), saved.shape(f"model/{key}"), weight)
+            regions[name] = state_region(saved.shape(name), saved.shape(f"model/{key}"), weight)
     saved.check_blocks(regions)
 
     for name, target in targets.items():
@@ -250,22 +251,10 @@ def _collect(
             weight = as_shard(entries[f"model/{keys[parameter]}"])
             for field, value in fields.items():
                 if isinstance(value, Tensor) and not isinstance(value, TensorShard):
-                    region = _region_of(value.shape, weight.local.shape, weight)
-                    follows = value.shape in (weight.local.shape, weight.local.shape[:1])
-                    shape = weight.shape[: value.dim()] if follows else value.shape
-                    value = TensorShard(value.detach(), region, shape)
+                    value = state_as_shard(value, weight)
                 entries[f"{section}/{keys[parameter]}/{field}"] = value
     shards = {name: as_shard(v) for name, v in entries.items() if isinstance(v, Tensor)}
     return shards, {name: value for name, value in entries.items() if name not in shards}
-
-
-def _region_of(shape: Sequence[int], weight_shape: Sequence[int], weight: TensorShard) -> Region:
-    """This rank's part of a state tensor, given the shape that its weight has or had."""
-    if shape == weight_shape:
-        return weight.region
-    if shape == weight_shape[:1]:
-        return Region(weight.region.start[:1], weight.region.size[:1])
-    return Region.whole(shape)
 
 
 def _zeros(old: object, size: tuple[int, ...], dtype: torch.dtype, parameter: Tensor) -> Tensor:

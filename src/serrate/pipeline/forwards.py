@@ -1,6 +1,7 @@
 """The modes. Each is a collection's forward that picks up more of its work from earlier."""
 
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -39,9 +40,9 @@ class CopyForward:
     def __init__(self, name: str, collection: Any) -> None:
         self.name, self.collection, self.on_the_spot = name, collection, collection.forward
         self.sharded = isinstance(collection, ShardedCollection)
-        self.keys = collection.wiring.features
+        self.keys, self.tables = collection.wiring.features, collection.tables()
         # A lookup that admits ids or moves cached rows must not run out of turn, or in vain.
-        self.pure = not any(t.config.dynamic or t.cache for t in collection.tables())
+        self.pure = not any(table.config.dynamic or table.config.cache for table in self.tables)
         self.path: Path | None = None  # from a batch to this collection's features
         self.batch: Any = None
         self.work, self.picked_up = Work(), False
@@ -67,35 +68,22 @@ class CopyForward:
 
     def __call__(self, features: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._forward)(features)
-        return self._forward(features)
-
-    def _forward(self, features: Any) -> Any:
+            return torch.compiler.disable(self.__call__)(features)
         if self.path is None:
             self.path = find(self.batch, features, self.keys)
-        work, self.work = self.work, Work()  # A second call does its work on the spot.
+        work, self.work, output = self.work, Work(), None  # A second call works on the spot.
         if work.ids or work.fetched or work.lookup is not None:
             current = work.lookup is None or work.tables == self._stamp_tables()
             matches = current and work.stamp == stamp_features(features, self.keys)
-            if (output := self._pick_up(work, matches)) is not None:
-                self.picked_up = True
-                return output
-        return self.on_the_spot(features)
-
-    def _pick_up(self, work: Work, matches: bool) -> Any:
-        """Finish the early work, or return None unless it is of use on every rank."""
-        if not self.sharded:
-            if matches and work.lookup is None:
-                return self.on_the_spot(work.features)
-            return work.lookup if matches else None
-        topic = f"a lookup in collection {self.collection.number} that was started early"
-        misses, lookup = self.collection.replicas.notes.send(topic, not matches), work.lookup
-        if lookup is None and (self.pure or not misses.total()):
-            lookup = self.collection.look_up(work.ids)  # The vote travels meanwhile.
-        return None if misses.total() else self.collection.finish(lookup)
+            if self.sharded:
+                output = self.collection.pick_up(work.ids, work.lookup, matches)
+            elif matches:
+                output = self.on_the_spot(features) if work.lookup is None else work.lookup
+        self.picked_up |= output is not None
+        return self.on_the_spot(features) if output is None else output
 
     def _stamp_tables(self) -> Stamp:
-        weights = [table.weight for table in self.collection.tables()]
+        weights = [table.weight for table in self.tables]
         return Stamp(torch.is_grad_enabled(), *weights, *[w.requires_grad for w in weights])
 
 
@@ -112,7 +100,7 @@ class RowsForward(IdsForward):
     moment: ClassVar[str | None] = "before_backward"
 
     def wanted(self) -> bool:
-        return self.sharded or any(table.cache for table in self.collection.tables())
+        return self.sharded or any(table.cache for table in self.tables)
 
     def advance(self, work: Work) -> None:
         if work.ids or (work.stamp and not self.sharded):
@@ -157,3 +145,19 @@ def forwards_for(model: nn.Module, ahead: str) -> list[CopyForward]:
     known = [(name, part) for name, part in model.named_modules() if type(part).forward in _KNOWN]
     forwards = [FORWARDS[ahead](name, collection) for name, collection in known]
     return [forward for forward in forwards if forward.wanted()]
+
+
+@contextmanager
+def picking_up(works: Mapping[CopyForward, Work], batch: object) -> Iterator[None]:
+    """For the length of one forward pass, put the mode's forward in each collection's place."""
+    own = {forward: vars(forward.collection).get("forward") for forward in works}
+    for forward, work in works.items():
+        forward.batch, forward.work, forward.picked_up = batch, work, False
+        forward.collection.forward = forward
+    try:
+        yield
+    finally:
+        for forward, replaced in own.items():
+            del forward.collection.forward
+            if replaced:
+                forward.collection.forward = replaced

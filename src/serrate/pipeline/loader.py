@@ -7,11 +7,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch.profiler import record_function
+from torch.autograd import profiler
 
 from serrate.sparse.pytrees import pin_memory, record_stream, to_device
 
 DEPTH = 2  # How many batches may lie ready.
+
+
+def stage(name: str) -> AbstractContextManager[Any]:
+    """A label for torch.profiler. It would cost a small step 0.5% even with no profiler on."""
+    on = profiler._is_profiler_enabled
+    return profiler.record_function(f"serrate::{name}") if on else nullcontext()
 
 
 class Side:
@@ -92,7 +98,7 @@ class Loader:
     def _load(self) -> Loaded:
         on_gpu = self._device.type == "cuda"
         try:
-            with record_function("serrate::load"), self._side.use():
+            with stage("load"), self._side.use():
                 batch = next(self.batches)
                 batch = to_device(pin_memory(batch) if on_gpu else batch, self._device, on_gpu)
                 return Loaded(batch, self._side.mark())

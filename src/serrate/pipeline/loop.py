@@ -1,22 +1,23 @@
 """The loop: forward, backward and step, for every mode."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.profiler import record_function
 
 from serrate.distributed.clipping import clip_grad_norm_
-from serrate.distributed.exchange import Notes, SharedError
+from serrate.distributed.exchange import SharedError
 from serrate.distributed.replicas import replicas_of
 from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
-from serrate.pipeline.forwards import FORWARDS, CopyForward, Work, forwards_for
-from serrate.pipeline.loader import Loader
+from serrate.kernels import raise_faults
+from serrate.pipeline.forwards import FORWARDS, forwards_for, picking_up
+from serrate.pipeline.loader import Loader, stage
 from serrate.pipeline.window import Ticket, Window
 
 
@@ -67,7 +68,6 @@ class TrainPipeline:
         self.early: list[str] = []  # the collections whose work had been started early
 
         self._loader: Loader | None = None
-        self._weights: list[float] = []  # of the batches since the last step
 
     def run(self, batches: Iterable[Any]) -> Generator[tuple[Any, Any], None, None]:
         """Yield each batch's loss and output, after its step. Between yields the model is plain.
@@ -78,55 +78,51 @@ class TrainPipeline:
         device = torch.device(self.device or _device_of(self.model))
         if self._loader is None or self._loader.batches is not batches:
             self._loader = Loader(iter(batches), device)
-        self._replicas, self._weights = replicas_of(self.model), []
+        self._replicas = replicas = replicas_of(self.model)
+        self._notes = replicas.notes if replicas else None
         forwards = forwards_for(self.model, self.ahead)
-        self._notes = self._replicas.notes if self._replicas else None
+        weights: list[int] = []  # of the batches since the last step
         with closing(Window(self._loader, forwards, self._notes, device)) as window:
-            for number, ticket in enumerate(window):
-                if number:  # The first forward shows where a batch keeps its features.
-                    window.upcoming()
-                yield self._process(ticket, window, device)
+            for ticket in window:
+                training = self.model.training and bool(self.optimizers)
+                with torch.set_grad_enabled(training):
+                    loss, output = self._forward(ticket, device)
+                    upcoming = window.claim(window.upcoming())
+                    _advance(upcoming, "before_backward")
+                    due = len(weights) + 1 == self.accumulate or not upcoming.is_batch
+                    self.stepped = training and due
+                    if training:
+                        self._backward(loss, ticket, weights)
+                    if self.check_finite:
+                        self._check(loss)
+                    self._step(upcoming, weights)
+                self.waited, window.waited = window.waited, 0.0
+                yield loss.detach() if isinstance(loss, Tensor) else loss, output
+        raise_faults()
 
-    def _process(self, ticket: Ticket, window: Window, device: torch.device) -> tuple[Any, Any]:
-        training = self.model.training and bool(self.optimizers)
+    def _forward(self, ticket: Ticket, device: torch.device) -> tuple[Any, Any]:
         self.batch, self.rows = ticket.loaded.batch, ticket.rows
         self.global_rows = sum(ticket.rows_by_rank)
-        with torch.set_grad_enabled(training):
-            precision = (
-                torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
-            )
-            with record_function("serrate::forward"), _picking_up(ticket, self._notes), precision:
-                loss, output = _pair(self.model(self.batch))
-            self.early = [forward.name for forward in ticket.works if forward.picked_up]
-            upcoming = window.claim(window.upcoming())
-            _advance(upcoming, "before_backward")
-            last = len(self._weights) + 1 == self.accumulate or not upcoming.is_batch
-            self.stepped = training and last
-            if training:
-                self._backward(loss, ticket)
-            if self._notes:
-                self._notes.catch_up()
-            if self.check_finite:
-                self._check(loss)
-            if self.stepped:
-                self._step(upcoming)
-            else:
-                _advance(upcoming, "after_tables")
-            for forward, work in upcoming.works.items():
-                forward.settle(work)
-        self.waited, window.waited = window.waited, 0.0
-        return loss.detach() if isinstance(loss, Tensor) else loss, output
+        precision = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
+        try:
+            with stage("forward"), picking_up(ticket.works, self.batch), precision:
+                result = _pair(self.model(self.batch))
+        except Exception as error:
+            if self._notes and not isinstance(error, SharedError):
+                self._notes.give_up()
+            raise
+        self.early = [forward.name for forward in ticket.works if forward.picked_up]
+        return result
 
-    def _backward(self, loss: Tensor, ticket: Ticket) -> None:
-        ranks = len(ticket.rows_by_rank)
-        if not self._weights:
-            for optimizer in self.optimizers:
-                optimizer.zero_grad()
+    def _backward(self, loss: Tensor, ticket: Ticket, weights: list[int]) -> None:
+        for optimizer in () if weights else self.optimizers:
+            optimizer.zero_grad()
         # The batches to come are taken to weigh as much as the first; `_step` corrects that.
-        self._weights.append(self.global_rows if self.by_rows else 1)
-        share = (self.rows * ranks if self.by_rows else 1) / self._expected_weight()
+        weights.append(self.global_rows if self.by_rows else 1)
+        own = self.rows * len(ticket.rows_by_rank) if self.by_rows else 1
+        share = own / (max(1, weights[0]) * self.accumulate)
         reducing = self._replicas.deferred(self.stepped) if self._replicas else nullcontext()
-        with record_function("serrate::backward"), reducing:
+        with stage("backward"), reducing:
             (loss if share == 1 else loss * share).backward()
 
     def _check(self, loss: Tensor) -> None:
@@ -135,70 +131,46 @@ class TrainPipeline:
         if not math.isfinite(total):
             raise NonFiniteLoss(f"the loss is {total}. Lower the learning rate, or clip gradients.")
 
-    def _expected_weight(self) -> float:
-        return max(1, self._weights[0]) * self.accumulate
-
-    def _step(self, upcoming: Ticket) -> None:
-        correction, self._weights = self._expected_weight() / max(1, sum(self._weights)), []
-        held = {
-            o: [p for group in o.param_groups for p in group["params"]] for o in self.optimizers
-        }
-        if correction != 1 or self.clip_norm:
-            self._await_gradients(self.model.parameters())
-            for parameter in (p for each in held.values() for p in each if correction != 1):
+    def _step(self, upcoming: Ticket, weights: list[int]) -> None:
+        """Tables go first, so that an early lookup and the dense gradients travel meanwhile."""
+        due = {o: _parameters(o) for o in self.optimizers if self.stepped}
+        if self.stepped:
+            correction = max(1, weights[0]) * self.accumulate / max(1, sum(weights))
+            weights.clear()
+            if correction != 1 or self.clip_norm:
+                self._await_gradients()
+            for parameter in chain(*due.values()) if correction != 1 else ():
                 if parameter.grad is not None:
                     parameter.grad.mul_(correction)
             if self.clip_norm:
                 self.grad_norm = clip_grad_norm_(self.model, self.clip_norm)
-        tables = {
-            weight for forward in upcoming.works for weight in forward.collection.parameters()
-        }
+        tables = {table.weight for forward in upcoming.works for table in forward.tables}
         for of_tables in (True, False):
-            for optimizer, parameters in held.items():
-                if of_tables != tables.isdisjoint(parameters):
-                    self._await_gradients(parameters)
-                    with record_function("serrate::step"):
-                        optimizer.step()
+            for optimizer in (o for o in due if of_tables != tables.isdisjoint(due[o])):
+                self._await_gradients(due[optimizer])
+                with stage("step"):
+                    optimizer.step()
             if of_tables:
                 _advance(upcoming, "after_tables")
-        self._await_gradients(self.model.parameters())
+        self._await_gradients()
+        for forward, work in upcoming.works.items():
+            forward.settle(work)
 
-    def _await_gradients(self, parameters: Iterable[Tensor]) -> None:
-        if self._replicas and not self._replicas.parameters.keys().isdisjoint(parameters):
-            with record_function("serrate::wait_for_gradients"):
+    def _await_gradients(self, of: Iterable[Tensor] | None = None) -> None:
+        if self._replicas and (of is None or not self._replicas.parameters.keys().isdisjoint(of)):
+            with stage("wait_for_gradients"):
                 self._replicas.finish()
 
 
 def _advance(ticket: Ticket, moment: str) -> None:
     for forward, work in ticket.works.items():
         if forward.moment == moment and ticket.is_batch:
-            with record_function("serrate::look_up_early"):
+            with stage("look_up_early"):
                 forward.advance(work)
 
 
-@contextmanager
-def _picking_up(ticket: Ticket, notes: Notes | None) -> Iterator[None]:
-    """For the length of one forward pass, put the mode's forward in each collection's place."""
-    own: dict[CopyForward, Any] = {}
-    for forward, work in ticket.works.items():
-        forward.batch, forward.work, forward.picked_up = ticket.loaded.batch, work, False
-        own[forward] = vars(forward.collection).get("forward")
-        forward.collection.forward = forward
-    try:
-        yield
-        if notes:
-            notes.mention("the end of a forward pass")
-    except Exception as error:
-        if notes and not isinstance(error, SharedError):
-            with suppress(RuntimeError):  # The other ranks may be gone.
-                notes.send("an error")
-        raise
-    finally:
-        for forward, replaced in own.items():
-            forward.batch, forward.work = None, Work()
-            del forward.collection.forward
-            if replaced:
-                forward.collection.forward = replaced
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _pair(result: Any) -> tuple[Any, Any]:

@@ -4,17 +4,16 @@ on their way. Only the training thread starts collectives, so all ranks start th
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch.profiler import record_function
 
 from serrate.distributed.exchange import Notes
 from serrate.distributed.messages import Sizes
 from serrate.errors import SerrateError
 from serrate.pipeline.forwards import CopyForward, Work
-from serrate.pipeline.loader import Loaded, Loader, Side
+from serrate.pipeline.loader import Loaded, Loader, Side, stage
 from serrate.sparse.pytrees import count_rows
 
 _ENDED, _FAILED = -1, -2  # Told to the other ranks in place of a number of rows.
@@ -38,21 +37,22 @@ class Ticket:
 
 class Window:
     def __init__(
-        self,
-        loader: Loader,
-        forwards: Sequence[CopyForward],
-        notes: Notes | None,
-        device: torch.device,
+        self, loader: Loader, forwards: list[CopyForward], notes: Notes | None, device: torch.device
     ) -> None:
-        self.waited = 0.0
         self._loader, self._forwards, self._notes = loader, forwards, notes
-        self._side = Side(device)
-        self._ahead: deque[Ticket] = deque()
+        self._side, self._ahead, self.waited = Side(device), deque[Ticket](), 0.0
         loader.resume()
 
     def __iter__(self) -> Iterator[Ticket]:
+        started = False
         while (ticket := self.upcoming(prepare=False)).is_batch:
-            yield self.claim(self._ahead.popleft())
+            self._ahead.popleft()
+            if started:  # The first forward shows where a batch keeps its features.
+                self.upcoming()
+            yield self.claim(ticket)
+            started = True
+        if self._notes:
+            self._notes.send("the end of the batches").wait()
         if ticket.rows == _FAILED and ticket.loaded.error:
             raise ticket.loaded.error
         if _FAILED in ticket.rows_by_rank:
@@ -87,13 +87,13 @@ class Window:
 
     def _announce(self) -> None:
         start = time.perf_counter()
-        with record_function("serrate::wait_for_batch"):
+        with stage("wait_for_batch"):
             loaded = self._loader.take()
         self.waited += time.perf_counter() - start
         rows = _ENDED if isinstance(loaded.error, StopIteration) else _FAILED
         rows = rows if loaded.error else count_rows(loaded.batch)
         self._ahead.append(ticket := Ticket(loaded, rows, [rows]))
-        with record_function("serrate::route"), self._side.use():
+        with stage("route"), self._side.use():
             if self._notes:
                 self._side.receive(loaded.batch, loaded.copied)
             ticket.works = {forward: forward.begin(loaded.batch) for forward in self._forwards}
@@ -103,7 +103,7 @@ class Window:
             ticket.sizes = Sizes(self._notes, outboxes, rows)
 
     def _send(self, ticket: Ticket, sizes: Sizes) -> None:
-        with record_function("serrate::send_ids"), self._side.use():
+        with stage("send_ids"), self._side.use():
             ticket.sizes, (ticket.rows_by_rank, sent) = None, sizes.send_ids()
             works = [work for work in ticket.works.values() if work.outbox]
             for work, ids in zip(works, sent, strict=True):

@@ -1,0 +1,81 @@
+"""`serrate bench train --workers N`: a sharded DLRM step against TorchRec's, on local ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from serrate.bench.report import OURS, Report
+from serrate.bench.sharded_latency import hide_latency
+from serrate.bench.sharded_peer import torchrec_losses
+from serrate.bench.table_peers import Unable
+from serrate.bench.timing import Step, race
+from serrate.bench.train import SHAPES
+from serrate.bench.train_peers import DENSE_FEATURES, Shape
+from serrate.distributed import ranks, shard
+from serrate.distributed.launch import run_workers
+from serrate.embedding import EmbeddingBagCollection
+from serrate.errors import SerrateError
+from serrate.models import DLRM, WithLoss
+from serrate.optim import RowWiseAdagrad
+from serrate.pipeline import TrainPipeline
+from serrate.sparse import Batch
+
+_LR, _EPS = 0.001, 1e-8
+_CALLS, _WARMUP = 6, 2
+
+
+def race_sharded(workers: int, peers: Sequence[str], rounds: int) -> Report:
+    if workers < 2:
+        raise SerrateError("a sharded step needs --workers 2 or more.")
+    return run_workers(race_on_ranks, workers, SHAPES, "torchrec" in peers, rounds, device="cpu")
+
+
+def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) -> Report:
+    """Every rank calls this. They meet in each step, so any one's clock will do."""
+    report = Report("train-sharded", f"A pipelined DLRM step on {ranks.world_size()} ranks")
+    report.note("B is the global batch. TorchRec runs TrainPipelineSparseDist, and Serrate `ids`.")
+    for shape in shapes:
+        torch.manual_seed(0)
+        tables = EmbeddingBagCollection(shape.workload.configs())
+        dlrm = DLRM(tables, DENSE_FEATURES, shape.bottom, shape.top)
+        batches, runs = own_batches(shape, _WARMUP + rounds * _CALLS), {}
+        try:
+            if against_torchrec:
+                runs["torchrec"] = torchrec_losses(shape, dlrm.state_dict(), batches, _LR, _EPS)
+        except Unable as reason:
+            report.note(f"torchrec was left out: {reason}.")
+        model = shard(WithLoss(dlrm), batch_size=shape.workload.batch)
+        optimizer = RowWiseAdagrad(model.parameters(), lr=_LR, eps=_EPS)
+        ours = TrainPipeline(model, optimizer, ahead="ids").run(cycle(batches))
+        runs = {OURS: (loss for loss, _ in ours), **runs}
+        _check_agreement(runs)
+        steps = {name: _step_of(run) for name, run in runs.items()}
+        report.add_race(str(shape), race(steps, rounds=rounds, calls=_CALLS, warmup=_WARMUP))
+        ours.close()
+        if shape is shapes[-1]:
+            hide_latency(report, model, optimizer, batches, rounds * _CALLS)
+    return report
+
+
+def own_batches(shape: Shape, count: int) -> list[Batch]:
+    rows = shape.workload.batch
+    mine = torch.arange(rows).tensor_split(ranks.world_size())[ranks.rank()]
+    # A label that follows from the features, so that a step's effect shows in the next loss.
+    return [
+        Batch(numbers, ids, (numbers[:, : shape.top[-1]] > 0).float()).select_rows(mine)
+        for ids in shape.workload.requests(count)
+        for numbers in [torch.randn(rows, DENSE_FEATURES)]
+    ]
+
+
+def _check_agreement(runs: Mapping[str, Iterator[Tensor]]) -> None:
+    """From equal weights, the losses of the first few steps are the same."""
+    first, *others = (torch.stack(list(islice(run, 4))) for run in runs.values())
+    for losses in others:
+        torch.testing.assert_close(first, losses, rtol=1e-3, atol=0)
+
+
+def _step_of(run: Iterator[Tensor]) -> Step:
+    return lambda _: next(run)
