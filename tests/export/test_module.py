@@ -1,4 +1,5 @@
 import shutil
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from serrate import (
     DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
     KeyedJaggedTensor,
     SerrateError,
     quantize,
@@ -110,17 +113,63 @@ def test_weighted_bags_give_the_worked_answer_in_every_precision(tmp_path):
             run([outside], [1.0], [1])
 
 
-def test_dynamic_ids_keep_their_rows_and_unknown_ones_read_as_zeros(tmp_path):
+@pytest.mark.parametrize("bits", [32, 8])
+def test_dynamic_ids_keep_their_rows_and_unknown_ones_read_as_zeros(bits, tmp_path):
     known = [5, 5 + 2**32, 2**63 - 1, -(2**63), 2**24 + 1]
     tables = EmbeddingBagCollection([EmbeddingBagConfig(8, 4, "a", dynamic=DynamicIds())])
     example = KeyedJaggedTensor.from_rows([{"a": id} for id in known])
     rows = tables(example).values().detach()
+    tables = tables if bits == 32 else quantize(tables, bits)
     path = export_module(tables, example, tmp_path / "dynamic.onnx")
     assert_standard_and_loop_free(path)
     ids = tensor([*known, 2**24, 0])
     inputs = {"features.values": ids, "features.lengths": torch.ones(7, dtype=torch.int32)}
-    assert len(rows.unique(dim=0)) == 5
-    torch.testing.assert_close(run_onnx(path, **inputs)[0], torch.cat([rows, torch.zeros(2, 4)]))
+    (found,) = run_onnx(path, **inputs)
+    assert len(rows.unique(dim=0)) == 5 and not found[5:].any()
+    torch.testing.assert_close(found[:5], rows, rtol=0, atol=2.0**-bits)
+
+
+def test_keys_in_any_order_read_their_own_tables_and_never_a_neighbours(tmp_path):
+    configs = [
+        EmbeddingBagConfig(9, 4, "c"),
+        EmbeddingBagConfig(7, 4, "b", pooling="mean"),
+        EmbeddingBagConfig(9, 8, "wide", feature_names=["b"]),
+    ]
+    tables = ramp_(EmbeddingBagCollection(configs))
+    example = KeyedJaggedTensor.from_rows([{"unread": 99, "b": [1, 2], "c": 3}])
+    graph = torch.export.load(export_module(tables, example, tmp_path / "m.pt2", "pt2")).module()
+    rows = [{"unread": [], "b": [6, 2], "c": [8, 8]}, {"unread": [-4, 50], "b": [], "c": 1}]
+    pooled = graph(KeyedJaggedTensor.from_rows(rows)).values()
+    assert pooled.tolist() == [[16] * 4 + [4] * 4 + [8] * 8, [1] * 4 + [0] * 12]
+    with pytest.raises(IndexError):
+        graph(KeyedJaggedTensor.from_rows([{"unread": 0, "b": 0, "c": 9}]))
+
+
+def test_a_model_may_score_against_a_tables_whole_weight(tmp_path):
+    class NextItem(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.items = ramp_(EmbeddingCollection([EmbeddingConfig(3, 4, "a")]))
+
+        def forward(self, features):
+            return self.items(features)["a"].values() @ self.items.embeddings["a"].weight.T
+
+    features = KeyedJaggedTensor.from_rows([{"a": [1, 2]}])
+    graph = torch.export.load(export_module(NextItem(), features, tmp_path / "m.pt2", "pt2"))
+    assert graph.module()(features).tolist() == [[0, 4, 8], [0, 8, 16]]
+
+
+def test_a_pt2_file_holds_neither_what_its_weights_view_nor_a_class_nor_a_path(tmp_path):
+    class Result(NamedTuple):
+        doubled: torch.Tensor
+
+    memory = torch.full((1 << 20,), 2.0)
+    model = Forward(lambda x: Result(x * model.two))
+    model.register_buffer("two", memory[-1:])
+    model.register_buffer("none", memory[5:5])
+    path = export_module(model, torch.ones(3, 2), tmp_path / "m.pt2", "pt2")
+    assert path.stat().st_size < 100_000 and b"test_module.py" not in path.read_bytes()
+    assert torch.export.load(path).module()(torch.ones(1, 2))[0].tolist() == [[2, 2]]
 
 
 def test_a_compiled_dlrm_takes_keyed_jagged_tensors_of_any_size(tmp_path):

@@ -78,6 +78,7 @@ def train(tmp_path_factory):
             len(encoder.dense_names),
             [LabelSpec(label.name, label.kind, label.mean, label.std) for label in encoder.labels],
             {"target": "item", "history": "history"} if name == "din" else {},
+            numeric_bins=0 if name == "dlrm" else 4,
             init_std=0.2,
             weighted=encoder.weighted,
         )

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from serrate import EmbeddingBagCollection, Predictor, SerrateError
-from serrate.serving import scorers
+from serrate.serving import scorers, sharing
 from serrate.serving.exporting import export_model
 from serrate.serving.stored import StoredModel, save_model
 
@@ -50,13 +50,23 @@ def test_threads_that_share_a_predictor_get_their_own_scores(predictor, rows):
 
 
 @pytest.mark.parametrize("name", ["deepfm", "din"])
-def test_one_user_against_many_items_scores_as_whole_rows_do(train, name):
+def test_one_user_against_many_items_scores_as_whole_rows_do(train, name, monkeypatch):
     run = train(name)
     predictor, expected = Predictor.load(run.folder), run.scores([USER | item for item in ITEMS])
     assert_allclose(predictor.predict(ITEMS, shared=USER), expected, atol=1e-6)
     frame = pa.Table.from_pylist(ITEMS)
     assert_allclose(predictor.predict(frame, shared=USER), expected, atol=1e-6)
     assert predictor.predict([], shared=USER).shape == (0,)
+    loosely = {name.title(): value for name, value in USER.items()}
+    assert_allclose(predictor.predict(ITEMS, shared=loosely), expected, atol=1e-6)
+    monkeypatch.setattr(sharing, "CHUNK_IDS", 10)
+    assert_allclose(predictor.predict(ITEMS, shared=USER), expected, atol=1e-6)
+
+
+def test_a_long_shared_list_is_never_copied_for_all_rows_at_once(run):
+    user = USER | {"history": ["i1"] * 100_000}
+    sizes = [len(batch) for batch in sharing.encode_shared(run.encoder, ITEMS * 3, user)]
+    assert sum(sizes) == 21 and max(sizes) < 10
 
 
 def test_the_tables_are_handed_a_shared_user_once(predictor, monkeypatch):
@@ -77,6 +87,7 @@ def test_the_tables_are_handed_a_shared_user_once(predictor, monkeypatch):
         ([ITEMS[0], ITEMS[1] | {"user": "u4"}], USER, "row 1, field 'user'.*one place"),
         (ITEMS, {"user": "u3"}, "row 0, field 'history'.*absent"),
         (ITEMS[0], USER, "Put one record in a list"),
+        (ITEMS, [USER], "one dict of fields"),
     ],
 )
 def test_a_bad_value_beside_shared_fields_is_named(predictor, items, shared, message):

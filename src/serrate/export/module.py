@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ from serrate.export.examples import Arguments, Example
 from serrate.export.formats import Format, Graph, Names, writable_format
 from serrate.export.tables import with_standard_tables
 from serrate.storage import atomic
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
 
 LARGE_BATCH = 67
 
@@ -76,6 +79,7 @@ def write_graph(
             program = torch.export.export(
                 with_standard_tables(module), inputs, {}, dynamic_shapes=shapes
             )
+            _forget_named_tuples(program)
             format.files().write(program, draft, names)
             graph = format.files().load(draft)
         except (SerrateError, OSError):
@@ -121,6 +125,23 @@ def _check(graph: Graph, inputs: Arguments, result: Any, trial: str) -> None:
             f" {_summary(error)}\nLook in forward for random numbers, or for a size or a value that"
             " is taken out of a tensor and so became a constant."
         ) from error
+
+
+def _forget_named_tuples(program: "ExportedProgram") -> None:
+    """Give results as plain tuples: a file that named their classes could not load without them."""
+
+    def is_named(node: Any) -> bool:
+        return isinstance(node, tuple) and hasattr(node, "_fields")
+
+    def plain(tree: Any) -> Any:
+        return pytree.tree_map(
+            lambda x: plain(tuple(x)) if is_named(x) else x, tree, is_leaf=is_named
+        )
+
+    call = program.module_call_graph[0].signature
+    assert call is not None
+    result = pytree.tree_unflatten([0] * call.out_spec.num_leaves, call.out_spec)
+    call.out_spec = pytree.tree_structure(plain(result))
 
 
 def _names(module: nn.Module, inputs: Arguments, result: Any) -> Names:

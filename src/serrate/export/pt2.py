@@ -15,6 +15,8 @@ from serrate.export.formats import Graph, Names
 def write(program: ExportedProgram, path: Path, names: Names) -> None:
     # They would be pickled, and may be a user's data.
     program.example_inputs = None
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     for tensors in (program.state_dict, program.constants):
         tensors.update({name: _on_own_storage(value) for name, value in tensors.items()})
     with path.open("wb") as file:  # Given a path, torch insists on its own suffix.

@@ -13,7 +13,7 @@ from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.embedding.collections import Collection, Features
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
-from serrate.export.loop_free import sum_bags
+from serrate.export.loop_free import bag_of_each_value, sum_bags
 from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
@@ -150,21 +150,29 @@ class StandardCollection(nn.Module):
 
     def read(self, features: Features) -> list[tuple[JaggedTensor, int]]:
         """For each output, its feature's bags and its table's number."""
-        wanted = list(dict.fromkeys(self.wiring.features))
+        wiring, wanted = self.wiring, dict.fromkeys(self.wiring.features)
         if isinstance(features, KeyedJaggedTensor):
             bags = {key: features[key] for key in wanted}
         else:
             bags = {key: maybe_td_to_kjt(features, [key])[key] for key in wanted}
-        return list(
-            zip(map(bags.__getitem__, self.wiring.features), self.wiring.tables, strict=True)
-        )
+        return [(bags[key], t) for key, t in zip(wiring.features, wiring.tables, strict=True)]
 
-    def rows(self, bags: JaggedTensor, table: int) -> Tensor:
-        stack, first, size = self.places[table]
-        ids, dynamic = bags.values().long(), str(table) in self.id_maps
-        ids = self.id_maps[str(table)](ids) if dynamic else ids
-        rows: Tensor = self.stacks[stack](ids, first, size, self.skips or dynamic)
+    def rows(self, bags: JaggedTensor, tables: Sequence[int]) -> Tensor:
+        """The row of each id, in the bags of one key for each of `tables`, which share a stack."""
+        stack, first, size = self.places[tables[0]]
+        ids, dynamic = bags.values().long(), str(tables[0]) in self.id_maps
+        ids = self.id_maps[str(tables[0])](ids) if dynamic else ids
+        bounds: Sequence[Tensor | int] = first, size
+        if len(tables) > 1:
+            keys = bag_of_each_value(bags.lengths().view(len(tables), -1).sum(1), ids.shape[0])
+            bounds = [each.index_select(0, keys) for each in self.bounds(tables, ids.device)]
+        rows: Tensor = self.stacks[stack](ids, *bounds, self.skips or dynamic)
         return rows
+
+    def bounds(self, tables: Sequence[int], device: torch.device) -> list[Tensor]:
+        """The first row of each table in its stack, and each one's size."""
+        _, *bounds = zip(*(self.places[table] for table in tables), strict=True)
+        return [torch.tensor(each, device=device) for each in bounds]
 
 
 class StandardBags(StandardCollection):
@@ -173,39 +181,56 @@ class StandardBags(StandardCollection):
         self.weighted = collection.is_weighted()
 
     def forward(self, features: Features) -> KeyedTensor:
-        parts = []
-        for together, outputs in groupby(self.read(features), self._shared_gather):
-            if together:
-                parts.append(self._gathered(list(outputs)))
-            else:
-                parts += [self._pooled(*output) for output in outputs]
+        if isinstance(features, KeyedJaggedTensor) and not isinstance(features, SplitFeatures):
+            parts = self._from_joined(features)
+        else:
+            parts = self._from_split(self.read(features))
         values = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         return KeyedTensor(self.wiring.names, self.wiring.output_widths, values)
 
-    def _shared_gather(self, output: tuple[JaggedTensor, int]) -> object:
-        bags, table = output
-        if isinstance(bags, Singles) and str(table) not in self.id_maps:
-            return id(bags.matrix), self.places[table].stack
-        return None
+    def _from_joined(self, features: KeyedJaggedTensor) -> list[Tensor]:
+        """Neighbouring keys of one stack are pooled together, as each cut depends on the data."""
+        tables, parts = self.wiring.tables, {}
+        keys = [position_of(feature, features.keys()) for feature in self.wiring.features]
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        runs = {n: (keys[n] - at, self.places[tables[n]].stack) for at, n in enumerate(order)}
+        for _, run in groupby(order, runs.get):
+            outputs = list(run)
+            bags = _bags_of_keys(features, keys[outputs[0]], len(outputs))
+            parts.update(
+                zip(outputs, self._pooled(bags, [tables[n] for n in outputs]), strict=True)
+            )
+        return [parts[output] for output in range(len(keys))]
 
-    def _gathered(self, outputs: Sequence[tuple[Any, int]]) -> Tensor:
-        """Neighbouring features of one id each, read straight into their places side by side."""
-        stacks, firsts, sizes = zip(*(self.places[table] for _, table in outputs), strict=True)
-        matrix = outputs[0][0].matrix
-        ids = matrix.index_select(0, torch.tensor([bags.row for bags, _ in outputs])).T
-        stack = self.stacks[stacks[0]]
-        rows: Tensor = stack(ids, torch.tensor(firsts), torch.tensor(sizes), self.skips)
-        return rows.flatten(1)
+    def _from_split(self, outputs: Sequence[tuple[Any, int]]) -> list[Tensor]:
+        """Neighbouring features of one id each are gathered straight into their places."""
 
-    def _pooled(self, bags: JaggedTensor, table: int) -> Tensor:
-        rows = self.rows(bags, table)
+        def source(output: tuple[JaggedTensor, int]) -> tuple[int, int] | None:
+            bags, table = output
+            if isinstance(bags, Singles) and str(table) not in self.id_maps:
+                return id(bags.matrix), self.places[table].stack
+            return None
+
+        parts: list[Tensor] = []
+        for shared, run in groupby(outputs, source):
+            if shared is None:
+                parts += [self._pooled(bags, [table])[0] for bags, table in run]
+                continue
+            singles, tables = zip(*run, strict=True)
+            ids = singles[0].matrix.index_select(0, torch.tensor([each.row for each in singles])).T
+            rows = self.stacks[shared[1]](ids, *self.bounds(tables, ids.device), self.skips)
+            parts.append(rows.flatten(1))
+        return parts
+
+    def _pooled(self, bags: JaggedTensor, tables: Sequence[int]) -> list[Tensor]:
+        rows, count = self.rows(bags, tables), len(tables)
         if self.weighted and (weights := bags.weights_or_none()) is not None:
             torch._check(weights.shape[0] == rows.shape[0])
             rows = rows * weights.float()[:, None]
-        rows = sum_bags(rows, bags.lengths())
-        if self.wiring.means[table]:
-            return rows / bags.lengths().float().clamp(min=1)[:, None]
-        return rows
+        sums = sum_bags(rows, bags.lengths()).view(count, -1, rows.shape[1])
+        lengths = bags.lengths().float().clamp(min=1).view(count, -1, 1)
+        means = [self.wiring.means[table] for table in tables]
+        return [sums[at] / lengths[at] if mean else sums[at] for at, mean in enumerate(means)]
 
 
 class StandardSequences(StandardCollection):
@@ -216,10 +241,23 @@ class StandardSequences(StandardCollection):
     def forward(self, features: Features) -> dict[str, JaggedTensor]:
         return {
             name: JaggedTensor(
-                self.rows(bags, table), bags.values() if self.gives_ids else None, bags.lengths()
+                self.rows(bags, [table]), bags.values() if self.gives_ids else None, bags.lengths()
             )
             for name, (bags, table) in zip(self.wiring.names, self.read(features), strict=True)
         }
+
+
+def _bags_of_keys(features: KeyedJaggedTensor, first: int, count: int) -> JaggedTensor:
+    values, weights, lengths = features.values(), features.weights_or_none(), features.lengths()
+    if count == len(features.keys()):
+        return JaggedTensor(values, weights, lengths)
+    lengths = lengths.view(len(features.keys()), -1)
+    start: Any = lengths[:first].sum().item() if first else 0
+    size: Any = lengths[first : first + count].sum().item()
+    for holds in (start >= 0, size >= 0, start + size <= values.shape[0]):
+        torch._check(holds)
+    weights = None if weights is None else weights.narrow(0, start, size)
+    return JaggedTensor(values.narrow(0, start, size), weights, lengths[first : first + count])
 
 
 _STANDARD_FORMS: dict[Any, Any] = {

@@ -65,15 +65,16 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
         raise SerrateError(f"{folder} is not a delta. Make one with serrate export --since.")
     record = read_record(folder / DELTA, "delta", VERSION)
     fields, changes = record.get("delta", {}), map_tensors(folder / CHANGES)
-    if digest(fields, changes) != record.get("checksum"):
-        raise damaged(folder, "it does not match its checksum")
-    if fields["base"] != base.fingerprint:
+    start, end, bits = (fields.get(key) for key in ("base", "fingerprint", "bits"))
+    if start != base.fingerprint:
         fix = "Apply the deltas that come before it, in order, to the export that they start from."
         raise SerrateError(
-            f"delta {folder} turns model {fields['base']} ({fields['bits']} bits) into"
-            f" {fields['fingerprint']}, but this is model {base.fingerprint} ({base.bits} bits). "
-            + ("It has been applied." if fields["fingerprint"] == base.fingerprint else fix)
+            f"delta {folder} turns model {start} ({bits} bits) into {end}, but this is model"
+            f" {base.fingerprint} ({base.bits} bits). "
+            + ("It has been applied." if end == base.fingerprint else fix)
         )
+    if digest(fields, changes) != record.get("checksum"):
+        raise damaged(folder, "it does not match its checksum")
     olds = all_tensors(base.weights, base.encoder.state()[1])
     parts: dict[str, dict[str, Tensor]] = {"weights": {}, "encoder": {}}
     for name, kept in fields["kept"].items():
@@ -81,13 +82,9 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
         patch = [changes.get(f"{kind}/{name}") for kind in ("rows", "values", "tail")]
         parts[part][key] = _patched(olds.get(name), kept, *patch)
     arrays = {name: tensor.numpy() for name, tensor in parts["encoder"].items()}
-    spec, encoder = (
-        ModelSpec.from_json(fields["model"]),
-        Encoder.from_state(fields["encoder"], arrays),
-    )
-    model = StoredModel(
-        spec, encoder, parts["weights"], fields["fingerprint"], fields["bits"], base.code
-    )
+    spec = ModelSpec.from_json(fields["model"])
+    encoder = Encoder.from_state(fields["encoder"], arrays)
+    model = StoredModel(spec, encoder, parts["weights"], end, bits, base.code)
     _require_same_service(base, model)
     return model
 

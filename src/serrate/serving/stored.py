@@ -83,7 +83,7 @@ class StoredModel:
             raise SerrateError(
                 f"this model is the class {spec.model!r}, and loading it runs that code. If you"
                 " trust whoever made the folder, pass --trust-code (in Python, trust_code=True)."
-                " An ONNX export needs no trust."
+                " Once exported as ONNX, it loads without."
             )
         if self.code is not None:
             spec = replace(spec, model=f"{self.code}:{spec.model.rpartition(':')[2]}")
