@@ -160,3 +160,10 @@ def test_it_is_the_input_of_an_export_that_takes_other_sizes(tmp_path):
     torch.export.save(program, tmp_path / "reader.pt2")
     loaded = torch.export.load(tmp_path / "reader.pt2").module()
     assert loaded(OTHER).values().tolist() == OTHER_READ
+
+
+def test_leaving_the_host_carries_what_would_need_a_wait_later():
+    features = KeyedJaggedTensor(["a", "b"], tensor([1, 2, 3]), lengths=tensor([2, 1]))
+    moved = features.to("meta")  # where nothing can be read
+    moved.require_valid()
+    assert moved.length_per_key() == [2, 1]

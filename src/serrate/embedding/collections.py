@@ -156,8 +156,7 @@ class EmbeddingCollection(Collection):
 
     def forward(self, features: Features) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, self._keys).expanded()
-        if not torch.compiler.is_compiling():
-            features.validate()  # The kernel sees ids alone, but the lengths are handed on.
+        features.require_valid()  # The kernel sees ids alone, but the lengths are handed on.
         tables, wiring = self.tables(), self.wiring
         bits = tuple([table.bits for table in tables])
         layout = end_to_end(wiring, bits, features.keys(), features.offset_per_key())
@@ -198,8 +197,7 @@ def expand_rows(
     if features.inverse_indices_or_none() is None and all(len(b) == len(blocks[0]) for b in blocks):
         return torch.cat(list(blocks), 1)
     keys, inverse = features.inverse_indices()
-    if not torch.compiler.is_compiling():
-        features.validate()
+    features.require_valid()
     picked = [inverse[position_of(feature, keys)] for feature in read]
     return torch.cat([b.index_select(0, rows) for b, rows in zip(blocks, picked, strict=True)], 1)
 

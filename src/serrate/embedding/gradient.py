@@ -174,7 +174,10 @@ def as_row_gradient(
 
 
 def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
-    rows, values = (part.to(weight.device) for part in _sum_rows(weight, pieces))
+    rows, values = _sum_rows(weight, pieces)
+    if rows.is_cpu and len(rows) == len(weight):  # Every row is there, as only cards pad.
+        return values.to(weight.dtype)
+    rows, values = rows.to(weight.device), values.to(weight.device)
     dense = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
     # Padding rows hold zeros, so adding them to row 0 changes nothing.
     return dense.index_add_(0, rows.clamp(min=0), values.to(weight.dtype)) if len(dense) else dense

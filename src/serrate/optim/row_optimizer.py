@@ -90,10 +90,10 @@ class RowOptimizer(Optimizer):
         # torch would cast the moments of a 16-bit table to 16 bits, so they are loaded apart.
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
         mine = [parameter for group in self.param_groups for parameter in group["params"]]
-        states = [
-            (parameter, state_dict["state"][index])
+        states = [  # A sharded table gives its state as shards, of which this rank's is `local`.
+            (parameter, {name: getattr(value, "local", value) for name, value in state.items()})
             for index, parameter in zip(saved, mine, strict=False)
-            if state_dict["state"].get(index)
+            if (state := state_dict["state"].get(index))
         ]
         for parameter, state in states:
             self._check_state(parameter, state)

@@ -92,6 +92,11 @@ class Bags(Bundle):
             )
         return self
 
+    def require_valid(self) -> None:
+        """`validate()`, unless that has passed since the layout was last edited."""
+        if not torch.compiler.is_compiling():
+            self._remember("valid", lambda: self.validate() is self)
+
     def _overwrite(self, source: Self, non_blocking: bool) -> Self:
         self._values.copy_(source.values(), non_blocking)
         if self._weights is not None:
@@ -147,13 +152,9 @@ class Bags(Bundle):
         result: T = known[name]
         return result
 
-    def _require_valid(self) -> None:
-        if not torch.compiler.is_compiling():
-            self._remember("valid", lambda: self.validate() is self)
-
     def _take(self, bags: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         """The values, weights and lengths of the given bags, in that order."""
-        self._require_valid()
+        self.require_valid()
         lengths = self.lengths().index_select(0, bags)
         positions = positions_of(self.offsets().index_select(0, bags), lengths)
         weights = None if self._weights is None else self._weights.index_select(0, positions)

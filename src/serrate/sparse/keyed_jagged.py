@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -338,7 +339,11 @@ class KeyedJaggedTensor(Bags):
         self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None
     ) -> KeyedJaggedTensor:
         """Move to a device. `dtype` applies to the weights alone."""
-        moved = self._synced_like(super().to(device, non_blocking))
+        moved = super().to(device, non_blocking)
+        if self._values.is_cpu and not moved._values.is_cpu:
+            with suppress(SerrateError):  # Here this costs no wait. A fault is raised at lookup.
+                self.sync().require_valid()
+        moved = self._synced_like(moved)
         if dtype is not None and moved._weights is not None:
             moved._weights = moved._weights.to(dtype)
         return moved
@@ -416,8 +421,8 @@ class KeyedJaggedTensor(Bags):
         return bounds
 
     def _synced_like(self, other: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        if (bounds := self.offset_per_key_or_none()) is not None:
-            other._known()["offset_per_key"] = bounds
+        known = self._known()
+        other._known().update({n: known[n] for n in ("offset_per_key", "valid") if n in known})
         return other
 
     def _run(self, first: int, last: int) -> tuple[Tensor, Tensor | None, Tensor]:
