@@ -1,13 +1,15 @@
 """The `serrate` command. Each module here holds one command, as a function of the same name."""
 
 import gc
-import pkgutil
 import sys
 from importlib import import_module
 
 import typer
 
 from serrate.errors import SerrateError
+
+COMMANDS = ("demo", "inspect", "train", "evaluate", "predict", "export", "serve", "plan")
+BENCHMARKS = ("tables", "train", "comms", "data", "serve")
 
 
 def build_app() -> typer.Typer:
@@ -19,11 +21,10 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     bench = typer.Typer(help="Measure Serrate beside its peers.", no_args_is_help=True)
-    for _, name, _ in pkgutil.iter_modules(__path__):
-        command = getattr(import_module(f"serrate.cli.{name}"), name, None)
-        if command:
-            group = bench if name.startswith("bench_") else app
-            group.command(name.removeprefix("bench_"))(command)
+    for group, prefix, names in ((app, "", COMMANDS), (bench, "bench_", BENCHMARKS)):
+        for name in names:
+            module = import_module(f"serrate.cli.{prefix}{name}")
+            group.command(name)(getattr(module, prefix + name))
     app.add_typer(bench, name="bench")
     return app
 
