@@ -118,6 +118,17 @@ def test_no_order_of_events_tells_a_cached_table_from_a_plain_one(
     assert_identical(*runs)
 
 
+@pytest.mark.parametrize("eviction", ["lru", "lfu"])
+def test_rows_that_pass_to_new_ids_start_afresh_behind_a_cache_too(eviction):
+    requests = [r.with_values(r.values() + 1000 * n) for n, r in enumerate(SMALL.requests(250))]
+    cached, plain = (
+        Run(settings, dynamic=DynamicIds(eviction)).train(requests)
+        for settings in (RowCache(16), None)
+    )
+    assert cached.table.id_map.find(requests[0]["f0"].values()).min() == -1
+    assert_identical(cached, plain)
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_checkpoint_holds_the_unwritten_rows_and_later_steps_leave_it_alone(assign, tmp_path):
     requests, path = SMALL.requests(12), tmp_path / "weights.safetensors"

@@ -28,7 +28,7 @@ class Home:
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, folder: str | os.PathLike[str] | None
     ) -> None:
-        self._file: mmap.mmap | None = None
+        self.file: mmap.mmap | None = None
         size = math.prod(shape) * dtype.itemsize
         if folder is None or not size:
             self.tensor = allocate(shape, dtype, torch.device("cpu")).zero_()
@@ -40,26 +40,30 @@ class Home:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, size)
                 file.truncate(size)
-                self._file = mmap.mmap(file.fileno(), size)
+                self.file = mmap.mmap(file.fileno(), size)
         except OSError as error:
             raise SerrateError(
                 f"a row cache needs a file of {size:,} bytes in {folder}: {error.strerror}. Choose"
                 " a folder that can be written to and has room."
             ) from error
-        self.tensor = torch.frombuffer(self._file, dtype=dtype).view(tuple(shape)).detach()
+        self.tensor = torch.frombuffer(self.file, dtype=dtype).view(tuple(shape)).detach()
+        # Pages that Linux reads ahead come in blocks of up to 2 MB, and a write to one row would
+        # then send its whole block to the disk. Touched one by one, they stay apart.
+        self.expect(scattered=True)
+        np.frombuffer(self.file, np.uint8)[:: mmap.PAGESIZE].max()
 
     def expect(self, scattered: bool) -> None:
         """Reading ahead speeds a pass over the file, and wastes memory on scattered rows."""
-        if self._file is not None and hasattr(mmap, "MADV_RANDOM"):
-            self._file.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
+        if self.file is not None and hasattr(mmap, "MADV_RANDOM"):
+            self.file.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
 
     def request(self, rows: NDArray[np.int64]) -> None:
         """Ask the disk for many rows at once, where page faults would wait for each in turn."""
-        if self._file is not None and hasattr(mmap, "MADV_WILLNEED"):
+        if self.file is not None and hasattr(mmap, "MADV_WILLNEED"):
             size = self.tensor.stride(0) * self.tensor.itemsize
             for start in (np.sort(rows) * size).tolist():
                 before = start % mmap.PAGESIZE
-                self._file.madvise(mmap.MADV_WILLNEED, start - before, before + size)
+                self.file.madvise(mmap.MADV_WILLNEED, start - before, before + size)
 
 
 class WriteBack(Protocol):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from serrate.embedding.backing import Backed, Home
 from serrate.embedding.configs import RowCache, TableConfig
@@ -68,7 +69,8 @@ class Cache:
         return partial(cached_weight, self.config, self.homes[0].tensor.dtype, self.device)
 
     def make_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        home = Home(shape, dtype, self.settings.folder)
+        # A number a row is small, and in a file it would cost each fetch a second page.
+        home = Home(shape, dtype, self.settings.folder if len(shape) > 1 else None)
         return Backed.of(home.tensor, self, home)
 
     def follow(self, state: dict[str, Any]) -> None:
@@ -121,23 +123,28 @@ class Cache:
     def places_to_write(self, rows: Tensor) -> Tensor:
         """Bring rows in all at once, and give their places, which count as changed from now."""
         with _in_use:
-            request = flat_request(rows.to(self.device))
+            request = flat_request(rows.to(self.device).contiguous())
             places = fetch([self], request).ids
             self._dirty_since = min(self._dirty_since, self._visits[-1].clock + 1)
             return places
 
     def localize(self, target: Target) -> Target:
         """The same update, made to the copies of the weight and of the state that is followed."""
-        visits = [self._visit_of(piece.request.ids) for piece in target.pieces]
+        # A gradient that was made dense comes from beside the whole weight, on the host.
+        owed = [
+            piece if piece.gradient.device == self.copies[0].device else _moved(piece, self.device)
+            for piece in target.pieces
+        ]
+        visits = [self._visit_of(piece.request.ids) for piece in owed]
         found = [visit for visit in visits if visit]
         if found and all(visits):
             self._dirty_since = min(self._dirty_since, *(visit.clock + 1 for visit in found))
             ids = [visit.places for visit in found]
         else:
-            ids = self._bring_together(target.pieces)
+            ids = self._bring_together(owed)
         pieces = [
             piece._replace(request=piece.request._replace(ids=places))
-            for piece, places in zip(target.pieces, ids, strict=True)
+            for piece, places in zip(owed, ids, strict=True)
         ]
         copy_of = dict(zip(self.homes, self.copies, strict=True))
         first, second = (
@@ -314,6 +321,11 @@ def swap_across_devices(swaps: Sequence[Swap]) -> None:
             leaving, coming = chunk[chunk[:, 3] >= dirty_since], chunk[chunk[:, 1] >= 0]
             home[leaving[:, 2]] = cache[leaving[:, 0].to(cache.device)].cpu()
             cache[coming[:, 0].to(cache.device)] = home[coming[:, 1]].to(cache.device)
+
+
+def _moved(piece: Piece, device: torch.device) -> Piece:
+    moved: Piece = tree_map_only(Tensor, lambda tensor: tensor.to(device), piece)
+    return moved
 
 
 def on_host(request: Request) -> Request:

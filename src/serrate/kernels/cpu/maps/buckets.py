@@ -73,7 +73,10 @@ def prefetch_bucket(table: Any, key: int) -> None:
 
 @register_jitable
 def guess(table: Any, ids: Any, rows: Any, start: int, end: int) -> None:
-    """Write each id's likely row, or -1, without a branch that depends on the data."""
+    """Write each id's likely row, without a branch that depends on the data.
+
+    An id that certainly has none gets -1, and one that may lie in a later bucket gets -2.
+    """
     buckets, count, mask, salt = table.buckets, table.bucket_count, table.row_mask, table.salt
     for coming in range(start, end + AHEAD):
         if coming < end:
@@ -83,8 +86,9 @@ def guess(table: Any, ids: Any, rows: Any, start: int, end: int) -> None:
             hashed = rows[coming - AHEAD]
             bucket = buckets + _home(hashed, count) * 64
             slot = _first_within(bucket, (hashed & ~mask) + 1, mask)
-            row = np.int64(pointer(bucket, np.uint32)[slot]) & mask
-            rows[coming - AHEAD] = row * (slot != SLOTS) - 1
+            word = np.int64(pointer(bucket, np.uint32)[slot])
+            found, went_on = slot != SLOTS, (slot == SLOTS) & (word != 0)
+            rows[coming - AHEAD] = (word & mask) * found - went_on - 1
 
 
 @register_jitable

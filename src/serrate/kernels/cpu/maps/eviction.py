@@ -35,6 +35,8 @@ def place(table: Any, ids: Any, uses: Any, rows: Any, count: int, start: int, le
     `left` gets the (id, use) that each row held before. If the batch alone has more ids than there
     are rows, the least used go without (their row is -1), and the result is true.
     """
+    if not count:
+        return False
     entries = pointer(table.entries, np.int64)
     taken = _take_free(table, rows, count)
     taken = _take_least_used(table, rows, taken, count, start)
@@ -45,11 +47,14 @@ def place(table: Any, ids: Any, uses: Any, rows: Any, count: int, start: int, le
     if taken < count:
         _compete(table, uses, rows, taken, count)
 
-    for new in range(count):
-        if new + AHEAD < count and rows[new + AHEAD] >= 0:
-            prefetch_bucket(table, entries[2 * rows[new + AHEAD]])
-        row = rows[new]
-        if row >= 0:
+    for new in range(-AHEAD, count):
+        prefetch(table.entries + rows[min(new + AHEAD, count - 1)] * 16, 16)
+        coming = new + AHEAD // 2
+        if 0 <= coming < count and rows[coming] >= 0:
+            prefetch_bucket(table, entries[2 * rows[coming]])
+            prefetch_bucket(table, ids[coming])
+        if new >= 0 and rows[new] >= 0:
+            row = rows[new]
             left[2 * new], left[2 * new + 1] = entries[2 * row], ~entries[2 * row + 1]
             if left[2 * new + 1]:
                 remove(table, entries[2 * row], row)

@@ -80,7 +80,7 @@ def search_kernel() -> int:
         entries = pointer(table.entries, np.int64)
         for at in range(start, end if job.exact else start):
             prefetch(table.entries + rows[min(at + AHEAD, end - 1)] * 16, 16)
-            if rows[at] < 0 or entries[2 * rows[at]] != ids[at]:
+            if rows[at] != -1 and (rows[at] < 0 or entries[2 * rows[at]] != ids[at]):
                 rows[at] = locate(table, ids[at])
         return outside
 
@@ -99,7 +99,7 @@ def _touch(table: Any, job: Any, tick: int, misses: Any, missed: int) -> tuple[i
         row, key = rows[at], ids[at]
         tick += 1
         if np.uint64(row) >= capacity or entries[2 * row] != key:
-            rows[at] = row = locate(table, key)
+            rows[at] = row = -1 if row == -1 else locate(table, key)
             if row < 0:
                 misses[2 * missed], misses[2 * missed + 1] = at, tick
                 missed += job.limit < 0 or 0 <= key < job.limit
@@ -148,7 +148,8 @@ def _count_sightings(
         coming = rows[min(number + AHEAD, count - 1)]
         prefetch(room.entries + coming * 16, 16)
         prefetch(table.sightings + coming * 8, 8)
-        row, tick = locate(room, new[number]), uses[number] & TICKS
+        row = -1 if rows[number] == -1 else locate(room, new[number])
+        tick = uses[number] & TICKS
         if row >= 0:
             seen[number] += sightings[row]
             # An id that is admitted, and later evicted, has to earn its row again.

@@ -133,9 +133,10 @@ def _fill_kernel() -> int:
             job.count * (part + 1) // job.parts,
         )
         low, step = np.float32(job.low), np.float32(job.span / (1 << 24))
+        ahead = AHEAD if width > 32 else 4 * AHEAD
         for move in range(job.count * part // job.parts, end):
             for line in range(0, min(width * 4, 512), 64):
-                prefetch(job.target + moves[4 * min(move + AHEAD, end - 1)] * width * 4 + line, 64)
+                prefetch(job.target + moves[4 * min(move + ahead, end - 1)] * width * 4 + line, 64)
             row = pointer(job.target + moves[4 * move] * width * 4, np.float32)
             hashed = scramble(moves[4 * move + 1] ^ job.seed)
             start, twist = np.uint32(hashed + job.column * 0x9E3779B9), np.uint32(hashed >> 32)
