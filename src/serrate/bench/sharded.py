@@ -55,7 +55,7 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
         report.add_race(str(shape), race(steps, rounds=rounds, calls=_CALLS, warmup=_WARMUP))
         ours.close()
         if shape is shapes[-1]:
-            hide_latency(report, model, optimizer, batches, rounds * _CALLS)
+            hide_latency(report, model, optimizer, batches, rounds)
     return report
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 from unittest.mock import patch
 
@@ -18,22 +18,27 @@ from serrate.sparse import Batch
 
 LOADING, NETWORK = 0.015, 0.005  # seconds, for a batch and for a collective
 _AVOIDABLE = LOADING + 2 * NETWORK  # Sizes and ids can travel early; rows and gradients cannot.
+_MODES, _CALLS = (None, "copy", "ids"), 6
 
 
 def hide_latency(
-    report: Report, model: nn.Module, optimizer: Optimizer, batches: Sequence[Batch], steps: int
+    report: Report, model: nn.Module, optimizer: Optimizer, batches: Sequence[Batch], rounds: int
 ) -> None:
-    def timed(ahead: str | None, slow: bool) -> Timing:
+    def timed(ahead: str | None, slow: bool) -> tuple[float, ...]:
         source = _slowly(cycle(batches)) if slow else cycle(batches)
         run = _plain_loop(model, optimizer, source)
         if ahead:
             run = TrainPipeline(model, optimizer, ahead=ahead).run(source)
         with _slow_network() if slow else nullcontext(), closing(run):
-            return measure(lambda _: next(run), calls=steps, warmup=4)
+            return measure(lambda _: next(run), calls=_CALLS, warmup=2).seconds
 
+    # Each turn is a new run, or a pipeline would read ahead in its rivals' time.
+    seconds = dict.fromkeys(product(_MODES, (False, True)), tuple[float, ...]())
+    for _, contender in product(range(rounds), seconds):
+        seconds[contender] += timed(*contender)
     added = {}
-    for ahead in (None, "copy", "ids"):
-        quick, slow = timed(ahead, slow=False), timed(ahead, slow=True)
+    for ahead in _MODES:
+        quick, slow = Timing(seconds[ahead, False]), Timing(seconds[ahead, True])
         added[ahead] = slow.median - quick.median
         figures = {
             "added ms": added[ahead] * 1e3,

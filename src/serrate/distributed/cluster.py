@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from math import inf
 from pathlib import Path
@@ -80,7 +81,7 @@ class Cluster:
                 f"{path} holds no all-to-all timings. Write it with `serrate bench comms --out`."
             ) from None
 
-    @property
+    @cached_property
     def hosts(self) -> list[tuple[int, ...]]:
         everyone = tuple(range(self.ranks))
         return [everyone[at : at + self.ranks_per_host] for at in everyone[:: self.ranks_per_host]]

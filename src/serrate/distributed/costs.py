@@ -11,6 +11,7 @@ from serrate.kernels.rules import RULES, Rule
 
 _CACHE_LINE = 64  # A narrower row costs as much to read.
 _SORT_BYTES = 64  # What it takes to sort an id to its row shard.
+_LANE_SECONDS = 2e-6  # The host's work for one feature of one rank, however few its ids.
 _MAP_BYTES = 32  # A row's share of a dynamic table's id map.
 _CACHE_BYTES = 4  # A row's share of a row cache's index.
 
@@ -87,7 +88,8 @@ class Costs:
                 sums = (rule.second == "row") + 2 * rule.norms
                 exchange_seconds += sums * cluster.latency * (len(placement.ranks) > 1)
 
-        lookup_seconds, backing = moved / cluster.memory_bandwidth, 0
+        lanes = len(ids) * (1 if placement.replicated else world)
+        lookup_seconds, backing = moved / cluster.memory_bandwidth + lanes * _LANE_SECONDS, 0
         buffers += table.dynamic * table.rows * _MAP_BYTES
         if placement.cache_rows:
             backing, buffers = rows * (weight + state), buffers + rows * _CACHE_BYTES

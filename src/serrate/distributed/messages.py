@@ -13,10 +13,12 @@ from torch import Tensor
 from serrate.distributed.exchange import Notes, Transfer
 from serrate.distributed.lanes import Lane
 from serrate.distributed.routing import Route
+from serrate.errors import SerrateError
 from serrate.kernels.request import Request
 
 NUMBERS_A_LANE = 3  # in a note: its ids, its bags, and these flags
 _LENGTHS, _WEIGHTS, _RELAYED = 1, 2, 4
+ENDED, FAILED = -1, -2  # What a rank with no batch gives as its number of rows.
 
 
 @dataclass
@@ -47,7 +49,8 @@ class Outbox:
 
     def tensors(self) -> list[Any]:
         """All that the compute stream will read."""
-        return [self.routes, self.features, self.skipped]
+        bags = [] if self.error else [self.features.lengths(), self.features.offsets()]
+        return [self.routes, self.features, bags, self.skipped]
 
 
 class Ids:
@@ -110,6 +113,17 @@ class Sizes:
                 notes.append(note[start : places[rank]])
             sent.append(Ids(outbox, notes) if all(note[index] for note in received) else None)
         return [note[0] for note in received], sent
+
+
+def require_same_end(rows_by_rank: list[int]) -> None:
+    """Some rank has no batch, which is no fault if all have simply ended."""
+    if FAILED in rows_by_rank:
+        raise SerrateError(f"rank {rows_by_rank.index(FAILED)} could not load a batch.")
+    if max(rows_by_rank) >= 0:
+        raise SerrateError(
+            f"rank {rows_by_rank.index(ENDED)} ran out of batches before the others."
+            " Give every rank the same number of them, with empty batches if need be."
+        )
 
 
 def _describe(lane: Lane) -> tuple[int, int, int]:

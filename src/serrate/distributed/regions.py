@@ -71,10 +71,12 @@ class TensorShard(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        aten = torch.ops.aten
+        aten, shard = torch.ops.aten, args[0]
         if func.overloadpacket in (aten.detach, aten.clone, aten._to_copy, aten.empty_like):
-            shard = args[0]
             return cls(func(shard.local, *args[1:], **(kwargs or {})), shard.region, shard.shape)
+        if func is aten.new_empty.default and tuple(args[1]) == shard.shape:  # for async_save
+            local = func(shard.local, shard.local.shape, **(kwargs or {}))
+            return cls(local, shard.region, shard.shape)
         raise SerrateError(
             f"{func} needs a whole table, and this rank holds one shard of it. Use `.local` for the"
             " shard, `.full_tensor()` on every rank for the whole, or `save_state` to save it."

@@ -65,7 +65,8 @@ class Replicas:
                 continue
             if table is not None and table.owned:
                 rows = torch.arange(len(used), device=used.device).where(used > 0, -1)
-                parameter.grad = RowGradient.from_rows(parameter, rows, values)
+                # A view would count an edit of any other gradient as its own.
+                parameter.grad = RowGradient.from_rows(parameter, rows, values.clone())
             else:
                 parameter.grad = values.to(parameter.dtype)
 

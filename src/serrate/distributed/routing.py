@@ -80,10 +80,7 @@ def _distinct(features: Sequence[tuple[Placement, Tensor]]) -> list[tuple[list[T
     bases = list(accumulate((placement.table.rows + 1 for placement, _ in features), initial=1))
     moved = [ids + base for (_, ids), base in zip(features, bases, strict=False)]
     keys = torch.cat(moved)
-    if keys.is_cpu:  # NumPy sorts several times as fast.
-        distinct, places = map(torch.from_numpy, np.unique(keys.numpy(), return_inverse=True))
-    else:
-        distinct, places = keys.unique(return_inverse=True)
+    distinct, places = _unique(keys, bases[-1])
     shards = [
         (base + start, base + (start or -1))
         for (placement, _), base in zip(features, bases, strict=False)
@@ -99,6 +96,20 @@ def _distinct(features: Sequence[tuple[Placement, Tensor]]) -> list[tuple[list[T
         found.append((list(islice(parts, len(placement.first_rows))), own - bounds[first]))
         first += len(placement.first_rows)
     return found
+
+
+def _unique(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """`torch.unique` with the inverse, for keys from 0 to `limit`."""
+    shift = len(keys).bit_length()
+    if not keys.is_cpu or limit.bit_length() + shift > 63:
+        distinct, inverse = keys.unique(return_inverse=True)
+        return distinct, inverse
+    # NumPy sorts values far faster than indices, so each key carries its index in its low bits.
+    packed = np.sort(keys.numpy() << shift | np.arange(len(keys)))
+    ordered, places = packed >> shift, np.empty_like(packed)
+    first = np.diff(ordered, prepend=-1) != 0
+    places[packed & ((1 << shift) - 1)] = first.cumsum() - 1
+    return torch.from_numpy(ordered[first.nonzero()]), torch.from_numpy(places)
 
 
 def _as_bags(output: Output, bags: Lane) -> Route:

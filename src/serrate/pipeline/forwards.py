@@ -43,13 +43,13 @@ class CopyForward:
         self.keys, self.tables = collection.wiring.features, collection.tables()
         # A lookup that admits ids or moves cached rows must not run out of turn, or in vain.
         self.pure = not any(table.config.dynamic or table.config.cache for table in self.tables)
+        self.pure &= not (self.sharded and any(t.placement.cache_rows for t in self.tables))
         self.path: Path | None = None  # from a batch to this collection's features
         self.batch: Any = None
         self.work, self.picked_up = Work(), False
 
     def wanted(self) -> bool:
-        """Whether this mode has anything to do early for the collection."""
-        return False
+        return False  # True where the mode has anything to do early for this collection.
 
     def begin(self, batch: object) -> Work:
         features = None if self.path is None else follow(batch, self.path)

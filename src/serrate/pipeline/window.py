@@ -10,13 +10,10 @@ from dataclasses import dataclass, field
 import torch
 
 from serrate.distributed.exchange import Notes
-from serrate.distributed.messages import Sizes
-from serrate.errors import SerrateError
+from serrate.distributed.messages import ENDED, FAILED, Sizes, require_same_end
 from serrate.pipeline.forwards import CopyForward, Work
 from serrate.pipeline.loader import Loaded, Loader, Side, stage
 from serrate.sparse.pytrees import count_rows
-
-_ENDED, _FAILED = -1, -2  # Told to the other ranks in place of a number of rows.
 
 
 @dataclass
@@ -53,15 +50,9 @@ class Window:
             started = True
         if self._notes:
             self._notes.send("the end of the batches").wait()
-        if ticket.rows == _FAILED and ticket.loaded.error:
+        if ticket.rows == FAILED and ticket.loaded.error:
             raise ticket.loaded.error
-        if _FAILED in ticket.rows_by_rank:
-            raise SerrateError(f"rank {ticket.rows_by_rank.index(_FAILED)} could not load a batch.")
-        if max(ticket.rows_by_rank) >= 0:
-            raise SerrateError(
-                f"rank {ticket.rows_by_rank.index(_ENDED)} ran out of batches before the others."
-                " Give every rank the same number of them, with empty batches if need be."
-            )
+        require_same_end(ticket.rows_by_rank)
 
     def upcoming(self, prepare: bool = True) -> Ticket:
         """The next ticket, with its ids sent, and if `prepare` the sizes of the one after it."""
@@ -69,16 +60,19 @@ class Window:
             self._announce()
         ticket = self._ahead[0]
         if ticket.sizes:
-            self._send(ticket, ticket.sizes)
+            with stage("send_ids"), self._side.use():
+                (ticket.rows_by_rank, sent), ticket.sizes = ticket.sizes.send_ids(), None
+            for work in (work for work in ticket.works.values() if work.outbox):
+                work.ids = sent.pop(0)
         if prepare and self._notes and len(self._ahead) == 1 and ticket.is_batch:
             self._announce()
         return ticket
 
     def claim(self, ticket: Ticket) -> Ticket:
         """Make the ticket's tensors safe to use on the stream that computes."""
-        self._side.receive(ticket.loaded.batch, ticket.loaded.copied)
-        outboxes = [work.outbox.tensors() for work in ticket.works.values() if work.outbox]
-        self._side.receive(outboxes, ticket.routed)
+        if self._side.stream:
+            outboxes = [work.outbox.tensors() for work in ticket.works.values() if work.outbox]
+            self._side.receive([ticket.loaded.batch, outboxes], ticket.routed)
         return ticket
 
     def close(self) -> None:
@@ -90,21 +84,13 @@ class Window:
         with stage("wait_for_batch"):
             loaded = self._loader.take()
         self.waited += time.perf_counter() - start
-        rows = _ENDED if isinstance(loaded.error, StopIteration) else _FAILED
+        rows = ENDED if isinstance(loaded.error, StopIteration) else FAILED
         rows = rows if loaded.error else count_rows(loaded.batch)
         self._ahead.append(ticket := Ticket(loaded, rows, [rows]))
         with stage("route"), self._side.use():
-            if self._notes:
-                self._side.receive(loaded.batch, loaded.copied)
+            self._side.receive(loaded.batch, loaded.copied)
             ticket.works = {forward: forward.begin(loaded.batch) for forward in self._forwards}
             ticket.routed = self._side.mark()
         if self._notes:
             outboxes = [work.outbox for work in ticket.works.values() if work.outbox]
             ticket.sizes = Sizes(self._notes, outboxes, rows)
-
-    def _send(self, ticket: Ticket, sizes: Sizes) -> None:
-        with stage("send_ids"), self._side.use():
-            ticket.sizes, (ticket.rows_by_rank, sent) = None, sizes.send_ids()
-            works = [work for work in ticket.works.values() if work.outbox]
-            for work, ids in zip(works, sent, strict=True):
-                work.ids = ids

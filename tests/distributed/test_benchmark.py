@@ -1,0 +1,20 @@
+from importlib.util import find_spec
+
+from serrate.bench.sharded import race_on_ranks
+from serrate.bench.train_peers import Shape
+from serrate.testing import Workload
+
+from .cases import on_two
+
+
+@on_two
+def test_the_sharded_race_agrees_with_torchrec_and_reports_each_mode(world):
+    report = race_on_ranks([Shape(Workload(3, 5000, 8, 32), (8,), (8, 1))], True, rounds=1)
+    peers = ["torchrec"] if find_spec("torchrec") else []
+    assert [row.contender for row in report.rows] == [
+        "serrate",
+        *peers,
+        "plain loop",
+        "copy",
+        "ids",
+    ]

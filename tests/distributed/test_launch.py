@@ -1,0 +1,49 @@
+"""Workers in real processes, which end together."""
+
+import multiprocessing
+import os
+import signal
+
+import pytest
+import torch.distributed as dist
+
+from serrate import TrainPipeline
+from serrate.distributed.launch import process_group, run_workers
+from serrate.errors import SerrateError
+
+from .cases import Model, mine, new_batches, new_model, sharded
+
+
+def fail_in_the_third_batch(how):
+    class Fails(Model):
+        calls = 0
+
+        def forward(self, batch):
+            self.calls += 1
+            if self.calls == 3 and dist.get_rank() == 1:
+                if how == "dies":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                raise ValueError("a bug in the model")
+            return super().forward(batch)
+
+    list(TrainPipeline(sharded(new_model(Fails), "row_wise")).run(mine(new_batches(5))))
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [("dies", SerrateError, "rank 1 was killed"), ("raises", RuntimeError, "a bug in the model")],
+)
+def test_a_worker_that_fails_ends_all_and_its_cause_is_raised(how, kind, message):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(kind, match=message):
+        run_workers(fail_in_the_third_batch, 2, how, device="cpu")
+    assert set(multiprocessing.active_children()) == before
+
+
+def test_workers_and_devices_that_are_not_there_are_refused():
+    with pytest.raises(SerrateError, match="cannot start 0 workers"):
+        run_workers(print, 0)
+    with pytest.raises(SerrateError, match="GPU"):
+        run_workers(print, 100, device="cuda")
+    with pytest.raises(SerrateError, match="not a device"), process_group("meta"):
+        pass
