@@ -1,13 +1,17 @@
-"""Test AUC of logistic regression and LightGBM, the yardsticks for Serrate's defaults.
+"""Serrate's defaults against logistic regression and LightGBM, on the same rows.
 
-python recipes/baselines.py data/movielens-1m --categorical user_id,movie_id,occupation
+python recipes/baselines.py data/movielens-1m --categorical user_id,movie_id,occupation --rows 30000
 
-The folder holds train.parquet and test.parquet, with a `label` of 0 or 1. Text and lists are
-categories. A tenth of the training rows chooses the penalty and the number of trees; logistic
-regression is then fitted again on all. Needs pandas, scikit-learn and lightgbm.
+The folder holds train.parquet and test.parquet, with a `label` of 0 or 1. Serrate is told only
+the label. For the others, text, lists and --categorical are categories, and a tenth of the rows
+chooses the penalty and the number of trees; logistic regression is then fitted again on all.
+Needs pandas, scikit-learn and lightgbm.
 """
 
 import argparse
+import contextlib
+import sys
+import tempfile
 from pathlib import Path
 
 import lightgbm
@@ -18,6 +22,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import OneHotEncoder
+
+from serrate import Predictor, workflow
 
 
 def tabulate(frame: pd.DataFrame, categorical: list[str]) -> pd.DataFrame:
@@ -67,12 +73,31 @@ def score(train: pd.DataFrame, test: pd.DataFrame, categorical: list[str]) -> di
     }
 
 
+def serrate_defaults(train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as run, contextlib.redirect_stdout(sys.stderr):
+        workflow.train(train, run, label="label")
+        return Predictor.load(run).predict(test)
+
+
+def describe(labels: pd.Series, scores: np.ndarray) -> str:
+    """ECE is the mean gap between score and outcome, over ten bins with equal numbers of rows."""
+    gaps = (scores - labels.to_numpy())[np.argsort(scores)]
+    ece = np.mean([abs(part.mean()) for part in np.array_split(gaps, 10)])
+    return (
+        f"AUC {roc_auc_score(labels, scores):.4f}, log loss {log_loss(labels, scores):.4f},"
+        f" mean score / mean label {scores.mean() / labels.mean():.3f}, ECE {ece:.4f}"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--categorical", default="", help="columns of integer codes, as A,B")
+    parser.add_argument("--rows", type=int, help="train on a sample of this size")
     given = parser.parse_args()
     train, test = (pd.read_parquet(given.folder / f"{part}.parquet") for part in ("train", "test"))
-    for name, scores in score(train, test, given.categorical.split(",")).items():
-        auc, loss = roc_auc_score(test["label"], scores), log_loss(test["label"], scores)
-        print(f"{name}: AUC {auc:.4f}, log loss {loss:.4f}")
+    if given.rows:
+        train = train.sample(given.rows, random_state=0).reset_index(drop=True)
+    results = {"Serrate": serrate_defaults(train, test)}
+    for name, scores in (results | score(train, test, given.categorical.split(","))).items():
+        print(f"{name}: {describe(test['label'], scores)}")

@@ -1,17 +1,20 @@
-"""Turn a downloaded data set into the train, valid and test files that its recipe expects.
+"""Turn a downloaded data set into Parquet files of train, valid and test rows, with a `label`.
 
-python recipes/prepare.py movielens-1m ml-1m/ data/movielens-1m
-python recipes/prepare.py amazon-beauty Beauty.txt data/amazon-beauty
+python recipes/prepare.py movielens-1m data/movielens-1m --source ml-1m/
+python recipes/prepare.py numbers data/numbers
 """
 
 import argparse
 import random
+from collections import defaultdict
 from collections.abc import Iterator
+from math import exp, floor, sin
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import csv
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with the part that it belongs to
 
@@ -37,6 +40,21 @@ def movielens(folder: Path, rng: random.Random) -> Rows:
             yield part, row | users[user] | movies[movie]
 
 
+def frappe(folder: Path, _: random.Random) -> Rows:
+    for part in "train", "valid", "test":
+        for row in _read_csv(folder, part).to_pylist():
+            yield part, row
+
+
+def census(folder: Path, _: random.Random) -> Rows:
+    """The label is an income over $50,000."""
+    for part in "train", "test":
+        for row in _read_csv(folder, part, [f"c{n}" for n in range(42)]).to_pylist():
+            cells = {name: v.strip() if isinstance(v, str) else v for name, v in row.items()}
+            label = int("+" in cells.pop("c41"))
+            yield part, cells | {"label": label}
+
+
 def histories(file: Path, rng: random.Random) -> Rows:
     """From lines of `user item item ...`: each next item, and one that the user never chose.
 
@@ -54,15 +72,40 @@ def histories(file: Path, rng: random.Random) -> Rows:
                     yield part, {"label": label, "item": item, "history": items[:place]}
 
 
-READERS = {"movielens-1m": movielens, "amazon-beauty": histories}
+def numbers(_: Path, rng: random.Random) -> Rows:
+    """A generated table of 20 numbers and a category. Ten of the numbers tell nothing."""
+    for part in ["train"] * 30_000 + ["test"] * 30_000:
+        x, kind = [rng.gauss(0, 1) for _ in range(20)], rng.randrange(8)
+        smooth = x[0] - 0.8 * abs(x[1]) + 0.9 * x[3] * x[4] + sin(3 * x[5]) + 0.6 * x[6]
+        steps = 1.2 * (x[2] > 0.5) + 1.5 * (x[7] > 0 and x[8] < -0.3)
+        logit = smooth + steps + 0.3 * x[9] + kind / 7 - 2
+        row: dict[str, Any] = {f"x{n}": value for n, value in enumerate(x)}
+        row |= {"x0": 1e6 + 1e4 * x[0], "x6": exp(8 + 2 * x[6]), "x9": floor(exp(1 + x[9]))}
+        row["x1"] = x[1] if rng.random() > 0.1 else None
+        label = int(rng.random() < 1 / (1 + exp(-logit)))
+        yield part, row | {"kind": "abcdefgh"[kind], "label": label}
+
+
+def _read_csv(folder: Path, part: str, names: list[str] | None = None) -> pa.Table:
+    path = next(folder.glob(f"{part}.csv*"), folder / f"{part}.csv")
+    return csv.read_csv(path, csv.ReadOptions(column_names=names))
+
+
+READERS = {
+    "movielens-1m": movielens,
+    "frappe": frappe,
+    "census-income": census,
+    "amazon-beauty": histories,
+    "numbers": numbers,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=READERS)
-    parser.add_argument("source", type=Path)
     parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("--source", type=Path, default=Path(), help="what was downloaded")
     given = parser.parse_args()
-    parts: dict[str, list[dict[str, Any]]] = {"train": [], "valid": [], "test": []}
+    parts = defaultdict(list)
     try:
         for part, row in READERS[given.name](given.source, random.Random(0)):
             parts[part].append(row)

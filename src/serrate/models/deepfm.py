@@ -15,6 +15,7 @@ class DeepFM(nn.Module):
     """A linear model, a factorization machine and an MLP over the same embeddings, summed.
 
     Column k of an id's row is its linear term for output k, which spares a second set of tables.
+    The other columns make the pairs' dot products, with weights that start at `pair_weight`.
     """
 
     linear_terms: Tensor
@@ -27,6 +28,7 @@ class DeepFM(nn.Module):
         out_features: int = 1,
         *,
         layer_sizes: Sequence[int] = (256, 128),
+        pair_weight: float = 1.0,
         dropout: float = 0.0,
         batch_norm: bool = False,
     ) -> None:
@@ -42,7 +44,8 @@ class DeepFM(nn.Module):
         chosen = torch.eye(out_features, width) * (torch.arange(width) < width // 2)
         others = 1 - chosen.sum(0)
         self.register_buffer("linear_terms", chosen * min(2, 5 / max(count, 1) ** 0.5))
-        self.pair_weight = nn.Parameter(others.repeat(out_features, 1) * 7 / max(count, 7))
+        start = pair_weight * 7 / max(count, 7)
+        self.pair_weight = nn.Parameter(start * others.repeat(out_features, 1))
         # The MLP would amplify what the rows know by heart. So it is not shown the linear terms,
         # and hears less from large tables, whose rows are each seen seldom.
         gains = (500 / torch.tensor(self.fields.rows)).sqrt().clamp(0.25, 1)

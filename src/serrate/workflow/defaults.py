@@ -15,6 +15,7 @@ class Size(NamedTuple):
     """What suits a data set with fewer than `rows` training rows."""
 
     rows: float
+    steps: int  # an epoch, as far as the batch size allows
     width: int
     layer_sizes: list[int]
     dropout: float
@@ -23,52 +24,70 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    TINY := Size(1_000, 16, [128, 64], 0.3, 5, 0.005),
-    Size(100_000, 16, [128, 64], 0.3, 2, 0.005),
-    Size(5_000_000, 16, [128, 64], 0.1, 2, 0.005),
-    Size(math.inf, 32, [256, 128], 0.0, 2, 0.002),
+    TINY := Size(1_000, 4, 16, [128, 64], 0.3, 5, 0.005),
+    SMALL := Size(100_000, 40, 16, [128, 64], 0.3, 2, 0.005),
+    Size(5_000_000, 100, 16, [128, 64], 0.1, 2, 0.01),
+    Size(math.inf, 100, 32, [256, 128], 0.0, 2, 0.002),
 )
+_FAMILIAR = 20  # training rows for each table row, from which pairs of ids can be learned
 
 
 def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None = None) -> Recipe:
     """`earlier_batch_size` is that of the run which this one continues, if any."""
     rows, encoder = len(train), train.encoder
     size = next(size for size in SIZES if rows < size.rows)
-    name = recipe.model.name or ("mmoe" if len(encoder.labels) > 1 else "deepfm")
-    # A few dozen held-out rows would pick an epoch at random, so a tiny run has a fixed length.
-    fixed = size is TINY and earlier_batch_size is None
-    usual = math.ceil(rows / 4) if fixed else _within(2 ** round(math.log2(rows / 40)), 64, 4096)
-    batch_size = recipe.training.batch_size or max(usual, earlier_batch_size or 1)
-    step_rows = min(batch_size * recipe.training.accumulate, rows)
-    steps = math.ceil(rows / step_rows)
+    familiar = rows >= max(SMALL.rows, _FAMILIAR * sum(table.rows for table in encoder.tables))
 
-    bins = min(math.sqrt(rows) / 4, 2048 / max(len(encoder.dense_names), 1))
-    model = {"name": name, "width": size.width, "init_std": 0.01}
-    model["numeric_bins"] = _within(bins, 2, 48)
+    name = recipe.model.name or ("mmoe" if len(encoder.labels) > 1 else "deepfm")
+    bins = _within(min(math.sqrt(rows) / 4, 2048 / max(len(encoder.dense_names), 1)), 2, 48)
+    model = {"name": name, "width": size.width, "init_std": 0.01, "numeric_bins": bins}
     if ":" not in name:
         model |= {"layer_sizes": size.layer_sizes, "dropout": size.dropout}
-    training = {
-        "seed": recipe.training.seed,
-        "batch_size": batch_size,
-        "epochs": 40 if fixed else _within(1500 / steps, 10, 60),
-        "metric": "loss",
-        # A network can stall for some hundred steps before it finds how two columns interact.
-        "patience": 0 if fixed else _within(300 / steps, 1, 15),
-        "average": round(1 - 1 / _within(0.7 * steps, 30, 1000), 4),
-    }
+    if name.lower() == "deepfm" and familiar:
+        model["pair_weight"] = 2.5
 
+    training = _training(recipe, rows, size, earlier_batch_size)
+    step_rows = min(training["batch_size"] * recipe.training.accumulate, rows)
     unit = _mean_weight(train) / len(encoder.labels)  # of one label of one row, in the summed loss
-    decay = size.penalty * unit / rows
+    dense_decay = size.penalty * unit / rows
+    table_decay = 2 * dense_decay
+    if familiar:  # Pairs need a penalty that grows with an id's sightings, as their evidence does.
+        evidence = min(y.std**2 if y.kind == "binary" else 0.25 for y in encoder.labels)
+        table_decay += evidence * unit / step_rows
     # Until a row's gradients outgrow `eps`, it moves in proportion to them. Without that, an id
     # seen once would take as long a step as one seen a thousand times.
-    eps = (1 if name.lower() == "deepfm" else 0.2) * unit / step_rows
+    eps = (1 if name.lower() == "deepfm" and not familiar else 0.3) * unit / step_rows
     asked = recipe.optimizer
     optimizers = {
-        "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.1, eps=eps, weight_decay=2 * decay),
-        "dense": _rule(asked.dense, "Adam", lr=size.dense_lr, weight_decay=decay),
+        "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.1, eps=eps, weight_decay=table_decay),
+        "dense": _rule(asked.dense, "Adam", lr=size.dense_lr, weight_decay=dense_decay),
     }
     defaults = {"model": model, "training": training, "optimizer": optimizers}
     return parse_recipe(overlay(defaults, recipe.given()), "the recipe")
+
+
+def _training(
+    recipe: Recipe, rows: int, size: Size, earlier_batch_size: int | None
+) -> dict[str, Any]:
+    usual = math.ceil(rows / size.steps)
+    if size is not TINY:
+        usual = _within(2 ** round(math.log2(usual)), 64, 4096)
+    batch_size = recipe.training.batch_size or max(usual, earlier_batch_size or 1)
+    steps = math.ceil(rows / (batch_size * recipe.training.accumulate))
+    # A network can stall for some hundred steps before it finds how two columns interact.
+    epochs, patience = _within(1500 / steps, 10, 60), _within(300 / steps, 1, 15)
+    if earlier_batch_size:  # Each pass over one day pulls the shared rows from the days before.
+        epochs = _within(100 / steps, 3, 60)
+    elif size is TINY:  # A few dozen held-out rows would pick an epoch at random.
+        epochs, patience = 40, 0
+    return {
+        "seed": recipe.training.seed,
+        "batch_size": batch_size,
+        "epochs": epochs,
+        "metric": "loss",
+        "patience": patience,
+        "average": round(1 - 1 / _within(0.7 * steps, 30, 1000), 4),
+    }
 
 
 def _rule(asked: Named, name: str, **settings: float) -> dict[str, Any]:
