@@ -69,6 +69,23 @@ def test_moments_are_seconds_in_utc(text):
     assert [moment_of(text), *as_moments(pa.array([text]), None)] == [NOON, NOON]
 
 
+@settings(max_examples=300)
+@given(st.lists(st.text("0123456789 -./:", max_size=10), min_size=1, max_size=8))
+def test_a_column_of_short_texts_equals_its_cells_one_by_one(texts):
+    expected, refused = [], []
+    for at, text in enumerate(texts):
+        try:
+            expected.append(number_of(text))
+        except BadCell:
+            refused.append(at)
+    if refused:
+        with pytest.raises(BadCells) as bad:
+            as_numbers(pa.array(texts), PLAIN)
+        assert bad.value.positions.tolist() == refused
+    column = pa.array(["99999999", *(text for at, text in enumerate(texts) if at not in refused)])
+    np.testing.assert_equal(as_numbers(column, PLAIN), [99999999, *expected])
+
+
 def test_a_date_in_doubt_is_refused():
     with pytest.raises(BadCell, match="--date-format"):
         moment_of("01/02/2024")

@@ -34,6 +34,7 @@ def test_roles_follow_from_names_and_values(fit):
             "f6": slope,
         },
         "list": {
+            "last_five": [",".join(map(str, ids)) for ids in rng.integers(0, 99, (size, 5))],
             "genres": rng.choice(["a|b", "b", "c|a|b"], size),
             "history": [
                 " ".join(map(str, rng.integers(0, 99, n))) for n in rng.integers(1, 6, size)
@@ -48,6 +49,7 @@ def test_roles_follow_from_names_and_values(fit):
             "uuid": [f"{value:x}" for value in rng.integers(0, 2**62, size)],
             "version": ["v1"] * size,
             "nothing": [None] * size,
+            "__index_level_0__": rng.permutation(10 * size)[:size],
         },
         "label": {"y": rng.random(size) < chance},
     }
@@ -56,7 +58,7 @@ def test_roles_follow_from_names_and_values(fit):
     assert roles(prepared) == {name: role for role, kind in columns.items() for name in kind}
     details = {column.name: column.detail for column in prepared.summary.columns}
     assert [details[name][:8] for name in columns["left out"]] == [
-        "a row id", "a row id", "constant", "always e"
+        "a row id", "a row id", "constant", "always e", "a data f"
     ]  # fmt: skip
     assert not prepared.summary.notes
 

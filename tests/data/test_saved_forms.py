@@ -199,8 +199,19 @@ def test_a_headerless_file_is_scored_with_or_without_its_label(save, fit, conten
         Scan(prepared.encoder, save("price,letter\n1.5,a\n", "named.csv"))
 
 
-def test_a_separator_of_two_characters_is_asked_for(save, read):
-    path = save("1::1193::5\n1::661::3\n2::914::3\n", "ratings.dat")
+@pytest.mark.parametrize("separator", ["::", " ", "\x01", "\t", ";"])
+def test_the_commas_of_lists_are_not_taken_for_the_separator(separator, save, read):
+    rows = [[f"u{at}", "1,2,3,4" if separator in "\t;" else "5", "0"] for at in range(5)]
+    assert read(save("".join(separator.join(row) + "\n" for row in rows)))[0] == rows
+
+
+def test_a_separator_that_cannot_be_found_is_asked_for(save, read):
+    path = save("ann lee::1193::5\nbo::661::3\ncy::914\n", "ratings.dat")
     with pytest.raises(SerrateError, match="--separator"):
         read(path)
-    assert read(path, separator="::")[0][1] == ["1", "661", "3"]
+    assert read(path, separator="::", header=False, skip_bad_rows=True)[0][1] == ["bo", "661", "3"]
+
+
+@pytest.mark.parametrize("top", ["Clicks,by,day\nuser,x,y\n", "10,2021,y\n"])
+def test_the_label_marks_a_header_that_does_not_look_like_one(top, save, fit):
+    assert len(fit(save(top + "a,1.5,0\nb,2.5,1\n" * 5), label="y").train) == 10

@@ -1,6 +1,6 @@
 """CSV and TSV files. Every cell is read as text, so `007` stays `007` until its role is known."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +23,9 @@ BLOCK_BYTES = 1 << 22
 
 
 class Delimited:
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: Path, reading: Reading, expected: Collection[str]) -> None:
         self.name, self._path, self._reading = str(path), path, reading
-        self._dialect = sniff(path, reading)
+        self._dialect = sniff(path, reading, expected)
         self._named = [at for at, name in enumerate(self._dialect.names) if name]
         self.columns = [self._dialect.names[at] for at in self._named]
         self.headerless, self.open_ended = not self._dialect.header, self._dialect.open_ended

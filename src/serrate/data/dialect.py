@@ -10,15 +10,16 @@ import io
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 from serrate.data.cells import MISSING_NUMBERS, Notation, number_of
+from serrate.data.chunks import fold
 from serrate.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from serrate.data.settings import Reading
-from serrate.data.textfiles import not_text, read_blocks, suffix_of
+from serrate.data.textfiles import not_text, read_blocks
 from serrate.errors import SerrateError
 
 STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which parsers lack.
@@ -51,11 +52,12 @@ class Dialect:
         return ", ".join(facts + ["decimal comma"] * (self.notation.point == "thousands"))
 
 
-def sniff(path: Path, reading: Reading) -> Dialect:
+def sniff(path: Path, reading: Reading, expected: Collection[str]) -> Dialect:
+    """A row that has all the `expected` names is the header, whatever it looks like."""
     skipped = reading.skip_lines or 0
     lines = _head(path, reading.encoding, skipped)
     quote = '"' if reading.quote is None else reading.quote or None
-    separator, escape = _sniff_separator(path, lines, quote, reading.separator)
+    separator, escape = _sniff_separator(lines, quote, reading.separator)
     rows, ends = _split(lines, separator, quote, escape)
     if quote and not reading.separator and any(f"{separator} {quote}" in line for line in lines):
         spaced, _ = _split(lines, f"{separator} ", quote, escape)  # As in `1, "a, b", 2`.
@@ -66,10 +68,14 @@ def sniff(path: Path, reading: Reading) -> Dialect:
         raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
 
     top = next(at for at, row in enumerate(rows) if _filled(row))
-    if reading.skip_lines is None and reading.header is not False:
-        top = _below_title(rows, top)
+    searching = reading.skip_lines is None and reading.header is not False
+    named = _row_with(expected, rows[: top + (_TITLE_LINES if searching else 1)])
+    if searching:
+        top = _below_title(rows, top) if named is None else named
     body = [row for row in rows[top + 1 :] if _filled(row)]
-    header = _is_header(rows[top], body) if reading.header is None else reading.header
+    header = reading.header
+    if header is None:
+        header = named is not None or _is_header(rows[top], body)
     if not header:
         body.insert(0, rows[top])
     names = _name_columns(rows[top] if header else None, body)
@@ -104,7 +110,7 @@ def _head(path: Path, encoding: str, skip: int) -> list[str]:
 
 
 def _sniff_separator(
-    path: Path, lines: list[str], quote: str | None, given: str | None
+    lines: list[str], quote: str | None, given: str | None
 ) -> tuple[str, str | None]:
     """The separator and the escape. Leading lines are dropped until the sniffer's answer fits the
     file as a whole, since a title misleads it."""
@@ -114,18 +120,21 @@ def _sniff_separator(
 
     query = "SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, ignore_errors = true,"
     query += " all_varchar = true, comment = '', quote = ?, max_line_size = 8000000"
-    query += ", delim = ?)" if given else ")"
     settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     filled = [line for line in lines if line.strip()]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
         sample = Path(folder, "head.csv")
-        arguments = [str(sample), quote or "", *filter(None, [given])]
         for top, line in enumerate(filled[:_TITLE_LINES]):
             if sum(map(line.count, ",;\t|")) > 4 * MAX_COLUMNS:  # Too wide to sniff quickly.
                 return given or max(",;\t|", key=line.count), None
-            sample.write_text("".join(filled[top : top + 50]), encoding="utf-8")
+            part = filled[top : top + 50]
+            sample.write_text("".join(part), encoding="utf-8")
+            # The sniffer prefers whatever gives most columns, such as the commas of a list.
+            known = given or _on_every_line(part, ("\t", ";", "\x01"))
+            call = query + (", delim = ?)" if known else ")")
+            arguments = [str(sample), quote or "", *filter(None, [known])]
             try:
-                [(separator, escape, width)] = database.execute(query, arguments).fetchall()
+                [(separator, escape, width)] = database.execute(call, arguments).fetchall()
             except duckdb.Error:
                 continue
             escape = escape if escape == "\\" else None
@@ -133,7 +142,15 @@ def _sniff_separator(
             usual = _usual_width(rows[1:] or rows)
             if width > 1 and usual > 1:
                 return separator, escape
-    return given or ("\t" if suffix_of(path) in (".tsv", ".tab") else ","), None
+    return given or _on_every_line(filled, ("::", " ")) or ",", None
+
+
+def _on_every_line(lines: list[str], marks: Iterable[str]) -> str | None:
+    """The first of the marks that all the lines have, and equally often."""
+    for mark in marks:
+        if len(counts := {line.strip(" \n").count(mark) for line in lines}) == 1 and counts != {0}:
+            return mark
+    return None
 
 
 def _split(
@@ -160,6 +177,14 @@ def _filled(row: Iterable[str]) -> bool:
 def _usual_width(rows: Rows) -> int:
     widths = Counter(len(row) for row in rows if _filled(row))
     return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _row_with(names: Collection[str], rows: Rows) -> int | None:
+    wanted = set(map(fold, names))
+    for at, row in enumerate(rows if wanted else ()):
+        if _filled(row[1:]) and wanted <= set(map(fold, row)):
+            return at
+    return None
 
 
 def _below_title(rows: Rows, top: int) -> int:
@@ -225,7 +250,7 @@ def _name_columns(header: list[str] | None, body: Rows) -> list[str]:
     used = _used_columns(body, width)
     if body and not any(names[width:]) and all(at < len(names) for at in used):
         names = (names + [""] * width)[:width]  # Only one of the two ends in a separator.
-    return [name or (f"c{at}" if at in used else "") for at, name in enumerate(names)]
+    return [name or (f"unnamed_{at}" if at in used else "") for at, name in enumerate(names)]
 
 
 def _notation(body: Rows, separator: str, reading: Reading) -> Notation:

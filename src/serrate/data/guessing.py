@@ -43,6 +43,7 @@ _DATE = re.compile(
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(?![\d.])"
     r"|\d\d?[- ][A-Z][a-z]+[- ]\d{4}|[A-Z][a-z]+ \d\d?, \d{4}"
 )
+_FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
 _WITH_UNIT = re.compile(r"-?[\d.,]+( ?%| [^\W\d]{1,3})")
 
 
@@ -76,6 +77,8 @@ def guess_role(
     if dated := guess_timestamp(name, texts, common, date_format, named):
         return dated
     if (numbers := _as_column_of_numbers(texts, common)) is not None:
+        if _FRAME_INDEX.fullmatch(name):
+            return Guess("ignore", remark="a data frame's index")
         return Guess("numeric" if _is_numeric(words, common, numbers, target) else "categorical")
     if separator := guess_separator(common):
         return Guess("list", separator)
@@ -105,11 +108,13 @@ def guess_separator(common: list[str]) -> str | None:
         lists = [[item.strip() for item in text.split(separator)] for text in common]
         items = {item for found in lists for item in found}
         lengths = set(map(len, lists))
-        if len(lengths) > 1 and np.mean([len(found) > 1 for found in lists]) > 0.2:
-            if max(lengths) > 2 and _share(list(items), r"[^\W\d]*\d[\w.:-]*") == 1:
-                return separator
-            if separator != " " and len(items) < len(common):
-                return separator
+        if np.mean([len(found) > 1 for found in lists]) <= 0.2:
+            continue
+        uneven, are_ids = len(lengths) > 1, _share(list(items), r"[^\W\d]*\d[\w.:-]*") == 1
+        if are_ids and max(lengths) > (2 if uneven else 3):
+            return separator
+        if uneven and separator != " " and len(items) < len(common):
+            return separator
     return None
 
 
@@ -150,7 +155,10 @@ def _is_unnamed_clock(name: str, times: Floats) -> bool:
 
 
 def _as_column_of_numbers(texts: pa.Array, common: list[str]) -> Floats | None:
-    if np.isfinite(_numbers(pa.array(common[:50]))).mean() < 0.5:
+    if (
+        np.isnan(first := _numbers(pa.array(common[:50]))).mean() > 0.5
+        or not np.isfinite(first).any()
+    ):
         return None
     numbers = _numbers(texts)
     unread = texts.filter(np.isnan(numbers))
@@ -170,7 +178,7 @@ def _guess_list(items: pa.Array, separator: str) -> Guess:
 
 
 def _is_numeric(words: str, common: list[str], numbers: Floats, target: Floats | None) -> bool:
-    known = ~np.isnan(numbers)
+    known = np.isfinite(numbers)
     values = numbers[known]
     last = words.rpartition(" ")[2]
     spelled_as_ids = _share(common, r"0\d+|\d+e\d+|(?i:true|false)")

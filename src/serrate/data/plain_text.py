@@ -93,12 +93,34 @@ def _find_cells(data: Bytes, delimiter: int, starts: NDArray[np.int32]) -> bool:
 
 
 @kernel
+def _short_count(data: Bytes, start: int, end: int) -> int:
+    """Up to eight digits as a number, or else -1, with no branch on how many there are.
+
+    They are the high bytes of the word that stops at `end`. Each product joins neighbours.
+    """
+    word = np.int64(0)
+    for at in range(8):
+        word |= np.int64(data[np.uint64(end - 8) + np.uint64(at)]) << 8 * at
+    others = 4 * (8 - (end - start))  # In two shifts, since one of 64 bits is undefined.
+    word = (word ^ 0x3030303030303030) & (-1 << others << others)
+    stray = (word | (word + 0x0606060606060606)) & ~0x0F0F0F0F0F0F0F0F
+    word = (word * (10 << 8 | 1) >> 8) & 0x00FF00FF00FF00FF
+    word = (word * (100 << 16 | 1) >> 16) & 0x0000FFFF0000FFFF
+    return -1 if stray else word * (10000 << 32 | 1) >> 32
+
+
+@kernel
 def _read_numbers(
     data: Bytes, starts: Offsets, ends: Offsets, mark: int, out: NDArray[np.float64]
 ) -> None:
     for i in range(len(out)):
         prefetch(data, starts[np.uint64(min(i + AHEAD, len(out) - 1))])
         at, end = np.int64(starts[i]), np.int64(ends[i])
+        if end - at <= 8 <= end:
+            count = _short_count(data, at, end)
+            out[i] = count if at < end else np.nan
+            if count >= 0:
+                continue
         while at < end and data[np.uint64(at)] == 0x20:
             at += 1
         while at < end and data[np.uint64(end - 1)] == 0x20:

@@ -109,8 +109,8 @@ def _build(
     seed: int,
     base: Encoder | None,
 ) -> None:
-    train = open_sources(training, data)
-    valid = open_sources(validation, data) if validation else []
+    train = open_sources(training, data, data.label)
+    valid = open_sources(validation, data, data.label) if validation else []
     plan = _continue_plan(base, train) if base else plan_features(train, data, features)
     schema = plan.schema
     align_headerless([*train, *valid], schema)

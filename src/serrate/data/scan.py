@@ -40,7 +40,7 @@ class Scan:
     ) -> None:
         self._encoder, self._reading = encoder, reading or Reading()
         self._labels, self._keep, self._batch_size = labels, list(dict.fromkeys(keep)), batch_size
-        self._sources = open_sources(sources, self._reading)
+        self._sources = open_sources(sources, self._reading, encoder.inputs)
         align_headerless(self._sources, encoder.schema)
         self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs, *keep]
         find_jobs(self._sources, self._names)  # A missing column fails here, before any output.

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -82,8 +82,9 @@ def fingerprint(sources: Any) -> str:
     return digest_of(expand(sources))
 
 
-def open_sources(sources: Any, reading: Reading) -> list[Source]:
-    opened = [_open(source, reading) for source in expand(sources)]
+def open_sources(sources: Any, reading: Reading, expected: Collection[str] = ()) -> list[Source]:
+    """`expected` names some columns, which helps to find a text file's header."""
+    opened = [_open(source, reading, expected) for source in expand(sources)]
     for source in opened:
         if len(source.columns) > MAX_COLUMNS:
             raise SerrateError(
@@ -140,13 +141,15 @@ def parse_all(
     return in_order(partial(work, job) for job in find_jobs(sources, names))
 
 
-def _open(source: Path | pa.Table, reading: Reading) -> Source:
+def _open(source: Path | pa.Table, reading: Reading, expected: Collection[str]) -> Source:
     if not isinstance(source, Path):
         return _Columnar(source, reading)
     with source.open("rb") as file:
         if file.read(4) == b"PAR1" or suffix_of(source) in (".parquet", ".pq"):
             return _Columnar(source, reading)
-    return (_JsonLines if suffix_of(source) in _JSON else Delimited)(source, reading)
+    if suffix_of(source) in _JSON:
+        return _JsonLines(source, reading)
+    return Delimited(source, reading, expected)
 
 
 class _Columnar:
