@@ -102,7 +102,7 @@ def _learning_curves(records: list[dict[str, Any]], best_step: int | None) -> It
 
     steps, phases = series("step", "loss"), series("train", "loss")
     training = steps if len(steps[0]) > len(phases[0]) else phases
-    losses = [Line("train", *training, "faint"), Line("valid", *series("valid", "loss"), "dotted")]
+    losses = [Line("valid", *series("valid", "loss"), "dotted"), Line("train", *training, "faint")]
     yield chart("loss", "step", losses, best_step=best_step)
 
     by_metric: dict[str, list[str]] = {}
@@ -112,7 +112,7 @@ def _learning_curves(records: list[dict[str, Any]], best_step: int | None) -> It
     for metric, names in by_metric.items():
         names = [name for name in names if "/" in name] or names  # Tasks, rather than their mean.
         lines = [Line(n.partition("/")[2] or "valid", *series("valid", n), "dotted") for n in names]
-        if len(lines) > 1 or not _repeats(lines[0], losses[1]):
+        if len(lines) > 1 or not _repeats(lines[0], losses[0]):
             yield chart(metric, "step", lines, best_step=best_step)
 
 
@@ -134,7 +134,7 @@ def _score_plots(evaluations: Mapping[str, Metrics]) -> Iterator[str]:
             if auc is not None:
                 false, true = tally.curve.roc()
                 scores, labels = tally.curve.reliability()
-                rocs.append(Line(f"{name}, AUC {auc:.4f}", false.tolist(), true.tolist()))
+                rocs.append(Line(f"{name} {auc:.4f}", false.tolist(), true.tolist()))
                 reliabilities.append(Line(name, scores.tolist(), labels.tolist(), "dotted"))
     yield chart("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
     title = "Calibration: share of positives"

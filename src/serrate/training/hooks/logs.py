@@ -143,7 +143,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
         header, *records = map(json.loads, path.read_bytes().splitlines())
         version = header["version"]
     except (ValueError, KeyError, TypeError) as error:
-        raise SerrateError(f"{path} is damaged, or is not a Serrate log ({error}).") from error
+        raise SerrateError(f"{path} is damaged ({error}). Delete it, and resume.") from error
     if version > JsonLog.VERSION:
         raise SerrateError(f"{path} has log format version {version}. Upgrade Serrate to read it.")
     return records
