@@ -2,15 +2,11 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 from serrate import RowCache
-from serrate.bench import growth_file
 from serrate.bench.growth import race_dynamic
-from serrate.bench.growth_turns import OPTIMIZER, request_count
+from serrate.bench.growth_file import CacheRace
 from serrate.bench.report import Report
-from serrate.bench.table_cases import Traffic
-from serrate.bench.table_peers import serrate_tables
 from serrate.embedding.cache import Cache
 from serrate.testing import Workload
 
@@ -37,25 +33,22 @@ def test_torchrec_is_raced_where_it_is_installed():
     assert list(report.speed_ups()) == ["torchrec"]
 
 
-def compare_with_file(folder):
-    workload = replace(SMALL, tables=1, rows=5000)
-    requests = workload.requests(3 * request_count(1))
-    traffic = Traffic.of("", workload.configs(), requests, torch.device("cpu"))
-    rival, report = serrate_tables(traffic, OPTIMIZER), Report("", "")
-    growth_file.compare(report, "", traffic, rival, RowCache(200, folder), rounds=1)
+def race_caches(*caches):
+    race = CacheRace(report := Report("", ""), replace(SMALL, tables=1, rows=5000), rounds=1)
+    for cache in caches:
+        race.run(cache)
     return figures_of(report)
 
 
 @on_linux
-def test_a_table_in_a_file_reports_its_hit_rate(tmp_path):
-    figures = compare_with_file(tmp_path)
-    assert len(figures) == 3
-    assert 30 < figures["in a file"]["hit rate %"] < 80
+def test_each_home_of_a_cached_table_reports_the_same_hit_rate(tmp_path):
+    figures = race_caches(RowCache(200), RowCache(200, tmp_path))
+    assert list(figures) == ["no cache", "in host memory", "in a file", "in a file, paged out"]
+    assert 30 < figures["in a file"]["hit rate %"] == figures["in host memory"]["hit rate %"] < 80
 
 
-@on_linux
-def test_a_cache_that_loses_updates_is_caught_before_any_figure(tmp_path, monkeypatch):
+def test_a_cache_that_loses_updates_is_caught_before_any_figure(monkeypatch):
     swap = Cache._swap
     monkeypatch.setattr(Cache, "_swap", lambda self, records, _: swap(self, records, 2**62))
-    with pytest.raises(AssertionError, match="trained rows"):
-        compare_with_file(tmp_path)
+    with pytest.raises(AssertionError, match=r"rows\["):
+        race_caches(RowCache(200))

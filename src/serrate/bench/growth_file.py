@@ -1,7 +1,7 @@
-"""A table in a file, four times the memory that its process may allocate, beside one in memory."""
+"""A cached table in host memory, then in a file four times what its process may allocate."""
 
+import gc
 import re
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -24,7 +24,7 @@ from serrate.testing import Workload, assert_same_weights
 WORKLOAD = Workload(1, 1, 128, 4096, 20, alpha=1.15)  # Its rows follow from the memory limit.
 ALLOWANCE = 512 << 20  # bytes, beyond what Python, torch and Numba hold
 _PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which the mmap module does not name
-_MEMORY, _FILE, _DISK = "in memory", "in a file", "in a file, paged out"
+_PLAIN = "no cache"
 
 
 def race_file(rounds: int) -> Report:
@@ -39,57 +39,70 @@ def race_file(rounds: int) -> Report:
 
 
 def _race_limited(report: Report, rounds: int) -> Report:
+    import resource
+
     _compile_kernels()
     limit, row_bytes = _allocated() + ALLOWANCE, 4 * WORKLOAD.configs()[0].embedding_dim
-    workload = replace(WORKLOAD, rows=4 * limit // row_bytes)
-    cache = RowCache(ALLOWANCE // 2 // row_bytes, gettempdir())
-
-    # The rival and the requests are the benchmark's own, and come on top of the limit.
-    before, count = _allocated(), 3 * request_count(rounds)
-    traffic = Traffic.of("", workload.configs(), workload.requests(count), torch.device("cpu"))
-    in_memory = serrate_tables(traffic, OPTIMIZER)
-    ceiling = limit + _allocated() - before
-    resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
+    workload, rows = replace(WORKLOAD, rows=4 * limit // row_bytes), ALLOWANCE // 2 // row_bytes
     report.note(
-        f"The table is {4 * limit / 1e9:.1f} GB, and its process may allocate {limit / 1e9:.1f} GB"
-        f" (RLIMIT_DATA), of which the cache is {cache.rows * row_bytes / 1e9:.2f} GB. That limit"
-        f" leaves Linux free to keep the file's pages in memory; '{_DISK}' shows it keeping none."
+        f"The table is {4 * limit / 1e9:.1f} GB and its cache {rows * row_bytes / 1e9:.2f} GB. With"
+        f" a file, the process may allocate {limit / 1e9:.1f} GB (RLIMIT_DATA). That leaves Linux"
+        " free to keep the file's pages in memory; in the last row it starts with none."
     )
-    compare(report, str(workload), traffic, in_memory, cache, rounds)
+    race = CacheRace(report, workload, rounds)
+    race.run(RowCache(rows))
+    gc.collect()
+    # The rival and the requests are the benchmark's own, and come on top of the limit.
+    ceiling = limit + race.own_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
+    race.run(RowCache(rows, gettempdir()))
     return report
 
 
-def compare(
-    report: Report, case: str, traffic: Traffic, in_memory: Contender, cache: RowCache, rounds: int
-) -> None:
-    """A third of the requests warm the cache, a third are raced, and the rest meet the disk."""
-    (config,), (start,) = traffic.configs, in_memory.weights
-    config = replace(config, cache=cache, init_fn=lambda weight: weight.copy_(start))
-    in_file = serrate_tables(replace(traffic, configs=[config]), OPTIMIZER)
-    contenders = {_MEMORY: in_memory, _FILE: in_file}
-    gradient, third = traffic.gradient(), len(traffic.requests) // 3
-    table, rival = (_table_of(contender) for contender in (in_file, in_memory))
-    rows = table.cache
-    assert rows
+class CacheRace:
+    """A third of the requests warm a cache, a third are raced, and the rest meet the disk."""
 
-    race_turns(contenders, gradient, rounds)
-    rows.lookups = rows.fetched = 0
-    timings = race_turns(contenders, gradient, rounds, third)
-    touched = traffic.ids(third)[0]
-    found = [{"trained rows": each.read_rows(touched)} for each in (table, rival)]
-    assert_same_weights(*found, rtol=0, atol=0)
+    def __init__(self, report: Report, workload: Workload, rounds: int) -> None:
+        self.report, self.rounds, self.third = report, rounds, request_count(rounds)
+        requests = workload.requests(3 * self.third)
+        self.traffic = Traffic.of(str(workload), workload.configs(), requests, torch.device("cpu"))
+        self.rival = serrate_tables(self.traffic, OPTIMIZER)
+        self.own_bytes = self.rival.weights[0].nbytes + sum(r.size_in_bytes() for r in requests)
+        # From the first race alone: Linux writing a file back slows the rival down as well.
+        self.baseline: Timing | None = None
 
-    def add(name: str, timing: Timing) -> None:
+    def run(self, settings: RowCache) -> None:
+        (config,), (start,) = self.traffic.configs, self.rival.weights
+        gradient = self.traffic.gradient()
+        config = replace(config, cache=settings, init_fn=lambda weight: weight.copy_(start))
+        cached = serrate_tables(replace(self.traffic, configs=[config]), OPTIMIZER)
+        tables = _table_of(cached), _table_of(self.rival)
+        for state in tables[1].row_state().values():
+            state.zero_()
+        cache, name = tables[0].cache, "in a file" if settings.folder else "in host memory"
+        assert cache
+
+        contenders = {_PLAIN: self.rival, name: cached}
+        race_turns(contenders, gradient, self.rounds)
+        cache.lookups = cache.fetched = 0
+        timings = race_turns(contenders, gradient, self.rounds, self.third)
+        touched = self.traffic.ids(self.third)[0]
+        assert_same_weights(*({"rows": t.read_rows(touched)} for t in tables), rtol=0, atol=0)
+        if self.baseline is None:
+            self._add(_PLAIN, timings[_PLAIN], None)
+        self._add(name, timings[name], cache)
+        if settings.folder:
+            _page_out(cache)
+            timings = race_turns({name: cached}, gradient, min(self.rounds, 2), 2 * self.third)
+            self._add(f"{name}, paged out", timings[name], cache)
+
+    def _add(self, name: str, timing: Timing, cache: Cache | None) -> None:
+        self.baseline = self.baseline or timing
         figures = {"ms a step": timing.median * 1e3, "spread %": timing.spread * 100}
-        if name != _MEMORY:
-            share = timings[_MEMORY].median / timing.median
-            figures |= {"% of in-memory speed": 100 * share, "hit rate %": 100 * rows.hit_rate}
-        report.add(case, name, None, figures)
-
-    add(_MEMORY, timings[_MEMORY])
-    add(_FILE, timings[_FILE])
-    _page_out(rows)
-    add(_DISK, race_turns({_DISK: in_file}, gradient, 1, 2 * third)[_DISK])
+        if cache:
+            share = self.baseline.median / timing.median
+            figures |= {"% of uncached speed": 100 * share, "hit rate %": 100 * cache.hit_rate}
+        self.report.add(self.traffic.name, name, None, figures)
 
 
 def _compile_kernels() -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -64,6 +65,15 @@ class Home:
             for start in (np.sort(rows) * size).tolist():
                 before = start % mmap.PAGESIZE
                 self.file.madvise(mmap.MADV_WILLNEED, start - before, before + size)
+
+
+def blocks_read() -> int:
+    """How many 512-byte blocks this process has read from disks, where the system says."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 class WriteBack(Protocol):

@@ -1,7 +1,6 @@
 """A table's most recently used rows, with their optimizer state, on the compute device."""
 
 import threading
-import time
 import warnings
 import weakref
 from collections import deque
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from serrate.embedding.backing import Backed, Home
+from serrate.embedding.backing import Backed, Home, blocks_read
 from serrate.embedding.configs import RowCache, TableConfig
 from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_request, zeroed
 from serrate.kernels.cpu.maps.rows import Records, Swap, swap_rows
@@ -25,7 +24,6 @@ from serrate.kernels.memory import allocate
 from serrate.kernels.request import Piece, Request, Target
 
 NEVER = 2**63 - 1
-DISK_SECONDS = 3e-6  # A row that takes longer than this to swap was not in the page cache.
 CHUNK = 1 << 16  # rows sent to or from a device at a time
 
 _in_use = threading.RLock()  # Even a lookup changes a cache.
@@ -219,19 +217,20 @@ class Cache:
             self._swap(records, self._dirty_since)
 
     def _swap(self, records: Records, dirty_since: int, alone: bool = False) -> None:
+        before = blocks_read()
         for home in self.homes:
             home.expect(scattered=True)
             if self._on_disk:
                 leaving = records[records[:, 3] >= dirty_since, 2]
                 home.request(np.concatenate([leaving, records[records[:, 1] >= 0, 1]]))
-        pairs, start = zip(self.copies, self.homes, strict=True), time.perf_counter()
+        pairs = zip(self.copies, self.homes, strict=True)
         swaps = [Swap(records, copy, home.tensor, dirty_since) for copy, home in pairs]
         if self.device.type == "cpu":
             swap_rows(swaps, alone)
         else:
             swap_across_devices(swaps)
-        # This only decides how the disk is asked, so no result depends on the clock.
-        self._on_disk = time.perf_counter() - start > DISK_SECONDS * len(records) + 1e-3
+        # Asking ahead costs a system call a row, which pays only if many rows are not in memory.
+        self._on_disk = blocks_read() - before > len(records) // 4
 
     def _swell(self, rows: Tensor) -> None:
         needed = len(rows.unique())
