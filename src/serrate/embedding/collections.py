@@ -161,7 +161,7 @@ class EmbeddingCollection(Collection):
         bits = tuple([table.bits for table in tables])
         layout = end_to_end(wiring, bits, features.keys(), features.offset_per_key())
         rows = _by_slot(self._look_up(tables, layout, features.values(), None, None), layout)
-        inputs = features.to_dict()
+        inputs = features.to_dict(compute_offsets=False)
         return {
             name: JaggedTensor(
                 values,

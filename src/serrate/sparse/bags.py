@@ -32,6 +32,8 @@ class Bags(Bundle):
         self._weights = weights
         self._lengths = None if lengths is None else _integers(lengths, "lengths")
         self._offsets = None if offsets is None else _integers(offsets, "offsets")
+        if self._offsets is not None and not self._offsets.shape[0] and not values.numel():
+            self._offsets = self._offsets.new_zeros(1)  # TorchRec spells "no bags" both ways.
         if lengths is None and offsets is None:
             raise SerrateError(f"a {type(self).__name__} needs lengths or offsets. Pass either.")
         if not torch.compiler.is_compiling():  # There, comparing sizes would fix them.

@@ -110,4 +110,4 @@ class MissingKey(SerrateError, KeyError):
 def position_of(key: str, keys: Sequence[str]) -> int:
     if key not in keys:
         raise MissingKey(f"there is no feature {key!r}. The features here are {list(keys)}.")
-    return keys.index(key)
+    return len(keys) - 1 - keys[::-1].index(key)  # Of a repeated key, the last, as in a dictionary.

@@ -66,6 +66,8 @@ class KeyedJaggedTensor(Bags):
         self._keys = list(keys)
         self._keyless_stride = 0 if keys else stride or 0
         self._strides: list[list[int]] | None = None
+        if stride_per_key_per_rank is None and stride_per_key and len(set(stride_per_key)) > 1:
+            stride_per_key_per_rank = [[size] for size in stride_per_key]
         if stride_per_key_per_rank is not None:
             self._strides = [[int(size) for size in sizes] for sizes in stride_per_key_per_rank]
         self._inverse_keys = None if inverse_indices is None else list(inverse_indices[0])
@@ -259,8 +261,11 @@ class KeyedJaggedTensor(Bags):
         return self._features([position_of(key, self._keys)])[0]
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-        """Views of each key's bags. Their offsets are always there when asked for."""
-        return dict(zip(self._keys, self._features(), strict=True))
+        """Views of each key's bags. Without `compute_offsets`, offsets wait until asked for."""
+        features = self._features()
+        for feature in features if compute_offsets else ():
+            feature._offsets = feature.offsets()
+        return dict(zip(self._keys, features, strict=True))
 
     def to_tensordict(self) -> TensorDict:
         """One nested tensor a key; with weights, a pair of them named `ids` and `weights`."""
