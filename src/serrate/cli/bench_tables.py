@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from serrate.cli.options import with_data
+from serrate.cli.options import with_lazy_data
 from serrate.errors import SerrateError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _SUITES = (
 _EACH = "Your own shape: one number for all tables, or A,B,... for each."
 
 
-@with_data
+@with_lazy_data
 def bench_tables(
     data: Any,
     against: Annotated[str, Option(help="The peers, as A,B.")] = "fbgemm,torchrec,torch",
@@ -59,7 +59,7 @@ def bench_tables(
         _names(against), optimizer, rounds, _names(suite), case or [], given, lookup, ids or []
     )
     with process_group(device) as chosen:
-        for report in run(options, lambda: data, chosen):
+        for report in run(options, data, chosen):
             report.publish(out)
 
 

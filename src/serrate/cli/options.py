@@ -51,6 +51,11 @@ def with_data(command: Command) -> Command:
     return _with_options(command, "data", _ROLES | _READING, "DataSettings")
 
 
+def with_lazy_data(command: Command) -> Command:
+    """Like `with_data`, but it receives a function that gives them, so pydantic may not load."""
+    return _with_options(command, "data", _ROLES | _READING, "DataSettings", lazy=True)
+
+
 def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
     from pydantic import ValidationError
 
@@ -68,11 +73,14 @@ def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
         raise SerrateError(f"{options[str(first['loc'][0])][1]}: {reason}.") from None
 
 
-def _with_options(command: Command, target: str, options: Options, model: str) -> Command:
+def _with_options(
+    command: Command, target: str, options: Options, model: str, lazy: bool = False
+) -> Command:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {name: value for name in options if (value := arguments.pop(name)) is not None}
-        command(**arguments, **{target: _build(model, options, given)})
+        build = functools.partial(_build, model, options, given)
+        command(**arguments, **{target: build if lazy else build()})
 
     own = inspect.signature(command, eval_str=False).parameters
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != target]
