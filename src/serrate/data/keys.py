@@ -57,11 +57,13 @@ class Texts(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """UTF-8 texts where they lie, as in a block of a file: text i is `data[starts[i]:ends[i]]`."""
+    """UTF-8 texts where they lie, as in a block of a file: text i starts at `starts[i]`, and
+    stops `gap` bytes before `ends[i]`. So one column's ends can be the next one's starts."""
 
     data: Bytes
     starts: Offsets
     ends: Offsets
+    gap: int = 0
 
     @classmethod
     def from_arrow(cls, column: pa.Array) -> "Cells":
@@ -78,13 +80,13 @@ class Cells(NamedTuple):
 
     def to_arrow(self) -> pa.Array:
         data, offsets = self.texts()
-        filled = np.packbits(self.ends > self.starts, bitorder="little")
+        filled = np.packbits(offsets[1:] > offsets[:-1], bitorder="little")
         buffers = list(map(pa.py_buffer, (filled, offsets.astype(np.int32), data)))
         return pa.Array.from_buffers(pa.string(), len(self.starts), buffers)
 
     def texts(self) -> Texts:
         offsets = np.zeros(len(self.starts) + 1, np.int64)
-        np.cumsum(self.ends - self.starts, out=offsets[1:])
+        np.cumsum(self.ends - self.starts - self.gap, out=offsets[1:])
         data = np.empty(offsets[-1], np.uint8)
         _copy_texts(self.data, self.starts.astype(np.int64), data, offsets)
         data.flags.writeable = False
@@ -169,10 +171,10 @@ def _is_blank(byte: int) -> bool:
 
 
 @kernel
-def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, keys: Keys) -> None:
+def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Keys) -> None:
     for i in range(len(keys)):
         prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
-        start, end, lower = np.int64(starts[i]), np.int64(ends[i]), 0
+        start, end, lower = np.int64(starts[i]), ends[i] - gap, 0
         if start < end and _may_change(data, start, end):
             start, end, lower = canonical(data, start, end)
         word, at = _FNV_BASIS, start

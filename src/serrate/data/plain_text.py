@@ -30,7 +30,7 @@ def split_plain(block: Block, width: int, delimiter: str) -> list[Cells] | None:
     data, starts = as_bytes(block.data), np.empty((width + 1, block.lines), np.int32)
     if not _find_cells(data, ord(delimiter), starts):
         return None
-    return [Cells(data, starts[at], starts[at + 1] - 1) for at in range(width)]
+    return [Cells(data, starts[at], starts[at + 1], gap=1) for at in range(width)]
 
 
 def read_plain_numbers(cells: Cells, mark: str | None) -> NDArray[np.float64]:
@@ -111,11 +111,11 @@ def _short_count(data: Bytes, start: int, end: int) -> int:
 
 @kernel
 def _read_numbers(
-    data: Bytes, starts: Offsets, ends: Offsets, mark: int, out: NDArray[np.float64]
+    data: Bytes, starts: Offsets, ends: Offsets, gap: int, mark: int, out: NDArray[np.float64]
 ) -> None:
     for i in range(len(out)):
         prefetch(data, starts[np.uint64(min(i + AHEAD, len(out) - 1))])
-        at, end = np.int64(starts[i]), np.int64(ends[i])
+        at, end = np.int64(starts[i]), ends[i] - gap
         if end - at <= 8 <= end:
             count = _short_count(data, at, end)
             out[i] = count if at < end else np.nan

@@ -17,6 +17,7 @@ from serrate.data.sources import Source, find_jobs
 
 HEAD_ROWS = 16_000
 _SEARCHED_ROWS = 1_000_000
+_WHOLE = 1_000_000  # A share is counted in these parts.
 
 
 def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:
@@ -70,11 +71,11 @@ def count_labels(
 
 def held_out(first: int, count: int, share: float, seed: int) -> NDArray[np.bool_]:
     """Which rows from `first` on are held out: one, at random, from each run of 1 / share."""
-    rows = np.arange(first, first + count)
-    if not share:
-        return np.zeros(count, np.bool_)
-    parts = round(share * 1_000_000) or 1
-    run = rows * parts // 1_000_000
-    start, end = -(-run * 1_000_000 // parts), -(-(run + 1) * 1_000_000 // parts)
-    draws = mixed(run.astype(np.uint64) + mixed(np.array([seed % 2**64], np.uint64)))
-    return np.asarray(rows == start + (draws >> 1).astype(np.int64) % (end - start))
+    held, parts = np.zeros(count, np.bool_), max(round(share * _WHOLE), 1)
+    if share:
+        runs = np.arange(first * parts // _WHOLE, (first + count) * parts // _WHOLE + 1)
+        starts, ends = -(-runs * _WHOLE // parts), -(-(runs + 1) * _WHOLE // parts)
+        draws = mixed(runs.astype(np.uint64) + mixed(np.array([seed % 2**64], np.uint64)))
+        rows = starts + (draws >> 1).astype(np.int64) % (ends - starts) - first
+        held[rows[(rows >= 0) & (rows < count)]] = True
+    return held

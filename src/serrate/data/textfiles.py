@@ -52,10 +52,7 @@ def read_blocks(
         with pa.transcoding_input_stream(source, encoding, "utf-8") as stream:
             more = True
             while more:
-                data = bytearray(len(rest) + size)
-                data[: len(rest)] = rest
-                more = stream.readinto(memoryview(data)[len(rest) :])
-                del data[len(rest) + more :]
+                data, more = _read_after(rest, stream, size)
                 if line == 1 and data.startswith(codecs.BOM_UTF8):
                     del data[:3]
                 if not more and data and not data.endswith(b"\n"):
@@ -99,6 +96,16 @@ def as_bytes(data: bytes | bytearray) -> Bytes:
 def count_lines(data: bytes | bytearray) -> int:
     """How many line ends there are, of any of the three kinds."""
     return int(_count_inner_ends(as_bytes(data))) + data.endswith((b"\n", b"\r"))
+
+
+def _read_after(rest: bytearray, stream: pa.NativeFile, size: int) -> tuple[bytearray, bool]:
+    """`rest` and the next `size` bytes, and whether more may follow."""
+    data, filled = bytearray(len(rest) + size), len(rest)
+    data[:filled] = rest
+    while filled < len(data) and (count := stream.readinto(memoryview(data)[filled:])):
+        filled += count
+    del data[filled:]
+    return data, filled == len(rest) + size
 
 
 def _starts_too_long(data: bytearray) -> bool:

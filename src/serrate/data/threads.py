@@ -19,7 +19,7 @@ def in_order(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     queue: deque[tuple[Callable[[], T], Future[T]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         while True:
-            queue += ((job, pool.submit(job)) for job in islice(jobs, workers + 3 - len(queue)))
+            queue += ((job, pool.submit(job)) for job in islice(jobs, workers + 2 - len(queue)))
             if not queue:
                 return
             for at, (job, future) in reversed(list(enumerate(queue))):

@@ -144,6 +144,7 @@ def _count(
     data: Bytes,
     starts: Offsets,
     ends: Offsets,
+    gap: int,
     keys: Keys,
     counted: NDArray[np.bool_],
     codes: Ints,
@@ -158,7 +159,7 @@ def _count(
         while slots[slot, 0] != key and slots[slot, 0] != 0:
             slot = (slot + np.uint64(1)) & mask
         if slots[slot, 0] == 0:
-            start, end, lower = canonical(data, np.int64(starts[i]), np.int64(ends[i]))
+            start, end, lower = canonical(data, np.int64(starts[i]), ends[i] - gap)
             place = bounds[size] - start
             for at in range(start, end):
                 stored[np.uint64(place + at)] = data[np.uint64(at)] | lower
