@@ -11,10 +11,5 @@ from .cases import on_two
 def test_the_sharded_race_agrees_with_torchrec_and_reports_each_mode(world):
     report = race_on_ranks([Shape(Workload(3, 5000, 8, 32), (8,), (8, 1))], True, rounds=1)
     peers = ["torchrec"] if find_spec("torchrec") else []
-    assert [row.contender for row in report.rows] == [
-        "serrate",
-        *peers,
-        "plain loop",
-        "copy",
-        "ids",
-    ]
+    contenders = ["serrate", *peers, "no exchange", "plain loop", "copy", "ids"]
+    assert [row.contender for row in report.rows] == contenders

@@ -34,7 +34,6 @@ from .cases import (
     new_optimizers,
     on_three,
     on_two,
-    on_two_and_three,
     piped,
     plain_loop,
     sharded,
@@ -130,15 +129,17 @@ def test_weights_of_ids_get_their_gradient(world, kind, dynamic):
     torch.testing.assert_close(ranks.add_up(ours), expected)
 
 
-@on_two_and_three
+@pytest.mark.parametrize("world", [1, 2, 3])
 def test_meta_tables_are_built_as_shards_and_start_alike_under_every_plan(world):
     models = [sharded(new_model(device="meta"), kind) for kind in ("row_wise", "column_wise", None)]
     rows = ranks.gather(len(models[0].bags.embedding_bags["user"].weight))
-    assert rows == {2: [25, 25], 3: [17, 17, 16]}[world]
+    assert rows == {1: [50], 2: [25, 25], 3: [17, 17, 16]}[world]
     weight = whole(models[0])["bags.embedding_bags.user.weight"]
     assert 0.9 < weight.abs().max() * 50**0.5 <= 1 and len(weight.unique()) == 400
     for model in models[1:]:
         assert_identical(model, models[0])
+    piped(models[0], mine(batches := new_batches(3)))
+    assert_close(models[0], trained(models[1], mine(batches)))
 
 
 def sent_by(tables, features):

@@ -1,6 +1,7 @@
 """Collectives over a sweep of sizes, alone and beside lookups, with PARAM's figures."""
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,9 @@ def time_collectives(sizes: Sequence[int], calls: int, device_name: str) -> Repo
     world = ranks.world_size()
     if world < 2 or calls < 1:
         raise SerrateError("collectives need --workers 2 or more, and --calls 1 or more.")
-    with process_group(device_name) as device:
+    # Two of the collectives have newer names, which older releases of torch lack.
+    quiet = warnings.catch_warnings(action="ignore", category=FutureWarning)
+    with process_group(device_name) as device, quiet:
         hosts = len(Cluster.of_this_group(device).hosts)
         tables = EmbeddingBagCollection(LOOKUPS.configs(), device=device).requires_grad_(False)
         features = LOOKUPS.requests(1)[0].to(device)

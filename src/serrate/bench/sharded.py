@@ -1,5 +1,6 @@
 """`serrate bench train --workers N`: a sharded DLRM step against TorchRec's, on local ranks."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from serrate.bench.report import OURS, Report
-from serrate.bench.sharded_latency import hide_latency
+from serrate.bench.sharded_latency import hide_latency, plain_loop
 from serrate.bench.sharded_peer import torchrec_losses
 from serrate.bench.table_peers import Unable
 from serrate.bench.timing import Step, race
@@ -24,6 +25,7 @@ from serrate.sparse import Batch
 
 _LR, _EPS = 0.001, 1e-8
 _CALLS, _WARMUP = 6, 2
+_LIMIT = "no exchange"
 
 
 def race_sharded(workers: int, peers: Sequence[str], rounds: int) -> Report:
@@ -35,7 +37,11 @@ def race_sharded(workers: int, peers: Sequence[str], rounds: int) -> Report:
 def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) -> Report:
     """Every rank calls this. They meet in each step, so any one's clock will do."""
     report = Report("train-sharded", f"A pipelined DLRM step on {ranks.world_size()} ranks")
-    report.note("B is the global batch. TorchRec runs TrainPipelineSparseDist, and Serrate `ids`.")
+    report.note(
+        f"B is the global batch, and each rank has {torch.get_num_threads()} thread(s). TorchRec"
+        f" runs TrainPipelineSparseDist, and Serrate `ids`. With `{_LIMIT}`, each rank trains an"
+        " unsharded model of its own on its rows, which no sharding can beat."
+    )
     for shape in shapes:
         torch.manual_seed(0)
         tables = EmbeddingBagCollection(shape.workload.configs())
@@ -46,13 +52,17 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
                 runs["torchrec"] = torchrec_losses(shape, dlrm.state_dict(), batches, _LR, _EPS)
         except Unable as reason:
             report.note(f"torchrec was left out: {reason}.")
+        alone = WithLoss(copy.deepcopy(dlrm))
+        unsharded = plain_loop(alone, RowWiseAdagrad(alone.parameters(), lr=_LR), cycle(batches))
         model = shard(WithLoss(dlrm), batch_size=shape.workload.batch)
         optimizer = RowWiseAdagrad(model.parameters(), lr=_LR, eps=_EPS)
         ours = TrainPipeline(model, optimizer, ahead="ids").run(cycle(batches))
         runs = {OURS: (loss for loss, _ in ours), **runs}
         _check_agreement(runs)
-        steps = {name: _step_of(run) for name, run in runs.items()}
-        report.add_race(str(shape), race(steps, rounds=rounds, calls=_CALLS, warmup=_WARMUP))
+        steps = {name: _step_of(run) for name, run in (runs | {_LIMIT: unsharded}).items()}
+        timings = race(steps, rounds=rounds, calls=_CALLS, warmup=_WARMUP)
+        report.add_race(str(shape), {name: timings[name] for name in runs})
+        report.add(str(shape), _LIMIT, timings[_LIMIT])
         ours.close()
         if shape is shapes[-1]:
             hide_latency(report, model, optimizer, batches, rounds)
@@ -77,5 +87,5 @@ def _check_agreement(runs: Mapping[str, Iterator[Tensor]]) -> None:
         torch.testing.assert_close(first, losses, rtol=1e-3, atol=0)
 
 
-def _step_of(run: Iterator[Tensor]) -> Step:
+def _step_of(run: Iterator[object]) -> Step:
     return lambda _: next(run)

@@ -16,9 +16,9 @@ from serrate.bench.timing import Timing, measure
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
 
-LOADING, NETWORK = 0.015, 0.005  # seconds, for a batch and for a collective
+LOADING, NETWORK = 0.030, 0.010  # seconds, for a batch and for a collective
 _AVOIDABLE = LOADING + 2 * NETWORK  # Sizes and ids can travel early; rows and gradients cannot.
-_MODES, _CALLS = (None, "copy", "ids"), 6
+_MODES, _CALLS = (None, "copy", "ids"), 4
 
 
 def hide_latency(
@@ -26,7 +26,7 @@ def hide_latency(
 ) -> None:
     def timed(ahead: str | None, slow: bool) -> tuple[float, ...]:
         source = _slowly(cycle(batches)) if slow else cycle(batches)
-        run = _plain_loop(model, optimizer, source)
+        run = plain_loop(model, optimizer, source)
         if ahead:
             run = TrainPipeline(model, optimizer, ahead=ahead).run(source)
         with _slow_network() if slow else nullcontext(), closing(run):
@@ -52,7 +52,7 @@ def hide_latency(
     )
 
 
-def _plain_loop(
+def plain_loop(
     model: nn.Module, optimizer: Optimizer, batches: Iterable[Batch]
 ) -> Generator[tuple[Any, Any], None, None]:
     for batch in batches:

@@ -25,6 +25,7 @@ def torchrec_losses(
         from torchrec.models import dlrm
         from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
     logging.getLogger("torchrec").setLevel(logging.ERROR)  # Its planner has advice for clusters.
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="torchrec")
     configs = [
         torchrec.EmbeddingBagConfig(

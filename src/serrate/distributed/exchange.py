@@ -76,11 +76,11 @@ class Notes:
 
     def send_each(self, topic: str, notes: Sequence[Sequence[float]]) -> "Sent":
         code = zlib.crc32(topic.encode())
-        padded = np.zeros((self.ranks, 1 + self.size))
-        for row, note in zip(padded, notes, strict=True):
+        padded = torch.zeros(self.ranks, 1 + self.size, dtype=torch.float64, device="cpu")
+        for row, note in zip(padded.numpy(), notes, strict=True):
             row[: 1 + len(note)] = code, *note
         sizes = [1 + self.size] * self.ranks
-        transfer = Transfer(torch.from_numpy(padded.ravel()), sizes, sizes, "notes")
+        transfer = Transfer(padded.view(-1), sizes, sizes, "notes")
         self._unread.append(Sent(self, topic, code, transfer))
         return self._unread[-1]
 

@@ -154,7 +154,7 @@ class _Planner:
     def _score(
         self, option: Option, loads: Sequence[Load], peak: float, thrifty: bool
     ) -> tuple[float, ...]:
-        """Less is better: the step's time, then how full that leaves the option's own ranks."""
+        """Less is better: the busiest rank's time plus the mean added, then the own ranks' load."""
         placement, parts = option
         pairs = list(zip([loads[rank] for rank in placement.ranks], parts, strict=True))
         memory = max(load.memory + part.memory for load, part in pairs)
@@ -164,8 +164,7 @@ class _Planner:
         if memory > self.room or (spills and backing > self.cluster.backing):
             return (inf,)
         seconds = max(load.seconds + part.seconds for load, part in pairs)
-        # Cutting a table helps only the busiest rank, and each further shard costs all a little.
-        added = sum(part.seconds for part in parts) * (1 + 0.01 * len(parts)) / len(loads)
+        added = sum(part.seconds for part in parts) / len(loads)
         if thrifty:
             return memory + sum(part.memory for part in parts) / len(loads), seconds
         return max(peak, seconds) + added, seconds, memory
