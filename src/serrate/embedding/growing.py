@@ -59,7 +59,8 @@ def to_rows(
     pairs = list(zip(tables, maps, strict=True))
     limits = [-1 if id_map else table.num_embeddings for table, id_map in pairs]
     admits = [admit and m is not None and t.training and t.weight.requires_grad for t, m in pairs]
-    translation = Translation(here, [id_map and id_map.index() for id_map in maps], limits, admits)
+    indexes = [id_map.index() if id_map else None for id_map in maps]
+    translation = Translation(here, indexes, limits, admits)
     if translation.outside and skipped is None:
         _refuse_fixed_ids(here, limits)
     if skipped is not None:

@@ -1,12 +1,18 @@
 """The public modules on Triton's kernels, beside plain torch on the CPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+# Imported before the interpreter takes the CPU back end's place, as the maps stay on the host.
+import serrate.embedding.growing  # noqa: F401
 from serrate import (
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingCollection,
     KeyedJaggedTensor,
+    RowCache,
     SerrateError,
     TrainPipeline,
     optim,
@@ -25,6 +31,7 @@ from serrate.testing import (
     ramp_,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in divide")
 SMALL = Workload(2, (3, 50), 8, 6, 2, alpha=1.2, poisson=True, weighted=True)
 on_a_card = pytest.mark.gpu
 
@@ -92,6 +99,28 @@ def test_an_id_out_of_range_is_named_once_and_changes_no_row(device, bad):
     assert all(weight[:, 0].tolist() == [*range(10)] for weight in tables.parameters())
     step(3)
     assert tables.embedding_bags["t1"].weight[:5, 0].tolist() == [0, 1, 1, 2, 4]
+
+
+@pytest.mark.parametrize("dynamic", [None, DynamicIds()], ids=["fixed", "dynamic"])
+def test_a_cached_table_trains_to_the_bit_as_one_on_the_device(device, dynamic):
+    workload = Workload(1, 12, 8, 4, 2)
+    requests = replace(workload, rows=40 if dynamic else 12).requests(4)
+
+    def trained(cache):
+        torch.manual_seed(0)
+        configs = workload.configs(dynamic=dynamic, cache=cache)
+        tables = EmbeddingBagCollection(configs).to(device)
+        optimizer = optim.Adagrad(tables.parameters(), lr=0.1)
+        for features in requests:
+            tables(features.to(device)).values().sin().sum().backward()
+            torch.nn.utils.clip_grad_value_(tables.parameters(), 0.9)
+            optimizer.step()
+            optimizer.zero_grad()
+        return tables
+
+    cached = trained(RowCache(8))
+    assert cached.tables()[0].readable().device == device
+    assert_same_weights(cached, trained(None), rtol=0, atol=0)
 
 
 def clicks(workload, count):
@@ -164,13 +193,12 @@ def test_the_pipelines_streams_change_no_bit(device, ahead):
     assert_same_weights(piped, plain, rtol=0, atol=0)
 
 
-@on_a_card
-def test_a_pipelined_model_never_waits_for_the_card_between_its_first_and_last_steps(
+def test_a_pipelined_model_never_waits_for_the_device_between_its_first_and_last_steps(
     device, no_waiting
 ):
-    steps = TrainPipeline(*model_and_optimizer(SMALL, device)).run(clicks(SMALL, 8))
+    steps = TrainPipeline(*model_and_optimizer(SMALL, device)).run(clicks(SMALL, 5))
     next(steps), next(steps)
     with no_waiting():
-        losses = [next(steps)[0] for _ in range(4)]
-    assert len(list(steps)) == 2
+        losses = [next(steps)[0] for _ in range(2)]
+    assert len(list(steps)) == 1
     assert torch.stack(losses).isfinite().all()

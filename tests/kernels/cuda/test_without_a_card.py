@@ -86,3 +86,20 @@ def test_the_kernels_for_small_types_odd_widths_and_the_longest_rule_compile(cud
     target = Target(zeros(3).bfloat16(), [piece(3, pooled=False)], zeros(3), zeros(3))
     cuda.update([target], "lamb", Settings(0.1, max_norm=1.0))
     assert compiled[-1].name == "_step"
+
+
+def test_the_gpu_check_needs_none_of_the_packages_for_files():
+    absent = ["duckdb", "pyarrow", "tomli_w", "pandas", "tensordict", "fbgemm_gpu"]
+    absent += ["serrate.data", "serrate.workflow"]  # These use pydantic, as some Typers do too.
+    script = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({absent}))
+runpy.run_path({str(Path(__file__).with_name("test_through_modules.py"))!r})
+runpy.run_module("serrate", run_name="__main__")
+"""
+    shape = ["--tables", "2", "--rows", "50", "--width", "8", "--batch", "4", "--rounds", "1"]
+    line = [sys.executable, "-c", script, "bench", "tables", "--against", "fbgemm,torch", *shape]
+    run = subprocess.run(line, capture_output=True, text=True, timeout=3000)
+    assert run.returncode == 0, run.stderr
+    assert "fbgemm_gpu is not installed" in run.stdout
+    assert "Speed-up over torch" in run.stdout

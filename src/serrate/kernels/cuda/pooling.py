@@ -16,6 +16,7 @@ from serrate.kernels.cuda.rows import DTYPES, multiple, read_rows, tile_for, vec
 from serrate.kernels.request import Layout, Request, Slot
 
 _WIDEST = 128  # wider rows are split between programs
+_REGISTERS = 96  # Left to itself, the assembler saves a few by loading rows one after another.
 _FIELDS = tl.constexpr(10)
 
 
@@ -36,7 +37,7 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
         for programs, slots, constants in _plan(layout, places):
             _pool[(programs,)](
                 upload(slots, ids.device), len(slots), ids, ids.shape[0], offsets, weights,
-                output, skipped, faults, **constants,
+                output, skipped, faults, maxnreg=_REGISTERS, **constants,
             )  # fmt: skip
     return output
 

@@ -40,7 +40,8 @@ def unpack(records: tl.tensor, index: tl.tensor, FIELDS: tl.constexpr) -> tl.tup
     """The fields of record `index`, each of that shape. Unused ones are never loaded."""
     fields = (tl.load(records + index * FIELDS),)
     for field in tl.static_range(1, FIELDS):
-        fields = fields + (tl.load(records + index * FIELDS + field),)  # noqa: RUF005
+        value = tl.load(records + index * FIELDS + field)
+        fields = fields + (value,)  # type: ignore[assignment]  # noqa: RUF005
     return fields
 
 
