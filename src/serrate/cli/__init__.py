@@ -37,4 +37,5 @@ def main() -> None:
     except (SerrateError, OSError) as error:
         sys.exit(f"error: {error}")
     finally:
-        gc.freeze()
+        if "triton" not in sys.modules:  # It would report its uncollected objects as leaks.
+            gc.freeze()
