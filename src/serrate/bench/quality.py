@@ -27,8 +27,12 @@ def race_to_quality(
     results = {OURS: _serrate(files, label, recipe)}
     if against_plain and find_spec("pandas"):
         seconds, printed = _timed(PEER, "serrate.bench.quality_peer", *files, label, str(target))
-        results[PEER] = seconds, json.loads(printed)["auc"]
-        report.note(f"The {PEER} stops as soon as its validation AUC reaches the target.")
+        peer = json.loads(printed)
+        results[PEER] = seconds, peer["auc"]
+        report.note(
+            f"The {PEER} ran {peer['epochs']} epochs. It stops once its validation AUC reaches the"
+            " target, or has not risen for two."
+        )
     elif against_plain:
         report.note(f"The {PEER} was left out: pandas is not installed. Install serrate[bench].")
     for name, (seconds, auc) in results.items():
@@ -56,12 +60,12 @@ def _serrate(
 
 
 def _timed(name: str, module: str, *arguments: str, **environment: str) -> tuple[float, str]:
+    print(f"running {name} ...", file=sys.stderr, flush=True)
     start = time.perf_counter()
     line = [sys.executable, "-m", module, *arguments]
-    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(line, stdout=subprocess.PIPE, text=True, env=os.environ | environment)
     if done.returncode:
-        reason = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("error: ")
-        raise SerrateError(f"{name} failed: {reason}")
+        raise SerrateError(f"{name} failed, for the reason given above.")
     return time.perf_counter() - start, done.stdout
 
 

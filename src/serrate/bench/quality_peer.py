@@ -11,7 +11,7 @@ AUC reaches the target, or after two that bring no gain, and prints its result a
 import copy
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
-WIDTH, LAYERS, DROPOUT, BATCH, RATE, PATIENCE = 16, (256, 256, 256), 0.1, 4096, 1e-3, 2
+WIDTH, LAYERS, DROPOUT, BATCH, RATE, PATIENCE = 16, (256, 256, 256), 0.1, 2048, 1e-3, 2
 
 
 class PlainDeepFM(nn.Module):
@@ -49,8 +49,8 @@ class PlainDeepFM(nn.Module):
 
 def _pooled(table: nn.Module, ids: Tensor) -> Tensor:
     rows: Tensor = table(ids)
-    if ids.dim() == 1:
-        return rows
+    if ids.shape[1] == 1:
+        return rows.squeeze(1)
     present = (ids > 0).unsqueeze(2)
     return (rows * present).sum(1) / present.sum(1).clamp(min=1)
 
@@ -68,15 +68,22 @@ def _encode(columns: Sequence[Any]) -> tuple[int, list[Tensor]]:
             padded = np.zeros((len(column), places.max() + 1), np.int64)
             padded[cells.index, places] = ids
             ids = padded
-        encoded.append(torch.from_numpy(ids))
+        encoded.append(torch.from_numpy(ids).view(len(column), -1))
     return len(known) + 1, encoded
 
 
+def _batches(columns: Sequence[Tensor], shuffle: bool = False) -> Iterator[Sequence[Tensor]]:
+    """As in the fastest of those libraries, the DataLoader takes each row from one NumPy matrix."""
+    matrix: Any = torch.cat(list(columns), 1).numpy()
+    for rows in DataLoader(matrix, BATCH, shuffle, collate_fn=np.stack):
+        yield torch.from_numpy(rows).split([column.shape[1] for column in columns], 1)
+
+
 @torch.no_grad()
-def _auc(model: nn.Module, rows: TensorDataset) -> float:
+def _auc(model: nn.Module, rows: Sequence[Tensor]) -> float:
     model.eval()
-    scores = torch.cat([model(columns) for _, *columns in DataLoader(rows, BATCH)])
-    positive = rows.tensors[0].numpy() == 1
+    scores = torch.cat([model(columns) for _, *columns in _batches(rows)])
+    positive = rows[0][:, 0].numpy() == 1
     ranks = pd.Series(scores.numpy()).rank().to_numpy()
     return float((ranks[positive].mean() - (positive.sum() + 1) / 2) / (~positive).sum())
 
@@ -85,19 +92,17 @@ def train_plainly(files: Sequence[str], label: str, target: float) -> dict[str, 
     torch.manual_seed(0)
     frames = [pd.read_parquet(f) if f.endswith(".parquet") else pd.read_csv(f) for f in files]
     frames = [frame.reset_index(drop=True) for frame in frames]
-    labels = [torch.tensor(frame.pop(label).to_numpy(), dtype=torch.float32) for frame in frames]
+    labels = [torch.tensor(frame.pop(label).to_numpy()).long().unsqueeze(1) for frame in frames]
     encoded = [_encode([frame[name] for frame in frames]) for name in frames[0]]
-    train, valid, test = (
-        TensorDataset(labels[part], *(ids[part] for _, ids in encoded)) for part in range(3)
-    )
+    train, valid, test = ([labels[part], *(ids[part] for _, ids in encoded)] for part in range(3))
     model = best = PlainDeepFM([size for size, _ in encoded])
     optimizer = torch.optim.Adam(model.parameters(), RATE)
     scores: list[float] = []
     while not scores or (max(scores) < target and np.argmax(scores) + PATIENCE >= len(scores)):
         model.train()
-        for truth, *columns in DataLoader(train, BATCH, shuffle=True):
+        for truth, *columns in _batches(train, shuffle=True):
             optimizer.zero_grad()
-            F.binary_cross_entropy_with_logits(model(columns), truth).backward()
+            F.binary_cross_entropy_with_logits(model(columns), truth[:, 0].float()).backward()
             optimizer.step()
         scores.append(_auc(model, valid))
         if np.argmax(scores) == len(scores) - 1:
