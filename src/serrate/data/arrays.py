@@ -44,7 +44,7 @@ class Arrays(NamedTuple):
             lengths = np.concatenate([lengths, *(bags.lengths for bags in lists)])
         return cls(dense, values, lengths, weights)
 
-    def count(self, row: int) -> tuple[Longs, Longs]:
+    def occurrences(self, row: int) -> tuple[Longs, Longs]:
         """For each feature, how many of its values are this table row, and how many it has."""
         sizes = self.lengths.reshape(-1, len(self.dense)).sum(axis=1)
         found = np.searchsorted(np.flatnonzero(self.values == row), np.cumsum(sizes))

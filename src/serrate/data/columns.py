@@ -14,7 +14,7 @@ from serrate.data.cells import BLANKS, BadCell, Notation
 from serrate.data.keys import Cells
 from serrate.data.plain_text import read_plain_numbers
 
-Column = pa.Array | Cells
+Column = Any  # An Arrow array, which has no type stubs, or `Cells`.
 Floats = NDArray[np.float64]
 
 _SPELLED_BY_ARROW = (

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from serrate.data.cells import MISSING_NUMBERS, Notation, number_of
 from serrate.data.chunks import fold
@@ -120,7 +121,9 @@ def _sniff_separator(
 
     query = "SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, ignore_errors = true,"
     query += " all_varchar = true, comment = '', quote = ?, max_line_size = 8000000"
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    settings: dict[str, Any] = {
+        f"auto{verb}_known_extensions": False for verb in ("install", "load")
+    }
     filled = [line for line in lines if line.strip()]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
         sample = Path(folder, "head.csv")
@@ -162,9 +165,12 @@ def _split(
     if separator in (quote, "\n", "\r"):
         raise SerrateError(f"{separator!r} cannot separate cells. Give another --separator.")
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
-    quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
     reader = csv.reader(
-        lines, delimiter=separator, quotechar=quote, escapechar=escape, quoting=quoting
+        lines,
+        delimiter=separator,
+        quotechar=quote,
+        escapechar=escape,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
     )
     found = [(row, reader.line_num) for row in reader]
     return [row for row, _ in found], [end for _, end in found]

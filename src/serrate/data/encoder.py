@@ -74,9 +74,8 @@ class Encoder:
             readers.setdefault(feature.table, []).append(feature.name)
         self.tables = [Table(t, RESERVED + sizes[t], tuple(names)) for t, names in readers.items()]
 
-        self._searched = np.array(
-            [position[f.table] for f in [*schema.categories, *schema.lists]], np.int64
-        )
+        searched = [c.table for c in schema.categories] + [f.table for f in schema.lists]
+        self._searched = np.array([position[table] for table in searched], np.int64)
         self._crossed = [list(map(self.keys.index, cross.features)) for cross in schema.crosses]
         self._scaler, self._records = Scaler(schema.numbers), RecordParser(schema)
 

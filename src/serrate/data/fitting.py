@@ -98,7 +98,7 @@ def _fit_statistics(plan: Plan, stage: Stage) -> None:
     schema, samples = plan.schema, stage.writer.sample_numbers()
     for number, sample, has_gaps in zip(schema.numbers, samples, stage.has_gaps, strict=True):
         fit_scaling(number, sample)
-        _fit_buckets(number, sample, plan, stage.rows, has_gaps)
+        _fit_buckets(number, sample, plan, stage.rows, bool(has_gaps))
     for feature, items in zip(schema.lists, stage.items, strict=True):
         feature.mean_length = float(items / stage.rows)
     for label, (mean, square) in zip(schema.labels, stage.label_sums.T / stage.rows, strict=True):

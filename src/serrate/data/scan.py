@@ -58,7 +58,7 @@ class Scan:
             self._sources, self._names, self._encode, self._reading
         ):
             skipped, rows = skipped + chunk.skipped, rows + len(chunk)
-            counts += arrays.count(UNKNOWN) if len(chunk) else 0
+            counts += arrays.occurrences(UNKNOWN) if len(chunk) else 0
             bounds = np.append(0, arrays.lengths.cumsum())
             kept = pa.table({name: chunk.array(name) for name in self._keep})
             for start in range(0, len(chunk), self._batch_size):

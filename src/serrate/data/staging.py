@@ -74,7 +74,7 @@ class Stage:
 
     def read(self, sources: Sequence[Source], reading: Reading, holdout: Holdout | None) -> int:
         """Stage the sources' rows, and count them. With no `holdout`, they all validate."""
-        order = holdout and holdout.order
+        order = holdout.order if holdout else None
 
         def work(chunk: Chunk) -> tuple[Parsed, Floats | None]:
             return parse(chunk, self._schema, labelled=True), order and _times(chunk, order)

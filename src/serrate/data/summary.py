@@ -42,7 +42,7 @@ class Summary:
         return cls(**{**record, "columns": [ColumnSummary(**one) for one in record["columns"]]})
 
     def __str__(self) -> str:
-        table = [("column", "role", "table rows", "missing", "unknown", "")]
+        table: list[tuple[str, ...]] = [("column", "role", "table rows", "missing", "unknown", "")]
         for column in self.columns:
             name = column.name if column.name.isprintable() else repr(column.name)
             rates = (f"{rate:.1%}" if rate else "" for rate in (column.missing, column.unknown))
@@ -68,7 +68,7 @@ def describe_files(sources: Sequence[Source]) -> list[str]:
 
 
 def unknown_rates(encoder: Encoder, sample: Arrays) -> dict[str, float]:
-    unknown, values = sample.count(UNKNOWN)
+    unknown, values = sample.occurrences(UNKNOWN)
     return dict(zip(encoder.keys, (unknown / values.clip(1)).tolist(), strict=True))
 
 
@@ -77,7 +77,7 @@ def describe_columns(
 ) -> list[ColumnSummary]:
     """`train` and `valid` are samples of the two sets."""
     rows, unknown = len(train.dense), unknown_rates(encoder, valid or train)
-    gaps = train.count(MISSING)[0] + (train.lengths.reshape(-1, rows) == 0).sum(axis=1)
+    gaps = train.occurrences(MISSING)[0] + (train.lengths.reshape(-1, rows) == 0).sum(axis=1)
     missing = dict(zip(encoder.keys, (gaps / rows).tolist(), strict=True))
     schema, tables = encoder.schema, {table.name: table for table in encoder.tables}
     hashed = {vocabulary.table for vocabulary in schema.vocabularies if vocabulary.hash}
