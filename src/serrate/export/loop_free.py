@@ -33,7 +33,8 @@ def without_loops(program: "ExportedProgram") -> "ExportedProgram":
     used = {node.target for node in program.graph.nodes}
     if used.isdisjoint([*rewrites, aten.index_add_.default]):
         return program
-    return program.run_decompositions(rewrites)
+    rewritten: ExportedProgram = program.run_decompositions(rewrites)
+    return rewritten
 
 
 def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:

@@ -32,8 +32,9 @@ def write(program: "ExportedProgram", path: Path, names: Names) -> None:
     assert converted is not None
     for node in converted.model.graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    weights = (value.const_value for value in converted.model.graph.initializers.values())
-    converted.save(path, external_data=sum(weight.nbytes for weight in weights) >= EXTERNAL_BYTES)
+    weights = [value.const_value for value in converted.model.graph.initializers.values()]
+    size = sum(weight.nbytes for weight in weights if weight is not None)
+    converted.save(path, external_data=size >= EXTERNAL_BYTES)
 
 
 def _index_select(self: Any, dim: int, index: Any) -> Any:

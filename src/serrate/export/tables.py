@@ -190,7 +190,7 @@ class StandardBags(StandardCollection):
 
     def _from_joined(self, features: KeyedJaggedTensor) -> list[Tensor]:
         """Neighbouring keys of one stack are pooled together, as each cut depends on the data."""
-        tables, parts = self.wiring.tables, {}
+        tables, parts = self.wiring.tables, dict[int, Tensor]()
         keys = [position_of(feature, features.keys()) for feature in self.wiring.features]
         order = sorted(range(len(keys)), key=keys.__getitem__)
         runs = {n: (keys[n] - at, self.places[tables[n]].stack) for at, n in enumerate(order)}

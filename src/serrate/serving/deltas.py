@@ -41,7 +41,7 @@ def write_delta(base: StoredModel, model: StoredModel, folder: Path) -> None:
     _require_same_service(base, model)
     schema, arrays = model.encoder.state()
     olds = all_tensors(base.weights, base.encoder.state()[1])
-    kept, changes = {}, {}
+    kept, changes = {}, dict[str, Tensor]()
     for name, new in all_tensors(model.weights, arrays).items():
         kept[name], parts = _difference(olds.get(name), new)
         changes |= {f"{part}/{name}": tensor for part, tensor in parts.items()}

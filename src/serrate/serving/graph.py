@@ -64,7 +64,8 @@ class Signature:
 
     def inputs(self, arrays: Arrays) -> list[Tensor]:
         dense, values, lengths, weights = arrays
-        rows, inputs = len(dense), [dense] if self.dense_names else []
+        rows = len(dense)
+        inputs: list[Any] = [dense] if self.dense_names else []
         if not self.lists:
             inputs += [values.reshape(-1, rows)] if self.singles else []
             return list(map(torch.from_numpy, inputs))
@@ -73,7 +74,7 @@ class Signature:
         if self.singles:
             inputs.append(values[np.add.outer([bounds[key] for key in self.singles], range(rows))])
         for key, weighted in self.lists.items():
-            parts = [values, weights] if weighted and weights is not None else [values]
+            parts: list[Any] = [values, weights] if weighted else [values]
             inputs += [*(part[bounds[key] : bounds[key + 1]] for part in parts), lengths[key]]
         return list(map(torch.from_numpy, inputs))
 
