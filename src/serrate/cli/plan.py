@@ -47,7 +47,9 @@ def plan(
         raise SerrateError("there is nothing to plan. Pass --table NAME:ROWS:WIDTH, or --mlperf.")
     if len({name for name, *_ in sizes}) < len(sizes):
         raise SerrateError("two tables have the same name. Rename one of them.")
-    tables = [TableShape(*size, (bag,), 2 if half else 4) for *size, bag in sizes]
+    tables = [
+        TableShape(name, rows, width, (bag,), 2 if half else 4) for name, rows, width, bag in sizes
+    ]
     giga = (memory, backing, memory_bandwidth, host_bandwidth, network_bandwidth)
     cluster = Cluster(ranks, per_host, *(amount * 1e9 for amount in giga))
     cluster = cluster.measured(comms) if comms else cluster

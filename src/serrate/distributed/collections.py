@@ -129,7 +129,7 @@ class ShardedCollection(Collection):
         return self._output(answers, outbox)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if not all(isinstance(table, Shard) for table in self.tables()):
             raise SerrateError(
                 "a sharded model cannot be quantized. Save it with save_state, load that into a"
@@ -285,7 +285,7 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
 
 
 @cache
-def sharded_class(plain: type[Collection]) -> type[ShardedCollection]:
+def sharded_class(plain: type) -> type[ShardedCollection]:
     """A user's subclass keeps its methods, and its `super()` becomes the sharded collection."""
     pooled = issubclass(plain, EmbeddingBagCollection)
     ours = ShardedEmbeddingBagCollection if pooled else ShardedEmbeddingCollection

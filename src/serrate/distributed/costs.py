@@ -69,7 +69,7 @@ class Costs:
         passes = 1 + table.trained
 
         if placement.replicated:
-            buffers = table.trained * rows * (width + 1) * 4
+            buffers = table.trained * rows * (width + 1) * 4.0
             traffic, moved = 2 * buffers * (world - 1) / world, moved + 6 * buffers
             link = cluster.host_bandwidth if len(cluster.hosts) == 1 else cluster.network_bandwidth
             exchange_seconds = traffic / link

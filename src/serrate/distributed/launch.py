@@ -158,7 +158,8 @@ def _work(
     threading.Thread(target=_die_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     try:
-        with _joined(device, store=dist.FileStore(store, workers), rank=rank, world_size=workers):
+        meeting = dist.FileStore(store, workers)  # type: ignore[attr-defined]
+        with _joined(device, store=meeting, rank=rank, world_size=workers):
             result = function(*arguments)
         parent.send((result if rank == 0 else None, None))
     except BaseException as error:

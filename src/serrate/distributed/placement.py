@@ -99,9 +99,10 @@ def placements_of(table: TableShape, choice: str, cluster: Cluster) -> list[Plac
             " would not stay alike. Choose any kind but data_parallel."
         )
     cut, among = KINDS[kind]
-    everyone = tuple(range(cluster.ranks))
-    spans = {"rank": [(rank,) for rank in everyone], "host": cluster.hosts, "cluster": [everyone]}
-    groups = [_listed_ranks(table, kind, listed, spans[among])] if listed else spans[among]
+    everyone: tuple[int, ...] = tuple(range(cluster.ranks))
+    singles: list[tuple[int, ...]] = [(rank,) for rank in everyone]
+    spans = {"rank": singles, "host": cluster.hosts, "cluster": [everyone]}[among]
+    groups = [_listed_ranks(table, kind, listed, spans)] if listed else spans
     most = {"rows": table.rows, "columns": table.width, None: cluster.ranks}[cut]
     return [Placement(table, kind, group[:most]) for group in groups]
 

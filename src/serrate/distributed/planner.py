@@ -78,8 +78,9 @@ class _Planner:
             placed[index] = placement, self._reason(index, scored, thrifty)
             for rank, part in zip(placement.ranks, parts, strict=True):
                 loads[rank] = loads[rank].plus(part)
-        placements, reasons = ([placed[i][n] for i in sorted(placed)] for n in range(2))
-        return Plan(self.costs, tuple(placements), tuple(reasons), tuple(loads))
+        placements = tuple(placed[index][0] for index in sorted(placed))
+        reasons = tuple(placed[index][1] for index in sorted(placed))
+        return Plan(self.costs, placements, reasons, tuple(loads))
 
     def cache_more(self) -> bool:
         """Put the largest table left behind a row cache; or, with none left, shrink the caches."""

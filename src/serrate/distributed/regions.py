@@ -51,7 +51,7 @@ class TensorShard(Tensor):
         self.local, self.region = local, region
         return self
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TensorShard(shape={tuple(self.shape)}, {self.region})"
 
     def __reduce_ex__(self, protocol: object) -> Any:
@@ -70,7 +70,9 @@ class TensorShard(Tensor):
         return whole
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         aten, shard = torch.ops.aten, args[0]
         if func.overloadpacket in (aten.detach, aten.clone, aten._to_copy, aten.empty_like):
             return cls(func(shard.local, *args[1:], **(kwargs or {})), shard.region, shard.shape)

@@ -205,5 +205,6 @@ def _connect(
         key for key, parameter in model.named_parameters() if parameter in tables
     ]
     for number, collection in enumerate(collections):
-        collection.__class__ = sharded_class(type(collection))
+        plain: type = type(collection)
+        collection.__class__ = sharded_class(plain)
         cast(ShardedCollection, collection).connect(number, replicas, dtype, several_hosts)

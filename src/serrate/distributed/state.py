@@ -240,7 +240,7 @@ def _collect(
     model: nn.Module, sections: Mapping[str, ParameterState]
 ) -> tuple[dict[str, TensorShard], dict[str, Any]]:
     entries = {f"model/{key}": value for key, value in model.state_dict().items()}
-    keys = {parameter: key for key, parameter in model.named_parameters()}
+    keys: dict[Tensor, str] = {parameter: key for key, parameter in model.named_parameters()}
     for section, states in sections.items():
         for parameter, fields in states.items():
             if parameter not in keys:
