@@ -45,7 +45,9 @@ class Texts(NamedTuple):
     @classmethod
     def checked(cls, data: Bytes, offsets: Longs) -> "Texts":
         """Stored texts, which a kernel may trust only after this."""
-        typed = (data.dtype, offsets.dtype, data.ndim, offsets.ndim) == (np.uint8, np.int64, 1, 1)
+        typed = (
+            data.dtype == np.uint8 and offsets.dtype == np.int64 and data.ndim == offsets.ndim == 1
+        )
         if not (
             typed and len(offsets) and (np.diff(offsets, prepend=0, append=len(data)) >= 0).all()
         ):

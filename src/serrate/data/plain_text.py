@@ -69,7 +69,7 @@ def _matches(data: Bytes, first: int, byte: int) -> Any:
 def _find_cells(data: Bytes, delimiter: int, starts: NDArray[np.int32]) -> bool:
     """Fill in where each cell starts, and last where one more cell would."""
     width, lines = starts.shape[0] - 1, starts.shape[1]
-    line = column = begun = 0
+    line, column, begun = 0, 0, np.int64(0)
     for first in range(0, len(data), _LANES):
         feeds = _matches(data, first, 0x0A)
         ends = feeds | _matches(data, first, delimiter)
@@ -89,11 +89,11 @@ def _find_cells(data: Bytes, delimiter: int, starts: NDArray[np.int32]) -> bool:
                 starts[0, line] = begun
                 starts[width, line] -= data[at - 1] == 0x0D
                 line, column, begun = line + 1, 0, at + 1
-    return line == lines
+    return bool(line == lines)
 
 
 @kernel
-def _short_count(data: Bytes, start: int, end: int) -> int:
+def _short_count(data: Bytes, start: int, end: int) -> Any:
     """Up to eight digits as a number, or else -1, with no branch on how many there are.
 
     They are the high bytes of the word that stops at `end`. Each product joins neighbours.

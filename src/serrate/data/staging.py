@@ -77,7 +77,8 @@ class Stage:
         order = holdout.order if holdout else None
 
         def work(chunk: Chunk) -> tuple[Parsed, Floats | None]:
-            return parse(chunk, self._schema, labelled=True), order and _times(chunk, order)
+            parsed = parse(chunk, self._schema, labelled=True)
+            return parsed, _times(chunk, order) if order else None
 
         names = [*self._schema.targets(), *self._schema.inputs()]
         names += [order.column] if order else []

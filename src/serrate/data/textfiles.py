@@ -75,9 +75,10 @@ def read_blocks(
                     yield block
                     line += block.lines
     except UnicodeError as error:
-        known = isinstance(error, UnicodeDecodeError) and encoding == "utf-8"
-        where = f", line {line + count_lines(error.object[: error.start])}" if known else ""
-        raise not_text(f"{path}{where}", encoding) from None
+        where = str(path)
+        if isinstance(error, UnicodeDecodeError) and encoding == "utf-8":
+            where += f", line {line + count_lines(error.object[: error.start])}"
+        raise not_text(where, encoding) from None
     except OSError as error:
         raise SerrateError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
 
