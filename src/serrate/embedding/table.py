@@ -50,7 +50,7 @@ class Table(nn.Module):
         super().__init__()
         self.config = config
         # Seeds stochastic rounding, without drawing from the generator.
-        self.seed = zlib.crc32(f"{torch.initial_seed()} {config.name}".encode())
+        self.seed = zlib.crc32(f"{torch.initial_seed()} {config.name.casefold()}".encode())
         self._start_unowned()
         if weight.is_floating_point():
             self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
