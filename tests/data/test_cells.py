@@ -25,6 +25,7 @@ NOON = datetime(2024, 3, 25, 12, tzinfo=UTC).timestamp()
         "1 234 567": 1234567,
         "0,25": 0.25,
         "$3": 3,
+        "1.234,50 €": 1234.5,
         "\u22124": -4,
         "(3.5)": -3.5,
         "3.5-": -3.5,
@@ -37,7 +38,7 @@ def test_numbers_are_read_as_people_write_them(text, number):
     np.testing.assert_equal([number_of(text), *as_numbers(pa.array([text]), PLAIN)], [number] * 2)
 
 
-@pytest.mark.parametrize("text", ["1,234", "1_000", "12 kg", "5%", "1.2.3", "0x10", "."])
+@pytest.mark.parametrize("text", ["1,234", "1,234 €", "1_000", "12 kg", "5%", "1.2.3", "0x10", "."])
 def test_what_is_not_surely_a_number_is_refused(text):
     with pytest.raises(BadCells) as bad:
         as_numbers(pa.array(["1", text, None, text]), PLAIN)
@@ -115,7 +116,7 @@ def test_keys_never_change():
 
 
 def test_a_value_has_one_key_however_a_file_spells_it():
-    assert key("7") == key(" 7\u00a0") == key("7.0") == key("7.00")
+    assert key("7") == key(" 7\u00a0") == key("7.0") == key("7.00") == key("7,0")
     assert key("true") == key("TRUE")
-    distinct = ["7", "007", "70", "7.5", "7.50", "v7.0", "v7", "a", "A"]
+    distinct = ["7", "007", "70", "7,000", "7.5", "7.50", "v7.0", "v7", "a", "A"]
     assert len(set(map(key, distinct))) == len(distinct)

@@ -89,6 +89,14 @@ def test_two_values_are_a_binary_label_and_the_positive_is_named(negative, posit
     assert f"'{positive}' is positive".lower() in str(prepared.summary).lower()
 
 
+@pytest.mark.parametrize(
+    ("negative", "positive"), [("0", "click"), ("no", "si"), ("nein", "ja"), ("NotPaid", "Paid")]
+)
+def test_a_denial_is_not_the_positive_however_rare(negative, positive, fit):
+    table = pa.table({"x": list("aab"), "y": [positive, positive, negative]})
+    assert fit(table, label="y").encoder.labels[0].positive == positive
+
+
 def test_other_labels_need_a_positive_or_are_a_regression(fit, contents):
     table = pa.table({"x": list("aabb"), "pet": ["cat", "dog", "eel", "cat"], "n": [1, 2, 3.5, 9]})
     with pytest.raises(SerrateError, match=r"more than two values.*--positive"):

@@ -4,7 +4,8 @@ import csv
 import gzip
 import json
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, timedelta
+from decimal import Decimal
 
 import pandas
 import polars
@@ -71,12 +72,16 @@ FORMS = {
     "exponents": lambda log, text: text(changed(log, "price", "{:.8E}".format)),
     "NA": lambda log, text: text([{**row, "price": row["price"] or "NA"} for row in log]),
     "ids with a point": lambda log, text: text(changed(log, "user_id", float)),
+    "ids with a comma": lambda log, text: text(
+        changed(log, "user_id", "{},0".format), delimiter=";"
+    ),
     "labels as words": lambda log, text: text(
         [{**row, "clicked": ["FALSE", "TRUE"][row["clicked"]]} for row in log]
     ),
     "Python lists": lambda log, text: text(changed(log, "tags", lambda tags: tags.split("|"))),
     "dates with a zone": lambda log, text: text(dated(log, "%Y-%m-%dT%H:%M:%SZ")),
     "day first": lambda log, text: text(dated(log, "%d/%m/%Y %H:%M:%S")),
+    "short year, day first": lambda log, text: text(dated(log, "%d.%m.%y %H:%M:%S")),
     "month first": lambda log, text: text(dated(log, "%m/%d/%Y %I:%M:%S %p")),
     "Unix milliseconds": lambda log, text: text(changed(log, "seen_at", lambda t: 1000 * unix(t))),
 }
@@ -114,6 +119,7 @@ def test_every_format_gives_the_same_rows(log, as_csv, save, fit, contents, tmp_
         save(gzip.compress(text), "LOG.CSV.GZ"),
         save(pa.compress(text, "zstd", asbytes=True), "log.csv.zst"),
         save(lines, "log.jsonl"),
+        save(lines, "events.log"),
         save(gzip.compress(lines.encode()), "log.jsonl.gz"),
         tmp_path / "log.parquet",
         table,
@@ -175,6 +181,51 @@ def test_a_mark_that_may_be_decimal_or_thousands_needs_the_option(separator, cel
         fit(path, label="y", numeric="views")
     number = fit(path, label="y", numeric="views", decimal=mark).encoder.schema.numbers[0]
     assert number.knots == [12, 1250]
+
+
+def test_a_version_does_not_settle_the_points_of_another_column(save, fit):
+    path = save("views;version;y\n" + "12;14.1;0\n1.250;15.2;1\n" * 5)
+    with pytest.raises(SerrateError, match=r"column 'views'.*thousands.*--decimal"):
+        fit(path, label="y", numeric="views")
+
+
+def test_the_decimal_option_leaves_typed_numbers_alone(save, fit):
+    table = pa.table({"price": [Decimal("1.250"), Decimal("12.000")] * 5, "y": [0, 1] * 5})
+    lines = save('{"price": 1.125, "y": 0}\n{"price": 12, "y": 1}\n' * 5, "log.jsonl")
+    for source, low in ((table, 1.25), (lines, 1.125)):
+        assert fit(source, label="y", decimal=",").encoder.schema.numbers[0].knots == [low, 12]
+
+
+def test_odd_types_mean_the_same_in_columns_records_and_text(fit):
+    table = pa.table(
+        {
+            "shop_id": pa.array([0, 8, None] * 4).cast(pa.decimal128(38, 10)),
+            "slot": [time(7, 30), time(9), None] * 4,
+            "dwell": [timedelta(seconds=1.5), timedelta(hours=1), None] * 4,
+            "mobile": [True, False, None] * 4,
+            "y": [0, 1] * 6,
+        }
+    )
+    encoder = fit(table, label="y").encoder
+    plain = {"shop_id": 0, "slot": "07:30:00", "dwell": 1.5, "mobile": "true"}
+    rows = [plain, dict.fromkeys(plain)]
+    for same in (table.take([0, 2]), table.take([0, 2]).to_pylist()):
+        for ours, expected in zip(*map(encoder.encode_arrays, (same, rows)), strict=True):
+            assert ours is expected or ours.tolist() == expected.tolist()
+    missing = encoder.encode_arrays([dict.fromkeys(plain, pandas.NA)])
+    assert set(missing.values) == {1}
+
+
+def test_json_keys_that_start_late_are_read(save, fit):
+    early = [{"user": at % 3, "pad": "x" * 50_000, "y": at % 2} for at in range(100)]
+    late = [{"user": 1, "tags": ["a", "b"], "geo": {"zip": 1}, "y": 1}] * 4
+    path = save("".join(json.dumps(row) + "\n" for row in early + late), "log.jsonl")
+    assert fit(path, label="y").encoder.tables[-1].features == ("tags",)
+
+
+def test_a_list_may_be_text_in_one_file_and_a_list_in_another(save, fit, contents):
+    text, table = save("tags,y\n" + "a|b,0\nc,1\n" * 2), pa.table({"tags": [["a", "b"]], "y": [0]})
+    assert contents(fit([text, table], label="y").train)[2] == [2, 1, 2, 1, 2]
 
 
 def test_a_headerless_file_keeps_its_first_row_and_loses_its_title(save, read):

@@ -35,7 +35,9 @@ def mix(word):
 
 
 def category(table, value):
-    text = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", "" if value is None else str(value).strip(BLANKS))
+    text = re.sub(
+        r"^(-?[0-9]+)(\.0+|,0)$", r"\1", "" if value is None else str(value).strip(BLANKS)
+    )
     text = (text.lower() if text.lower() in ("true", "false") else text).encode()
     if not text:
         return 1

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from serrate import Predictor, SerrateError
-from serrate.workflow import evaluate, predict
+from serrate.workflow import evaluate, predict, train
 
 
 def test_metrics_are_scikit_learns_of_the_predicted_scores(run, files, tmp_path):
@@ -50,6 +50,12 @@ def test_a_failed_predict_leaves_older_scores_and_its_input_as_they_were(
     with pytest.raises(SerrateError, match="one of the files to score"):
         predict(run, tmp_path / "*.csv", out)
     assert contents(tmp_path) == before
+
+
+def test_columns_may_have_the_names_of_a_modules_attributes(clicks, quick, tmp_path):
+    rows = clicks[:300].rename_columns({"user_id": "training", "item_id": "items"})
+    train(rows, tmp_path, recipe=quick(data={"categorical": ["training", "items"]}))
+    assert evaluate(tmp_path, rows)["rows"] == 300
 
 
 def test_one_class_gives_no_auc_and_says_why(run, clicks, capsys):

@@ -9,9 +9,10 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Literal
+from uuid import UUID
 
 import numpy as np
 
@@ -78,12 +79,16 @@ def text_of(value: Any) -> str:
     """A value as a CSV file would hold it; a missing one is empty."""
     if isinstance(value, str):
         return value
-    if value is None:
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return ""
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, int | np.integer | Decimal | date):
+    if isinstance(value, int | np.integer | date | time | np.datetime64 | UUID):
         return str(value)
+    if isinstance(value, Decimal):
+        return f"{value:f}"  # `str` spells a zero of ten places 0E-10.
+    if isinstance(value, timedelta):
+        return text_of(value.total_seconds())
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else str(int(value)) if value.is_integer() else str(value)
     if isinstance(value, bytes):
@@ -95,7 +100,7 @@ def number_of(value: Any, notation: Notation = PLAIN) -> float:
     """A value as a number; a missing one is NaN."""
     if type(value) is float:
         return value
-    text = text_of(value).strip().translate(_DECORATION).lower()
+    text = text_of(value).translate(_DECORATION).strip().lower()
     if text in MISSING_NUMBERS:
         return math.nan
     if text in TRUTHS:

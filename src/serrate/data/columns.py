@@ -17,13 +17,8 @@ from serrate.data.plain_text import read_plain_numbers
 Column = Any  # An Arrow array, which has no type stubs, or `Cells`.
 Floats = NDArray[np.float64]
 
-_SPELLED_BY_ARROW = (
-    pa.types.is_integer,
-    pa.types.is_boolean,
-    pa.types.is_null,
-    pa.types.is_time,
-    pa.types.is_duration,
-)
+_SPELLED_BY_ARROW = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
+_NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -77,8 +72,7 @@ def as_texts(column: Column) -> pa.Array:
 def as_numbers(column: Column, notation: Notation) -> Floats:
     if not isinstance(column, Cells):
         column = _plain(column)
-        kind = column.type
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        if any(is_kind(column.type) for is_kind in _NUMBERS):
             return _floats(column)
         column = as_texts(column)
     mark = "." if notation.point == "decimal" else "," if notation.comma == "decimal" else None
@@ -147,6 +141,8 @@ def _plain(column: Column) -> pa.Array:
         return values.take(column.indices)
     if isinstance(column.type, pa.UuidType):
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    if pa.types.is_duration(column.type):
+        return pa.array(_floats(column.cast(pa.int64())) / _TICKS[column.type.unit])
     if isinstance(column, pa.ExtensionArray):
         return _plain(column.storage)
     return column

@@ -264,6 +264,12 @@ def _notation(body: Rows, separator: str, reading: Reading) -> Notation:
     cells = {cell.strip() for row in body for cell in row if len(cell) < 40}
     seen = [mark for mark, form in _DECIMAL.items() if any(map(form.fullmatch, cells))]
     semicolons = separator.startswith(";")
+    if not reading.decimal and "." in seen and (semicolons or "," in seen):
+        # The points may be those of a version or a month: they settle only their own column.
+        for column in zip(*body, strict=False):
+            own = any(_DECIMAL["."].fullmatch(cell.strip()) for cell in column)
+            if not own and _may_group_by_points(column):
+                return Notation(None, "decimal" if "," in seen else None, reading.date_format)
     if reading.decimal or seen == ["."] or (seen == [","] and semicolons):
         return Notation.of(reading.decimal or seen[0], reading.date_format)
     if semicolons or seen == [","]:

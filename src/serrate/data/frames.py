@@ -34,7 +34,7 @@ def column_of(values: Sequence[Any]) -> pa.Array:
         items = column_of([item for value in values for item in value or ()])
         lengths = pa.array([0, *(len(value or ()) for value in values)], pa.int64())
         return pa.LargeListArray.from_arrays(lengths.to_numpy().cumsum(), items)
-    if len(kinds) == 1:
+    if len(kinds) == 1 or kinds == {int, float}:
         try:
             return pa.array(values)
         except (pa.ArrowException, OverflowError, UnicodeError):

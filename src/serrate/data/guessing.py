@@ -59,9 +59,13 @@ def guess_role(
     name: str, parts: Sequence[pa.Array], target: Floats | None, date_format: str | None
 ) -> Guess:
     """`target` is the first label of the same rows, if known. It only breaks ties."""
-    kind = parts[0].type
+    # Files may differ in format, and a part with no values has no type to speak of.
+    typed = max(
+        parts, key=lambda part: (pa.types.is_nested(part.type), part.null_count < len(part))
+    )
+    kind = typed.type
     if is_list(kind):
-        return _guess_list(parts[0].flatten(), "|")
+        return _guess_list(typed.flatten(), "|")
     if pa.types.is_nested(kind):
         return Guess("ignore", remark=f"{kind} is not a type that can be read")
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
@@ -71,7 +75,7 @@ def guess_role(
     if not common or pa.types.is_dictionary(kind):
         return Guess("categorical")
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-    if _share(common, r"\[.*\]") >= _MOST:
+    if _share(common, r"\[.*\]") >= _MOST or _share(common, r'\[".*"\]') > 0.2:
         return _guess_list(pa.array([i for text in common for i in _items(text)], pa.string()), "|")
     named = bool(re.search(rf"\b({_TIME_WORDS})\b", words))
     if dated := guess_timestamp(name, texts, common, date_format, named):
@@ -82,6 +86,8 @@ def guess_role(
         return Guess("numeric" if _is_numeric(words, common, numbers, target) else "categorical")
     if separator := guess_separator(common):
         return Guess("list", separator)
+    if len(common) > 10 and _share(common, r"\d\d([-/.])\d\d\1\d\d.*") >= _MOST:
+        return Guess("categorical", remark="looks like dates; give their form with --date-format")
     if len(common) > 10 and _share(common, _WITH_UNIT.pattern) > 0.2:
         return Guess("categorical", remark="looks like numbers with units; remove them")
     return Guess("categorical")
@@ -135,6 +141,8 @@ def guess_timestamp(
     if _share_of_dates(common, None) >= _MOST:
         return Guess("timestamp")
     days = commonest(pc.list_element(pc.split_pattern(texts, " "), 0), 3000)
+    if _share(days, r"\d\d\.\d\d\.\d\d") == 1 == _share_of_dates(days, "%d.%m.%y"):
+        return Guess("timestamp", format="%d.%m.%y")
     for day_first, month_first in zip(DAY_FIRST, MONTH_FIRST, strict=True):
         by_day, by_month = _share_of_dates(days, day_first), _share_of_dates(days, month_first)
         if by_day == by_month >= _MOST:

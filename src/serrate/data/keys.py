@@ -1,8 +1,8 @@
 """The 64-bit key of a category's text. Stored models depend on it, so it may never change.
 
 A text is first made canonical, so that a value has one key however a file spells it: blanks around
-it are cut, `7.0` becomes `7`, and `TRUE` becomes `true`. Its key is the FNV-1a hash of the rest,
-passed through SplitMix64's finaliser. An empty text is a missing value, and has the key 0.
+it are cut, `7.0` and `7,0` become `7`, and `TRUE` becomes `true`. Its key is the FNV-1a hash of the
+rest, passed through SplitMix64's finaliser. An empty text is a missing value, and has the key 0.
 """
 
 from collections.abc import Sequence
@@ -144,7 +144,10 @@ def canonical(data: Bytes, start: int, end: int) -> tuple[int, int, int]:
     point = end - 1
     while point > start and data[point] == 0x30:
         point -= 1
-    if start < point < end - 1 and data[point] == 0x2E:
+    # After a comma, only one zero is surely a fraction: 7,000 may be thousands.
+    if start < point < end - 1 and (
+        data[point] == 0x2E or (data[point] == 0x2C and point == end - 2)
+    ):
         first = digit = start + (data[start] == 0x2D)
         while digit < point and 0x30 <= data[digit] <= 0x39:
             digit += 1
@@ -163,7 +166,7 @@ def _may_change(data: Bytes, start: int, end: int) -> bool:
     first, last = data[np.uint64(start)], data[np.uint64(end - 1)]
     before = data[np.uint64(max(end - 2, start))]
     edged = (first <= 0x20) | (last <= 0x20) | (first == 0xC2) | (last == 0xA0)
-    zeros = (last == 0x30) & ((before == 0x30) | (before == 0x2E))
+    zeros = (last == 0x30) & ((before == 0x30) | (before == 0x2E) | (before == 0x2C))
     return bool(edged | zeros | ((end - start <= 5) & (last | 0x20 == 0x65)))
 
 

@@ -74,7 +74,7 @@ def fit_label(
     share = sum(values[value] for value in pair) / values.total()
     if share >= 0.5 if pair is numbers else share >= 0.98 and len(ranked) <= 4:
         negative, chosen = sorted(pair) if set(pair) <= set(numbers) else pair
-        if re.match(r"(no|non|not|un)[\W_]|neg", str(chosen)):
+        if (chosen == 0 and negative not in numbers) or _denies(str(chosen), str(negative)):
             negative, chosen = chosen, negative
         return Label(name, "binary", spelled[chosen], spelled[negative])
     if task is None and len(numbers) > 3 and sum(values[n] for n in numbers) > values.total() / 2:
@@ -83,6 +83,14 @@ def fit_label(
         f"The label {name!r} has more than two values: {listed}. Say which one counts as 1 with"
         f" --positive{', or predict it as a number with --task regression' * (len(numbers) > 2)}."
     )
+
+
+def _denies(word: str, other: str) -> bool:
+    """As `no_click` and `nein` do, or `unclicked` beside `clicked`."""
+    form = (
+        rf"(no|non|not|un)[\W_].*|neg.*|nein|non|falsch|faux|(no|non|not|un|dis){re.escape(other)}"
+    )
+    return bool(re.fullmatch(form, word))
 
 
 def as_labels(column: Column, label: Label, notation: Notation) -> Floats:

@@ -20,6 +20,8 @@ class Loader:
     """Each iteration is the next epoch. Every rank takes the same number of steps, and together
     they see exactly the batches that one process would; a rank's share may be empty."""
 
+    fresh = True  # No buffer is refilled, so the pipeline need not copy the batches.
+
     def __init__(
         self,
         take: Callable[[Longs], "Batch"],

@@ -199,7 +199,8 @@ class _Planner:
             guess = guess_role(name, sample, target, date_format)
             if guess.role in allowed or not allowed or (name not in self._settings and not shared):
                 return guess
-        if allowed[0] in ("list", "timestamp") and not pa.types.is_nested(sample[0].type):
+        nested = any(pa.types.is_nested(part.type) for part in sample)
+        if allowed[0] in ("list", "timestamp") and not nested:
             common = commonest(texts := join_texts(sample))
             if allowed[0] == "list":
                 return Guess("list", guess_separator(common) or "|")
@@ -268,7 +269,7 @@ class _Planner:
         """A table's name goes into state_dict keys and file names, so it is one plain word."""
         if (kind, owner) not in self._tables:
             name = re.sub(r"\W", "_", owner) or "_"
-            while name in self._tables.values():
+            while name in self._tables.values() or name == "training":  # Every module sets that.
                 name += "_"
             self._tables[kind, owner] = name
         return self._tables[kind, owner]

@@ -145,9 +145,10 @@ def _open(source: Path | pa.Table, reading: Reading, expected: Collection[str]) 
     if not isinstance(source, Path):
         return _Columnar(source, reading)
     with source.open("rb") as file:
-        if file.read(4) == b"PAR1" or suffix_of(source) in (".parquet", ".pq"):
-            return _Columnar(source, reading)
-    if suffix_of(source) in _JSON:
+        start = file.read(4)
+    if start == b"PAR1" or suffix_of(source) in (".parquet", ".pq"):
+        return _Columnar(source, reading)
+    if suffix_of(source) in _JSON or (start.startswith(b'{"') and not reading.separator):
         return _JsonLines(source, reading)
     return Delimited(source, reading, expected)
 
@@ -197,17 +198,21 @@ class _Columnar:
 
 
 class _JsonLines:
-    """One object a line. Its columns are the keys of its first lines; an absent key is missing."""
+    """One object a line. Its columns are the keys of any of its lines; an absent key is missing."""
 
     headerless, description = False, "JSON Lines"
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.name, self._path, self._reading = str(path), path, reading
-        first, _, data = next(read_blocks(path, reading.encoding, 1 << 22), (1, 0, bytearray()))
-        records, _, _ = self._decode(first, data)
-        if not records:
+        keys: dict[str, Any] = {}
+        for first, _, data in read_blocks(path, reading.encoding, 1 << 21):
+            for record in self._decode(first, data)[0]:
+                keys |= record
+            if len(keys) > MAX_COLUMNS:
+                break
+        if not keys:
             raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
-        self.columns = list({key: 0 for record in records for key in record})
+        self.columns = list(keys)
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:
         for first, _, data in read_blocks(self._path, self._reading.encoding, 1 << 21):
