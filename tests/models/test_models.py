@@ -4,6 +4,7 @@ import copy
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from serrate import (
     quantize,
 )
 from serrate.models import DLRM, DLRM_DCN, MLP, DCNv2, DeepFM, FinalMLP, MMoE, WithLoss
+from serrate.models.adapted import Curves
 from serrate.models.spec import MODELS, LabelSpec, ModelSpec, TableSpec, build_model
 from serrate.optim import Adam
 from serrate.testing import Workload
@@ -186,6 +188,16 @@ def test_din_without_attention_reads_the_historys_mean_and_with_it_follows_the_t
         assert score(model, 5, []) == pytest.approx(score(model, 5, [4]), abs=1e-6)
     assert score(plain, 5, [1, 2]) == pytest.approx(score(plain, 5, [3]), abs=1e-6)
     assert score(attentive, 5, [1, 2]) != pytest.approx(score(attentive, 5, [3]), abs=1e-5)
+
+
+def test_curves_are_broken_lines_that_rise_by_half_their_weight_over_each_bin():
+    curves, x = Curves(2, 5), 3 * torch.randn(50, 2)
+    torch.nn.init.normal_(curves.rises)
+    edges = [*curves.low.tolist(), curves.high[-1].item()]
+    heights = [0, *(curves.rises[1, :, 3] / 2).cumsum(0).tolist()]
+    expected = x[:, 1] * curves.slopes[1, 0, 3] + torch.tensor(np.interp(x[:, 1], edges, heights))
+    got = curves(x)[:, 8 + 3]
+    torch.testing.assert_close(got - got[0], (expected - expected[0]).float())
 
 
 class Echo(torch.nn.Module):

@@ -100,7 +100,7 @@ def torchrec_learner(shape: Shape, ours: Learner) -> Iterator[Learner]:
         planner.Topology(world_size=1, compute_device="cpu"),
         constraints={config.name: fused for config in configs},
     )
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
         plan = plans.collective_plan(whole, pg=dist.group.WORLD)
         model = DistributedModelParallel(whole, device=torch.device("cpu"), plan=plan)

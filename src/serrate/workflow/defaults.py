@@ -24,7 +24,7 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    TINY := Size(1_000, 4, 16, [128, 64], 0.3, 5, 0.005),
+    TINY := Size(1_000, 4, 16, [128, 64], 0.5, 7, 0.005),
     SMALL := Size(100_000, 40, 16, [128, 64], 0.3, 2, 0.005),
     Size(5_000_000, 100, 16, [128, 64], 0.1, 2, 0.01),
     Size(math.inf, 100, 32, [256, 128], 0.0, 2, 0.002),
@@ -40,7 +40,9 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
 
     name = recipe.model.name or ("mmoe" if len(encoder.labels) > 1 else "deepfm")
     bins = _within(min(math.sqrt(rows) / 4, 2048 / max(len(encoder.dense_names), 1)), 2, 48)
-    model = {"name": name, "width": size.width, "init_std": 0.01, "numeric_bins": bins}
+    # Wider rows tell more pairs apart, and cost little where the features are few.
+    width = 32 if familiar and len(encoder.keys) <= 16 else size.width
+    model = {"name": name, "width": width, "init_std": 0.01, "numeric_bins": bins}
     if ":" not in name:
         model |= {"layer_sizes": size.layer_sizes, "dropout": size.dropout}
     if name.lower() == "deepfm" and familiar:
@@ -49,7 +51,8 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
     training = _training(recipe, rows, size, earlier_batch_size)
     step_rows = min(training["batch_size"] * recipe.training.accumulate, rows)
     unit = _mean_weight(train) / len(encoder.labels)  # of one label of one row, in the summed loss
-    dense_decay = size.penalty * unit / rows
+    # The full penalty would flatten even a strong signal in a hundred rows.
+    dense_decay = min(size.penalty, math.cbrt(rows)) * unit / rows
     table_decay = 2 * dense_decay
     if familiar:  # Pairs need a penalty that grows with an id's sightings, as their evidence does.
         evidence = min(y.std**2 if y.kind == "binary" else 0.25 for y in encoder.labels)

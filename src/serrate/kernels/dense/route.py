@@ -57,7 +57,7 @@ def _are_plain(*tensors: Tensor) -> bool:
     """Ordinary CPU tensors, with nothing recording or transforming the operations on them."""
     return (
         not torch.compiler.is_compiling()  # Also true while exporting.
-        and not torch.jit.is_tracing()
+        and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
         and all(
