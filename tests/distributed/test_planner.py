@@ -83,6 +83,8 @@ def test_the_command_prints_an_estimate_with_a_reason_for_each_table():
     text = printed("--mlperf", "--shard", "t3=table_wise:5")
     assert "estimate" in text and "8 rank(s)" in text
     assert re.search(r"t3 +7,424 +128 +2 +table_wise +5 +as asked", text)
+    text = printed("--mlperf", "--shard", "t3=table_wise", "--shard", "row_wise")
+    assert len(re.findall(r"row_wise .* as asked", text)) == 25
 
 
 @pytest.mark.parametrize(

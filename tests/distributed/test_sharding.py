@@ -274,6 +274,11 @@ def test_misuse_is_named_on_every_rank(world):
     with pytest.raises(SerrateError, match="Make it after shard"):
         shard(model)
     del optimizers
+    model = new_model()
+    too_early = torch.optim.SGD(model.parameters())
+    shard(model)
+    with pytest.raises(SerrateError, match="'user' that shard replaced"):
+        too_early.step()
     model = shard(new_model())
     with pytest.raises(SerrateError, match="already sharded"):
         shard(model)

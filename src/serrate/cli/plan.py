@@ -30,7 +30,8 @@ def plan(
     optimizer: Annotated[str, Option(help="The tables' optimizer.")] = "RowWiseAdagrad",
     half: Annotated[bool, Option("--half", help="Store the tables in 16 bits.")] = False,
     shard: Annotated[
-        list[str] | None, Option(help="Fix a table's kind, as item=row_wise or item=table_wise:3.")
+        list[str] | None,
+        Option(help="Fix a kind: item=row_wise, item=table_wise:3, or row_wise for all."),
     ] = None,
 ) -> None:
     """Estimate where tables would go on a cluster, and the load on each rank."""
@@ -54,6 +55,8 @@ def plan(
     cluster = Cluster(ranks, per_host, *(amount * 1e9 for amount in giga))
     cluster = cluster.measured(comms) if comms else cluster
     sharding = {name: kind for name, _, kind in (text.rpartition("=") for text in shard or ())}
+    if kind := sharding.pop("", None):  # A kind with no name is for all the other tables.
+        sharding = {table.name: kind for table in tables} | sharding
     print(plan_tables(tables, cluster, sharding, batch_size=batch_size, optimizer=optimizer))
 
 

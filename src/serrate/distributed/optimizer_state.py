@@ -11,11 +11,14 @@ from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from serrate.distributed.regions import Region, TensorShard
 from serrate.embedding.table import live_tables
+from serrate.errors import SerrateError
 
 _watched: "WeakSet[Optimizer]" = WeakSet()
+replaced = WeakIdKeyDictionary()  # the weights that `shard` took out of models, to tables' names
 
 
 @cache
@@ -26,6 +29,12 @@ def watch_every_optimizer() -> None:
 
 def watch(optimizer: Optimizer) -> None:
     if optimizer not in _watched:
+        for parameter in parameters_of(optimizer):
+            if parameter in replaced:
+                raise SerrateError(
+                    f"this optimizer holds the weight of table {replaced[parameter]!r} that shard"
+                    " replaced, so the table would never learn. Make the optimizer after shard."
+                )
         _watched.add(optimizer)
         optimizer.register_state_dict_post_hook(_mark_shards)
         optimizer.register_load_state_dict_post_hook(_keep_local_parts)
@@ -50,13 +59,17 @@ def state_region(shape: Sequence[int], weight_shape: Sequence[int], weight: Tens
 
 def _mark_shards(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     shards = {t.weight: t.state_dict()["weight"] for t in live_tables() if t.shard_sum}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     for index, fields in state_dict["state"].items():
         if (weight := shards.get(parameters[index])) is not None:
             state_dict["state"][index] = {
                 name: state_as_shard(value, weight) if getattr(value, "ndim", 0) else value
                 for name, value in fields.items()
             }
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _keep_local_parts(optimizer: Optimizer) -> None:

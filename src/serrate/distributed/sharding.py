@@ -15,7 +15,7 @@ from serrate.distributed.cluster import Cluster
 from serrate.distributed.collections import ShardedCollection, sharded_class
 from serrate.distributed.exchange import Notes, copy_from_first_rank, group
 from serrate.distributed.messages import NUMBERS_A_LANE
-from serrate.distributed.optimizer_state import watch_every_optimizer
+from serrate.distributed.optimizer_state import replaced, watch_every_optimizer
 from serrate.distributed.placement import TableShape
 from serrate.distributed.plan import Plan
 from serrate.distributed.planner import plan_tables
@@ -79,6 +79,7 @@ def shard(
             table, placement = holder._modules[name], next(placements)
             stays = not (ranks.in_group() or table.weight.is_meta or placement.cache_rows)
             if not stays:
+                replaced[table.weight] = name
                 holder._modules[name] = build_part(table, placement, device, folder, str(number))
     _place_dense(model, device)
     if ranks.in_group():
@@ -93,6 +94,13 @@ def plan_of(model: nn.Module) -> Plan:
         if _PLAN in vars(module):
             return cast(Plan, getattr(module, _PLAN))
     raise SerrateError("this model has no plan, because it was never passed to shard.")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """A table behind a row cache stays on the host, so any other device takes precedence."""
+    used = [table.device for table in model.modules() if isinstance(table, Table)]
+    used += [tensor.device for tensor in (*model.parameters(), *model.buffers())]
+    return next((each for each in used if each.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:
@@ -122,10 +130,7 @@ def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:
 def _device_for(model: nn.Module, device: torch.device | str | None) -> torch.device:
     if device is None and ranks.in_group() and dist.get_backend() == "nccl":
         device = "cuda"
-    if device is None:
-        used = [t.device for t in model.modules() if isinstance(t, Table)]
-        used += [parameter.device for parameter in model.parameters()]
-        device = next((each for each in used if each.type not in ("cpu", "meta")), "cpu")
+    device = device_of(model) if device is None else device
     return torch.empty(0, device=device).device  # With its index.
 
 

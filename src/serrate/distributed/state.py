@@ -10,7 +10,7 @@ Entries are named `model/<key>`, `optimizer.<n>/<key>/<field>` and `<extra>/<key
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,16 @@ def merge_weights(folder: str | Path, path: str | Path) -> None:
 
 
 def as_sequence(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
-    return [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers or ())
+    if optimizers is None:
+        return []
+    given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    for each in given:
+        if not hasattr(each, "param_groups"):
+            raise SerrateError(
+                f"a {type(each).__name__} is not an optimizer. Pass one, such as"
+                " serrate.optim.Adam(model.parameters()), or a sequence of them."
+            )
+    return given
 
 
 class _Saved:
