@@ -1,3 +1,6 @@
+import io
+from contextlib import redirect_stderr
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,6 +69,16 @@ def test_a_stop_on_one_rank_stops_both_at_that_step(world):
     task = fit([At(3 if dist.get_rank() else None, lambda task: task.stop("rank 1 says so"))])
     assert (task.step, task.stop_reason) == (3, "rank 1 says so")
     assert [record["rows"] for record in task.history] == [3 * 7, 2 * 7]
+
+
+@pytest.mark.parametrize("world", [2])
+def test_a_model_that_was_not_sharded_gets_a_warning(world):
+    for wrap in (nn.Sequential, serrate.shard, nn.parallel.DistributedDataParallel):
+        model = wrap(nn.Linear(1, 1))
+        with redirect_stderr(io.StringIO()) as said:
+            Trainer(model, serrate.optim.SGD(model.parameters()), []).fit([])
+        expected = wrap is nn.Sequential and dist.get_rank() == 0
+        assert ("each rank trains its own" in said.getvalue()) == expected
 
 
 @pytest.mark.parametrize("world", [2])

@@ -4,6 +4,7 @@ import itertools
 import threading
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -89,6 +90,9 @@ def test_a_break_loses_no_batch_of_an_iterator(ahead):
     batches, model = new_batches(6), new_model()
     pipeline, source = TrainPipeline(model, new_optimizers(model), ahead=ahead), iter(batches)
     assert len(list(itertools.islice(pipeline.run(source), 2))) == 2
+    model.eval()
+    next(pipeline.run(iter(new_batches(5, seed=1))))
+    model.train()
     assert len(list(pipeline.run(source))) == 4
     assert_identical(model, trained(new_model(), batches))
 
@@ -141,6 +145,37 @@ def test_the_next_batch_loads_while_this_one_trains():
     assert len(piped(model, source())[1]) == 2
 
 
+class Echo(nn.Module):
+    def forward(self, batch):
+        return None, batch
+
+
+@pytest.mark.parametrize("wrap", [torch.from_numpy, np.asarray])
+def test_a_source_may_refill_one_buffer(wrap):
+    def source():
+        buffer = np.zeros(2, dtype=np.int64)
+        for number in range(6):
+            buffer[:] = number
+            yield KeyedJaggedTensor(["a"], torch.from_numpy(buffer), lengths=two), wrap(buffer)
+
+    two, outputs = torch.tensor([2]), TrainPipeline(Echo()).run(source())
+    seen = [(ids.values().tolist(), values.tolist()) for _, (ids, values) in outputs]
+    assert seen == [([number] * 2,) * 2 for number in range(6)]
+
+
+def test_a_batch_of_a_users_own_class_is_moved_and_counted():
+    @dataclass(slots=True)
+    class Own:
+        values: torch.Tensor
+
+        def to(self, device):
+            return Own(self.values.to(device))
+
+    pipeline = TrainPipeline(Echo(), device="meta")
+    ((_, batch),) = pipeline.run([Own(torch.ones(3))])
+    assert batch.values.is_meta and pipeline.rows == 3
+
+
 @dataclass
 class Example:
     ids: KeyedJaggedTensor
@@ -179,5 +214,9 @@ def test_misuse_is_named():
         TrainPipeline(model, ahead="everything")
     with pytest.raises(SerrateError, match="accumulate is 0"):
         TrainPipeline(model, accumulate=0)
+    with pytest.raises(SerrateError, match="autocast is 'bf16'"):
+        TrainPipeline(model, autocast="bf16")
+    with pytest.raises(SerrateError, match="a Parameter is not an optimizer"):
+        TrainPipeline(model, model.parameters())
     with pytest.raises(SerrateError, match=r"return \(loss, output\)"):
         list(TrainPipeline(model, optim.SGD(model.parameters())).run([torch.ones(3, 2)]))

@@ -1,5 +1,6 @@
 import math
 import runpy
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -40,10 +41,11 @@ def test_events_come_in_order_and_evaluation_splits_an_epoch(line, events):
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 5])
 @pytest.mark.parametrize("every", [None, 1, 2])
-def test_each_batch_trains_once_an_epoch_in_order(line, hook, count, every):
+@pytest.mark.parametrize("kind", [list, deque])
+def test_each_batch_trains_once_an_epoch_in_order(line, hook, count, every, kind):
     seen = []
     watch = hook(on_step=lambda task: task.training and seen.append(task.last_batch.output.item()))
-    batches = [ONE * number for number in range(count)]
+    batches = kind(ONE * number for number in range(count))
     task = Trainer(*line, [watch], evaluate_every=every).fit(batches, [ONE], epochs=2)
     assert seen == [*range(count)] * 2
     steps = [record["step"] for record in task.history if record["phase"] == "valid"]
@@ -72,6 +74,13 @@ def test_accumulated_batches_weigh_by_rows_and_are_clipped_as_one(line, hook):
     batches = [torch.ones(3), 5 * ONE, 100 * ONE]
     task = Trainer(*line, [watch], accumulate=2, clip_norm=10).fit(batches)
     assert weights == pytest.approx([-2, -12]) and task.step == task.total_steps == 2
+
+
+def test_a_hook_that_leaves_the_model_in_the_other_mode_changes_nothing(line, hook):
+    model, optimizer = line
+    flip = hook(on_step=lambda task: model.train(not task.training))
+    task = Trainer(model, iter([optimizer]), [flip]).fit([ONE] * 3, [ONE] * 3)
+    assert (task.step, model.w.item()) == (3, -3)
 
 
 def test_bf16_reaches_the_forward():

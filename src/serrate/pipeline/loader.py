@@ -2,16 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import profiler
 
-from serrate.sparse.pytrees import pin_memory, record_stream, to_device
+from serrate.sparse.pytrees import clone, pin_memory, record_stream, to_device
 
 DEPTH = 2  # How many batches may lie ready.
+_IN_MEMORY = type(iter([])), type(iter(()))
 
 
 def stage(name: str) -> AbstractContextManager[Any]:
@@ -53,8 +54,12 @@ class Loaded(NamedTuple):
 class Loader:
     """Keeps batches ready. It can be paused and resumed without losing any."""
 
-    def __init__(self, batches: Iterator[Any], device: torch.device) -> None:
-        self.batches, self._device, self._side = batches, device, Side(device)
+    def __init__(self, batches: Iterable[Any], device: torch.device) -> None:
+        self.batches, self._device, self._side = iter(batches), device, Side(device)
+        on_cpu, fresh = device.type == "cpu", getattr(batches, "fresh", False)
+        # A list on the host leaves a thread nothing to do. Any other source may refill a buffer.
+        self._in_line = on_cpu and type(self.batches) in _IN_MEMORY
+        self._clones = on_cpu and not (self._in_line or fresh)
         self._ready: deque[Loaded] = deque()
         self._changed = threading.Condition()
         self._wanted = self._reading = self._ended = False
@@ -63,7 +68,7 @@ class Loader:
         self._side.catch_up()  # Batches may already be on the device.
         with self._changed:
             self._wanted = True
-            if not (self._reading or self._ended):
+            if not (self._reading or self._ended or self._in_line):
                 self._reading = True
                 threading.Thread(target=self._read, name="serrate-loader", daemon=True).start()
 
@@ -76,6 +81,8 @@ class Loader:
             self._changed.wait_for(lambda: not self._reading, timeout=5)
 
     def take(self) -> Loaded:
+        if self._in_line and not self._ready:
+            return self._load()
         with self._changed:
             self._changed.wait_for(lambda: self._ready)
             self._changed.notify_all()
@@ -99,7 +106,7 @@ class Loader:
         on_gpu = self._device.type == "cuda"
         try:
             with stage("load"), self._side.use():
-                batch = next(self.batches)
+                batch = clone(next(self.batches)) if self._clones else next(self.batches)
                 batch = to_device(pin_memory(batch) if on_gpu else batch, self._device, on_gpu)
                 return Loaded(batch, self._side.mark())
         except BaseException as error:

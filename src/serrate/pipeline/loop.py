@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from serrate.distributed.clipping import clip_grad_norm_
 from serrate.distributed.exchange import SharedError
+from serrate.distributed.optimizer_state import parameters_of
 from serrate.distributed.replicas import replicas_of
+from serrate.distributed.sharding import device_of
 from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
@@ -55,9 +57,12 @@ class TrainPipeline:
             raise SerrateError(f"accumulate is {accumulate!r}. Give a number of batches, from 1.")
         if clip_norm is not None and not clip_norm > 0:
             raise SerrateError(f"clip_norm is {clip_norm}. Give a positive norm, or None.")
+        if autocast and not isinstance(autocast, torch.dtype):
+            raise SerrateError(f"autocast is {autocast!r}. Give torch.bfloat16, or None.")
         self.model, self.optimizers, self.ahead = model, as_sequence(optimizer), ahead
         self.device, self.accumulate, self.clip_norm = device, accumulate, clip_norm
         self.autocast, self.by_rows, self.check_finite = autocast, by_rows, check_finite
+        self._loaders: dict[bool, Loader] = {}  # the latest in training, and in evaluation
 
         # These describe the batch that `run` yielded last.
         self.batch: Any = None  # on the device
@@ -67,22 +72,20 @@ class TrainPipeline:
         self.waited = 0.0  # seconds, for data
         self.early: list[str] = []  # the collections whose work had been started early
 
-        self._loader: Loader | None = None
-
     def run(self, batches: Iterable[Any]) -> Generator[tuple[Any, Any], None, None]:
         """Yield each batch's loss and output, after its step. Between yields the model is plain.
 
         Batches are read ahead on a thread. After a `break`, a run over the same iterator starts
         with those that were read and not used.
         """
-        device = torch.device(self.device or _device_of(self.model))
-        if self._loader is None or self._loader.batches is not batches:
-            self._loader = Loader(iter(batches), device)
+        device = torch.device(self.device or device_of(self.model))
+        known = (loader for loader in self._loaders.values() if loader.batches is batches)
+        loader = self._loaders[self.model.training] = next(known, None) or Loader(batches, device)
         self._replicas = replicas = replicas_of(self.model)
         self._notes = replicas.notes if replicas else None
         forwards = forwards_for(self.model, self.ahead)
         weights: list[int] = []  # of the batches since the last step
-        with closing(Window(self._loader, forwards, self._notes, device)) as window:
+        with closing(Window(loader, forwards, self._notes, device)) as window:
             for ticket in window:
                 training = self.model.training and bool(self.optimizers)
                 with torch.set_grad_enabled(training):
@@ -133,7 +136,7 @@ class TrainPipeline:
 
     def _step(self, upcoming: Ticket, weights: list[int]) -> None:
         """Tables go first, so that an early lookup and the dense gradients travel meanwhile."""
-        due = {o: _parameters(o) for o in self.optimizers if self.stepped}
+        due = {o: parameters_of(o) for o in self.optimizers if self.stepped}
         if self.stepped:
             correction = max(1, weights[0]) * self.accumulate / max(1, sum(weights))
             weights.clear()
@@ -169,10 +172,6 @@ def _advance(ticket: Ticket, moment: str) -> None:
                 forward.advance(work)
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _pair(result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise SerrateError(
@@ -180,9 +179,3 @@ def _pair(result: Any) -> tuple[Any, Any]:
             " in serrate.models.WithLoss, or return such a pair."
         )
     return result[0], result[1]
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    """A table behind a row cache stays on the host, so any other device takes precedence."""
-    devices = (tensor.device for tensor in (*model.parameters(), *model.buffers()))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -18,7 +19,15 @@ T = TypeVar("T")
 
 
 def to_device(batch: T, device: Device, non_blocking: bool = False) -> T:
-    return _call(batch, "to", lambda part: part.to(device, non_blocking=non_blocking))
+    options = {"non_blocking": True} if non_blocking else {}  # A user's `to` may not take it.
+    return _call(batch, "to", lambda part: part.to(device, **options))
+
+
+def clone(batch: T) -> T:
+    """The same batch in memory of its own."""
+    cloned = _call(batch, "clone", lambda part: part.clone())
+    copied: T = pytree.tree_map_only(np.ndarray, np.copy, cloned)
+    return copied
 
 
 def pin_memory(batch: T) -> T:
@@ -83,5 +92,7 @@ def _sizes(part: Any) -> Iterator[int]:
             yield from _sizes(child)
     elif isinstance(part, Sized) and not isinstance(part, str | bytes):
         yield len(part)
+    elif dataclasses.is_dataclass(part):
+        yield from _sizes([getattr(part, field.name, None) for field in dataclasses.fields(part)])
     else:
         yield from _sizes(vars(part)) if hasattr(part, "__dict__") else ()

@@ -1,6 +1,7 @@
 """A position in a set of batches, which another process can take up."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,17 @@ from serrate.metrics import Meter
 from serrate.training.randomness import random_state, set_random_state
 
 _END = object()
+
+
+@dataclass
+class Stretch:
+    """Some of a source's batches, and whether it promises never to refill a buffer."""
+
+    batches: Iterator[Any]
+    fresh: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
 
 
 class Feed:
@@ -24,6 +36,7 @@ class Feed:
         self.batches, self.meter = batches, meter
         self.position = 0
         self.exhausted = False
+        self._listed: Any = batches if type(batches) in (list, tuple) else None
         self._iterator: Iterator[Any] | None = None
         self._peeked: list[Any] = []
         self._start: dict[str, Any] | None = None
@@ -32,16 +45,21 @@ class Feed:
         except TypeError:  # A DataLoader has __len__ even if its data set has none.
             self.length = None
 
-    def take(self, epoch: int, count: int | None) -> Iterator[Any]:
+    def take(self, epoch: int, count: int | None) -> Iterable[Any]:
         """The next `count` batches, or all that are left."""
+        if self._listed is not None:  # The pipeline needs no thread for a list.
+            return self._listed[self.position : None if count is None else self.position + count]
         if self._iterator is None:
             self._open(epoch)
-        return islice(self._rest(), count)
+        return Stretch(islice(self._rest(), count), getattr(self.batches, "fresh", False))
 
     def look_ahead(self) -> None:
         """Find out whether the pass is over, once every batch that was taken has been used."""
-        self._peeked = [self._next()]
-        self.exhausted = self._peeked[0] is _END
+        if self._listed is not None:
+            self.exhausted = self.position >= len(self._listed)
+        else:
+            self._peeked = [self._next()]
+            self.exhausted = self._peeked[0] is _END
 
     def rewind(self) -> None:
         self.close()

@@ -8,15 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from serrate.distributed import ranks
+from serrate.distributed.replicas import replicas_of
 from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
 from serrate.metrics import Means, Meter
 from serrate.metrics.metrics import Automatic
 from serrate.pipeline import TrainPipeline
 from serrate.pipeline.loop import NonFiniteLoss
+from serrate.training.console import say
 from serrate.training.feed import Feed
 from serrate.training.hooks import Checkpoint, MovingAverage, Progress
 from serrate.training.settings import require_count
@@ -48,7 +51,9 @@ class Trainer:
         self.hooks = sorted(hooks, key=lambda hook: isinstance(hook, Checkpoint))
         self.metrics, self.train_metrics = metrics or Automatic(), train_metrics or Means()
         self.evaluate_every = evaluate_every
-        self.pipeline = TrainPipeline(model, optimizer, by_rows=True, check_finite=True, **options)
+        self.pipeline = TrainPipeline(
+            model, self.optimizers, by_rows=True, check_finite=True, **options
+        )
         _check_hooks(self.hooks)
         if evaluate_every is not None:
             require_count("evaluate_every", evaluate_every)
@@ -97,6 +102,7 @@ class Trainer:
         require_count("epochs", epochs, least=0)
         if not self.optimizers:
             raise SerrateError("this Trainer has no optimizer, so it can only `evaluate`.")
+        _warn_if_ranks_train_apart(self.model)
         _check_batches("training", train, again=epochs > 1)
         if valid is not None:
             _check_batches("validation", valid, again=epochs > 1 or bool(self.evaluate_every))
@@ -175,6 +181,9 @@ def _call_hooks(task: Task, event: str) -> None:
         mark = perf_counter()
         getattr(hook, event)(task)
         task.seconds[type(hook).__name__] += perf_counter() - mark
+    # The pipeline follows the model's mode, which a hook that scored something may have left.
+    if task.model.training != task.training:
+        task.model.train(task.training)
 
 
 def _spend(task: Task, seconds: float, waiting: float = 0.0) -> None:
@@ -218,6 +227,16 @@ def _check_hooks(hooks: Sequence[Hook]) -> None:
     for kind in (Checkpoint, MovingAverage):
         if sum(isinstance(hook, kind) for hook in hooks) > 1:
             raise SerrateError(f"there is more than one {kind.__name__} hook. Keep one.")
+
+
+def _warn_if_ranks_train_apart(model: nn.Module) -> None:
+    """Not an error: a wrapper or a hook of the user's own may average the gradients."""
+    wrapped = any(isinstance(part, DistributedDataParallel) for part in model.modules())
+    if ranks.world_size() > 1 and not (wrapped or replicas_of(model)):
+        say(
+            "warning: the model is not sharded, so each rank trains its own. Call serrate.shard on"
+            " it before making the optimizer, even if it has no tables."
+        )
 
 
 def _not_finite(task: Task) -> NonFiniteLoss:
