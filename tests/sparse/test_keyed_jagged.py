@@ -167,3 +167,16 @@ def test_leaving_the_host_carries_what_would_need_a_wait_later():
     moved = features.to("meta")  # where nothing can be read
     moved.require_valid()
     assert moved.length_per_key() == [2, 1]
+
+
+@pytest.mark.parametrize("sizes", [[-1, 4], [3], [2, 2], [2, 1]])
+def test_a_wrong_length_per_key_is_refused(sizes):
+    values, lengths = torch.tensor([1, 2, 3]), torch.tensor([1, 2])
+    with pytest.raises(SerrateError, match="length_per_key"):
+        KeyedJaggedTensor(["a", "b"], values, lengths=lengths, length_per_key=sizes).validate()
+
+
+@pytest.mark.parametrize("value", ["text", 2**63])
+def test_a_row_that_holds_no_id_is_refused(value):
+    with pytest.raises(SerrateError, match="fits int64"):
+        KeyedJaggedTensor.from_rows([{"a": value}])

@@ -54,7 +54,7 @@ def check_offsets(request: Request) -> None:
         return
     if offsets[0] != 0:
         raise SerrateError(f"offsets must start at 0, not at {int(offsets[0])}. {_REBUILD}")
-    falls = (offsets.diff() < 0).nonzero()
+    falls = (offsets[1:] < offsets[:-1]).nonzero()  # A difference could overflow.
     if len(falls):
         bag = int(falls[0])
         named = zip(layout.feature_names, layout.slots, strict=True)

@@ -77,7 +77,7 @@ class KeyedJaggedTensor(Bags):
             if length_per_key is not None:
                 offset_per_key = [0, *accumulate(length_per_key)]
             if offset_per_key is not None:
-                self._known()["offset_per_key"] = list(offset_per_key)
+                self._known()["offset_per_key"] = self._checked_bounds(list(offset_per_key))
 
     @staticmethod
     def from_lengths_sync(
@@ -123,7 +123,12 @@ class KeyedJaggedTensor(Bags):
         """
         keys = list(dict.fromkeys(key for row in rows for key in row))
         bags = [() if row.get(key) is None else row[key] for key in keys for row in rows]
-        joined = JaggedTensor.from_dense([torch.as_tensor(bag).reshape(-1) for bag in bags])
+        try:
+            joined = JaggedTensor.from_dense([torch.as_tensor(bag).reshape(-1) for bag in bags])
+        except (TypeError, ValueError) as error:
+            raise SerrateError(
+                f"each value must be an id that fits int64, or a list of them: {error}."
+            ) from error
         values = joined.values() if joined.values().numel() else joined.values().long()
         return KeyedJaggedTensor(keys, values, None, joined.lengths(), stride=len(rows))
 
@@ -365,6 +370,13 @@ class KeyedJaggedTensor(Bags):
 
     def validate(self) -> KeyedJaggedTensor:
         super().validate()
+        if (bounds := self.offset_per_key_or_none()) is not None:
+            found = self.offsets()[self.lengths_offset_per_key()].tolist()
+            if found != bounds:
+                raise SerrateError(
+                    f"each key's lengths must add up to its values, but they start the keys at"
+                    f" {found} and the values start at {bounds}. Check length_per_key."
+                )
         if self._inverse is not None:
             names, inverse = self.inverse_indices()
             for key, stride in zip(self._keys, self.stride_per_key(), strict=True):
@@ -409,6 +421,16 @@ class KeyedJaggedTensor(Bags):
                     f"inverse_indices must be integers of shape [{len(names)}, batch size], a row"
                     f" for each of its keys, but is {describe(inverse)}."
                 )
+
+    def _checked_bounds(self, bounds: list[int]) -> list[int]:
+        """An unpooled lookup reads the ids between these with no further check."""
+        keys, count = len(self._keys), self._values.shape[0]
+        if len(bounds) != keys + 1 or bounds != sorted(bounds) or bounds[0] or bounds[-1] != count:
+            raise SerrateError(
+                f"length_per_key or offset_per_key must share {count} values among {keys} keys, but"
+                f" gives the offsets {bounds}. Leave it out, and it is worked out."
+            )
+        return bounds
 
     def _name_bag(self, bag: int) -> str:
         starts = self.lengths_offset_per_key()
