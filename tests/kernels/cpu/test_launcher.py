@@ -1,8 +1,10 @@
+import multiprocessing
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from serrate import EmbeddingBagCollection
@@ -53,3 +55,20 @@ def test_threads_may_look_up_at_once():
     with ThreadPoolExecutor(4) as pool:
         actual = list(pool.map(lambda request: tables(request).values(), requests))
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_may_look_up():
+    load, threads = Workload(1, 1000, 16, 512, 5), torch.get_num_threads()
+    tables, (request,) = EmbeddingBagCollection(load.configs()), load.requests(1)
+    torch.set_num_threads(2)
+    try:
+        tables(request)
+        child = multiprocessing.get_context("fork").Process(target=tables, args=[request])
+        child.daemon = True
+        child.start()
+        child.join(600)
+    finally:
+        torch.set_num_threads(threads)
+    assert child.exitcode == 0

@@ -5,6 +5,7 @@ that begins with `HEADER`, and the kernel does one of that job's `parts`. Jobs o
 share a launch. No two parts write the same place, so the number of threads changes no result.
 """
 
+import os
 import threading
 import zlib
 from collections.abc import Callable
@@ -100,6 +101,14 @@ def _size_pool(threads: int) -> None:
         if torch.get_num_threads() != theirs:
             torch.set_num_threads(theirs)
         _local.threads = threads
+        _close_pool_to_forks()
+
+
+@cache
+def _close_pool_to_forks() -> None:
+    """A forked child has none of the pool's threads, and Numba would end it for asking."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
 def _scratch(size: int) -> int:
