@@ -191,7 +191,8 @@ def test_a_stored_encoder_encodes_alike_and_damage_is_named(log, fit, tmp_path):
 
 def test_continuing_keeps_known_rows_and_scaling_and_adds_new_values(fit, contents):
     base = fit(pa.table({"x": list("aab"), "n": [1.5, 2.5, 3.5]}), min_count=1).encoder
-    prepared = fit(pa.table({"x": list("bcc"), "n": [100.0, 2.5, 7.0]}), base=base)
+    prepared = fit(pa.table({"x": list("bcc"), "n": [100.0, 2.5, 7.0], "z": [1] * 3}), base=base)
+    assert [c.name for c in prepared.summary.columns if c.role == "left out"] == ["z"]
     assert words(base, "x") == ["a", "b"]
     assert words(prepared.encoder, "x") == ["a", "b", "c"]
     assert prepared.encoder.schema.numbers == base.schema.numbers

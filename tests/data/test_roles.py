@@ -90,7 +90,8 @@ def test_two_values_are_a_binary_label_and_the_positive_is_named(negative, posit
 
 
 @pytest.mark.parametrize(
-    ("negative", "positive"), [("0", "click"), ("no", "si"), ("nein", "ja"), ("NotPaid", "Paid")]
+    ("negative", "positive"),
+    [("0", "click"), ("no", "si"), ("skipped", "yes"), ("nein", "ja"), ("NotPaid", "Paid")],
 )
 def test_a_denial_is_not_the_positive_however_rare(negative, positive, fit):
     table = pa.table({"x": list("aab"), "y": [positive, positive, negative]})

@@ -42,6 +42,11 @@ def test_scores_keep_the_order_of_the_input(score, save, monkeypatch):
     assert score(files, "out.csv", ["id"]).read_text().splitlines() == ["id,score", *expected]
 
 
+def test_a_feature_may_be_kept_under_another_spelling(score, save):
+    assert score(save("X,y\n2,0\n"), "out.csv", ["X"]).read_text() == "X,score\n2,2\n"
+    assert score(save("x,y\n2,0\n"), "out.csv", ["X"]).read_text() == "X,score\n2,2\n"
+
+
 def test_batches_of_any_size_hold_the_same_rows(log, fit):
     encoder = fit(log, label="clicked").encoder
     for at, (arrays, _, _) in enumerate(Scan(encoder, log, batch_size=30).arrays()):

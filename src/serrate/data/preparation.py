@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from serrate.data.chunks import fold
 from serrate.data.dataset import Dataset, DatasetWriter, Layout
 from serrate.data.digests import cache_home, stamp_of
 from serrate.data.encoder import Encoder
@@ -151,7 +152,12 @@ def _datasets(folder: Path, layout: Layout, encoder: Encoder) -> tuple[Dataset, 
 
 def _continue_plan(base: Encoder, sources: list[Source]) -> Plan:
     schema = copy.deepcopy(base.schema)
-    return Plan(schema, list(sources[0].columns), required={*base.keys, *base.dense_names})
+    used = set(map(fold, [*schema.inputs(), *schema.targets()]))
+    plan = Plan(schema, list(sources[0].columns), required={*base.keys, *base.dense_names})
+    plan.left_out = {
+        n: "the earlier run does not use it" for n in plan.columns if fold(n) not in used
+    }
+    return plan
 
 
 def _key(*facts: object) -> str:

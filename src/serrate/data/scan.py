@@ -42,8 +42,9 @@ class Scan:
         self._labels, self._keep, self._batch_size = labels, list(dict.fromkeys(keep)), batch_size
         self._sources = open_sources(sources, self._reading, encoder.inputs)
         align_headerless(self._sources, encoder.schema)
-        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs, *keep]
-        find_jobs(self._sources, self._names)  # A missing column fails here, before any output.
+        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs]
+        # A missing column fails here, before any output.
+        find_jobs(self._sources, self._names, self._keep)
         self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[tuple["Batch", pa.Table]]:
@@ -55,7 +56,7 @@ class Scan:
         skipped, rows = Skipped(), 0
         counts = np.zeros((2, len(self._encoder.keys)), np.int64)
         for chunk, (arrays, targets) in parse_all(
-            self._sources, self._names, self._encode, self._reading
+            self._sources, self._names, self._encode, self._reading, self._keep
         ):
             skipped, rows = skipped + chunk.skipped, rows + len(chunk)
             counts += arrays.occurrences(UNKNOWN) if len(chunk) else 0
@@ -65,8 +66,9 @@ class Scan:
                 part = slice(start, min(start + self._batch_size, len(chunk)))
                 yield _slice(arrays, bounds, part), _slice_targets(targets, part), kept[part]
         if not rows:
-            empty = Chunk(dict.fromkeys(self._names, pa.array([], pa.string())), np.arange(0))
-            yield *self._encode(empty), pa.table({name: empty.columns[name] for name in self._keep})
+            nothing = pa.array([], pa.string())
+            empty = Chunk(dict.fromkeys(self._names, nothing), np.arange(0))
+            yield *self._encode(empty), pa.table(dict.fromkeys(self._keep, nothing))
         self.notes = [*skipped.notes(), *self._describe_unknown(*counts)]
 
     def _describe_unknown(self, unknown: Longs, seen: Longs) -> Iterator[str]:

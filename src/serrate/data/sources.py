@@ -123,22 +123,32 @@ def title_of(source: Source) -> str:
     return source.name + " (read as having no header: see --header)" * source.headerless
 
 
-def find_jobs(sources: Sequence[Source], names: Iterable[str]) -> Jobs:
-    """The jobs that read the named columns. A source that lacks one fails before any is read."""
+def find_jobs(sources: Sequence[Source], names: Iterable[str], also: Sequence[str] = ()) -> Jobs:
+    """The jobs that read the named columns. A source that lacks one fails before any is read.
+
+    No two `names` share a column, but one in `also` may be another spelling of one of them.
+    """
     names = list(names)
-    found = [locate(names, source.columns, title_of(source)) for source in sources]
+    found = [
+        locate(also, s.columns, title_of(s)) | locate(names, s.columns, title_of(s))
+        for s in sources
+    ]
     return (job for source, at in zip(sources, found, strict=True) for job in source.jobs(at))
 
 
 def parse_all(
-    sources: Sequence[Source], names: Iterable[str], parse: Callable[[Chunk], T], reading: Reading
+    sources: Sequence[Source],
+    names: Iterable[str],
+    parse: Callable[[Chunk], T],
+    reading: Reading,
+    also: Sequence[str] = (),
 ) -> Iterator[tuple[Chunk, T]]:
     """Read and parse on several threads, and give each chunk with its result, in order."""
 
     def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
         return job().attempt(parse, reading.skip_bad_rows)
 
-    return in_order(partial(work, job) for job in find_jobs(sources, names))
+    return in_order(partial(work, job) for job in find_jobs(sources, names, also))
 
 
 def _open(source: Path | pa.Table, reading: Reading, expected: Collection[str]) -> Source:

@@ -81,9 +81,9 @@ class Stage:
             return parsed, _times(chunk, order) if order else None
 
         names = [*self._schema.targets(), *self._schema.inputs()]
-        names += [order.column] if order else []
+        also = [order.column] if order else []
         seen = 0
-        for chunk, (parsed, times) in parse_all(sources, names, work, reading):
+        for chunk, (parsed, times) in parse_all(sources, names, work, reading, also):
             if holdout is None:
                 held = np.ones(len(chunk), np.bool_)
             elif times is None:
