@@ -178,10 +178,12 @@ def test_other_mistakes_name_their_fix():
             tables(bags([1], [1]))
 
 
-def test_a_table_may_have_the_name_of_a_module_method():
-    tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 4, "items", feature_names=["a"])])
-    tables.load_state_dict({"embedding_bags.items.weight": torch.ones(10, 4)})
-    assert tables(bags([1, 2], [2]))["a"].tolist() == [[2] * 4]
+@pytest.mark.parametrize("name", ["items", "training"])
+def test_a_table_may_have_the_name_of_a_module_attribute(name):
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 4, name, feature_names=["a"])])
+    tables.load_state_dict({f"embedding_bags.{name}.weight": torch.ones(10, 4)})
+    assert tables.eval()(bags([1, 2], [2]))["a"].tolist() == [[2] * 4]
+    assert not any(module.training for module in tables.modules())
 
 
 def test_rows_start_within_the_root_of_their_number():
@@ -203,3 +205,16 @@ def test_a_table_may_pass_two_to_the_31_elements():
     optimizer.step()
     assert output.tolist() == [[3] * 4]
     assert weight[[7, -2, -1], 0].tolist() == [-1, 0, 2]
+
+
+def test_configs_may_be_generated_and_no_ids_may_be_float():
+    tables = EmbeddingBagCollection(EmbeddingBagConfig(3, 4, name) for name in "ab")
+    features = KeyedJaggedTensor(["a", "b"], torch.tensor([]), lengths=torch.tensor([0, 0]))
+    assert tables(features).values().tolist() == [[0] * 8]
+
+
+def test_lengths_that_overflow_are_not_counted_as_skipped_ids():
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(3, 4, "a")], out_of_range="skip")
+    lengths = torch.tensor([2**63 - 1, 2**63 - 1, 3])
+    with pytest.raises(SerrateError, match="offsets must never decrease"):
+        tables(KeyedJaggedTensor(["a"], torch.tensor([1]), lengths=lengths))

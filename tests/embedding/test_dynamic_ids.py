@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -273,3 +274,14 @@ def test_it_trains_under_compile_as_it_does_without():
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(SerrateError, match=message):
         make()
+
+
+def test_threads_that_admit_at_once_leave_a_sound_map():
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(5000, 4, "a", dynamic=DynamicIds())])
+    batches = torch.randint(10**5, (100, 8000), generator=torch.Generator().manual_seed(0))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda ids: tables({"a": ids}).keys(), batches))
+    id_map = tables.embedding_bags["a"].id_map
+    ids, rows = id_map.ids_and_rows()
+    assert (len(ids.unique()), id_map.clock) == (5000, batches.numel())
+    assert torch.equal(id_map.find(ids), rows)

@@ -80,6 +80,15 @@ def replace_the_gradient(model, optimizer):
     loss_of(model).backward()
 
 
+def reach_for_the_memory(model, optimizer):
+    loss_of(model).backward()
+    model.share_memory()
+    one, other = (parameter.grad for parameter in model.parameters())
+    one.data = one.data * 2
+    other.numpy()[:25] *= 3
+    return torch.from_dlpack(other).clone()
+
+
 def hook_the_gradient(model, optimizer):
     first(model).register_hook(lambda gradient: gradient * 2)
     loss_of(model).backward()
@@ -109,7 +118,7 @@ def read(model, optimizer):
     [
         clip_norm, clip_largest, clip_values, zero_between, accumulate_long, scale_the_loss,
         penalize_the_weight, edit_through_views, replace_the_gradient, hook_the_gradient,
-        ask_autograd, leave_one_table_out, move_midway, read,
+        ask_autograd, leave_one_table_out, move_midway, read, reach_for_the_memory,
     ],
 )  # fmt: skip
 def test_acts_as_an_ordinary_gradient(action):
@@ -165,8 +174,14 @@ def _step_under_ddp(rank, folder):
     wrapped = nn.parallel.DistributedDataParallel(tables)
     plain.load_state_dict(tables.state_dict())
     ours, theirs = SGD(tables.parameters(), lr=0.1), SGD(plain.parameters(), lr=0.1)
-    for _ in range(2):
-        loss_of(wrapped, REQUESTS[rank]).backward()
+    for by_hand in (True, False, False):
+        if not by_hand:
+            loss_of(wrapped, REQUESTS[rank]).backward()
+        else:
+            with wrapped.no_sync():
+                (loss_of(wrapped, REQUESTS[rank]) / 2).backward()
+            for parameter in tables.parameters():
+                dist.all_reduce(parameter.grad)
         ((loss_of(plain, REQUESTS[0]) + loss_of(plain, REQUESTS[1])) / 2).backward()
         for optimizer in (ours, theirs):
             optimizer.step()
@@ -175,7 +190,7 @@ def _step_under_ddp(rank, folder):
     dist.destroy_process_group()
 
 
-def test_distributed_data_parallel_averages_it(tmp_path):
+def test_all_reduce_and_distributed_data_parallel_average_it(tmp_path):
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in (0, 1)]
     assert [rank.wait(600) for rank in ranks] == [0, 0]
 

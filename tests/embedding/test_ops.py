@@ -77,3 +77,19 @@ def test_tables_stay_in_full_precision_under_autocast():
     for ours, theirs in zip(model.bags.parameters(), exact.bags.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.to_dense(), theirs.grad, rtol=0.05, atol=0.02)
     optimizer.step()
+
+
+def test_a_step_that_clips_can_be_compiled_whole():
+    def step(model, optimizer, features):
+        optimizer.zero_grad()
+        model(features).values().sin().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+    eager = EmbeddingBagCollection(load_of(8).configs())
+    model = copy.deepcopy(eager)
+    for tables, run in ((eager, step), (model, torch.compile(step, backend="eager"))):
+        optimizer = RowWiseAdagrad(tables.parameters(), lr=0.1)
+        for features in load_of(8).requests(2):
+            run(tables, optimizer, features)
+    assert_same_weights(model, eager)

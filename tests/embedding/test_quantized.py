@@ -48,3 +48,11 @@ def test_a_row_that_cannot_be_stored_is_named(bits, value):
     tables.embedding_bags["a"].weight.data[6, 1] = value
     with pytest.raises(SerrateError, match="row 6 of table 'a'"):
         quantize(tables, bits)
+
+
+def test_floats_and_codes_of_one_shape_do_not_load_as_each_other():
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(3, 8, "a")])
+    small = quantize(tables, 4)
+    for model, other in ((tables, small), (small, tables)):
+        with pytest.raises(SerrateError, match="Load floats before quantize"):
+            model.load_state_dict(other.state_dict())

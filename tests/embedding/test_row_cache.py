@@ -233,3 +233,24 @@ def test_a_folder_that_cannot_hold_the_table_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SerrateError, match="needs a file of 32,000 bytes"):
         Run(RowCache(16, tmp_path / "file"))
+
+
+def test_its_optimizer_still_steps_it_after_a_conversion():
+    load, models = Workload(1, 100, 4, 4, 2), []
+    for setting in (None, RowCache(16)):
+        torch.manual_seed(0)
+        models.append(tables := EmbeddingBagCollection(load.configs(cache=setting)))
+        optimizer = serrate.optim.RowWiseAdagrad(tables.parameters(), lr=0.1)
+        for features in load.requests(3):
+            tables(features).values().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            tables.double().float()
+    assert torch.equal(*(tables.embedding_bags["t0"].weight for tables in models))
+
+
+def test_it_can_be_built_in_inference_mode():
+    with torch.inference_mode():
+        tables = EmbeddingBagCollection([EmbeddingBagConfig(9, 4, "a", cache=RowCache(2))])
+        pooled = tables({"a": torch.tensor([7])})["a"]
+    assert torch.equal(pooled[0], tables.embedding_bags["a"].weight[7])

@@ -124,7 +124,9 @@ def test_a_schedule_reaches_tables_across_a_restart():
     assert moved == pytest.approx((-1.11, -1.11))
 
 
-@pytest.mark.parametrize("change", ["deepcopy", "to", "load", "assign", "overwrite", "copy both"])
+@pytest.mark.parametrize(
+    "change", ["deepcopy", "to", "load", "assign", "overwrite", "copy both", "copy optimizer first"]
+)
 def test_training_survives(change):
     plain = EmbeddingBagCollection(LOAD.configs())
     model = copy.deepcopy(plain)
@@ -136,6 +138,8 @@ def test_training_survives(change):
     optimizer = RowWiseAdagrad(model.parameters(), lr=0.1)
     if change == "copy both":
         model, optimizer = copy.deepcopy((model, optimizer))
+    elif change == "copy optimizer first":
+        optimizer, model = copy.deepcopy((optimizer, model))
 
     def overwrite(features):
         if change == "overwrite":
@@ -219,3 +223,12 @@ def test_a_dead_dense_weight_decays_to_zero_and_not_to_a_subnormal_number():
         weight.grad = torch.zeros(19)
         optimizer.step()
     assert not weight.any()
+
+
+def test_a_table_that_outgrew_its_state_is_refused():
+    tables = EmbeddingBagCollection(LOAD.configs())
+    optimizer = RowWiseAdagrad(tables.parameters())
+    train(tables, optimizer, [0])
+    next(tables.parameters()).data = torch.zeros(80, 4)
+    with pytest.raises(SerrateError, match=r"state of shape \(40,\).*make a new optimizer"):
+        train(tables, optimizer, [1])

@@ -22,6 +22,7 @@ from serrate.kernels.cpu.maps.rows import Records, Swap, swap_rows
 from serrate.kernels.faults import id_range
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import Piece, Request, Target
+from serrate.kernels.untraced import untraced
 
 NEVER = 2**63 - 1
 CHUNK = 1 << 16  # rows sent to or from a device at a time
@@ -44,6 +45,8 @@ class Cache:
     Kernels run on the copies, with rows replaced by their places. A place is written back when it
     is evicted, if it has been used since the first step after the last `write_back`.
     """
+
+    copies: list[Tensor]
 
     def __init__(self, config: TableConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.config, self.settings = config, config.cache or RowCache(1)
@@ -90,6 +93,7 @@ class Cache:
             self.device = device
             self._start(self.settings.rows)
 
+    @untraced
     def write_back(self) -> None:
         """Bring the homes up to date. The cache stays warm."""
         with _in_use:
@@ -244,6 +248,7 @@ class Cache:
         self._start(needed)
 
 
+@torch.inference_mode(False)  # Its version tells the cache of a write.
 def cached_weight(
     config: TableConfig, dtype: torch.dtype, device: torch.device, source: Tensor | None = None
 ) -> Tensor:
@@ -273,7 +278,7 @@ def fetch(caches: Sequence[Cache | None], request: Request, early: bool = False)
     limits = [-1 if cache is None else cache.config.num_embeddings for cache in caches]
     while True:
         clocks = [int(cache.index.clock) for _, cache in present]
-        indexes = [cache and cache.index for cache in caches]
+        indexes = [cache.index if cache else None for cache in caches]
         translation = Translation(here, indexes, limits, [cache is not None for cache in caches])
         by_table, settled = dict(present), True
         for moves in translation.assign():

@@ -19,6 +19,19 @@ Features = KeyedJaggedTensor | Mapping[str, Any]  # a TensorDict is a Mapping
 OutOfRange = Literal["raise", "skip"]
 
 
+class NamedTables(nn.ModuleDict):
+    """A ModuleDict that also takes the names of its own attributes, as "items" and "training"."""
+
+    def add_module(self, name: str, module: Any) -> None:
+        self._modules[name] = module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and not isinstance(value, nn.Module):
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
 class Collection(nn.Module):
     """Named tables, with features matched to them by name on every batch."""
 
@@ -34,13 +47,12 @@ class Collection(nn.Module):
         super().__init__()
         if out_of_range not in ("raise", "skip"):
             raise SerrateError(f"out_of_range is {out_of_range!r}. Choose 'raise' or 'skip'.")
+        configs = list(configs)  # A generator can be read only once.
         self.wiring = Wiring.of(configs)
         self.out_of_range, self._skipped = out_of_range, None
         self._keys = list(dict.fromkeys(self.wiring.features))
         device = torch.get_default_device() if device is None else torch.device(device)
-        holder = nn.ModuleDict()
-        # Set directly, for ModuleDict refuses names that it has methods for, such as "items".
-        holder._modules.update((config.name, Table.build(config, device)) for config in configs)
+        holder = NamedTables({config.name: Table.build(config, device) for config in configs})
         self.add_module(self._holder, holder)
 
     def tables(self) -> list[Table]:

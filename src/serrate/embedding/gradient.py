@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.request import Piece, Target
+from serrate.kernels.untraced import untraced
 
 aten = torch.ops.aten
 MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its memory
@@ -75,6 +76,7 @@ class RowGradient(Tensor):
         touched[rows[rows >= 0].to(self.device)] = True
         return [Piece.from_rows(touched.nonzero()[:, 0], contents.dense[touched])]
 
+    @untraced
     def summed(self) -> tuple[Tensor, Tensor]:
         """Like `rows_and_values`, but perhaps padded with row -1, so that no device is awaited."""
         contents = self.contents
@@ -97,6 +99,7 @@ class RowGradient(Tensor):
         contents.versions.append(piece.gradient._version)
         contents.summed = False
 
+    @untraced
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         dense = self.contents.dense
         return dense_gradient(self, self.pieces()) if dense is None else dense.clone()
@@ -107,8 +110,24 @@ class RowGradient(Tensor):
             rows[None], values.to(self.dtype), self.shape, is_coalesced=True, check_invariants=False
         )
 
+    # The next few reach for a tensor's memory without an operator, and this one has none.
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        cast(Any, Tensor.data).__set__(self, value)  # takes over the dtype and device
+        self.contents = as_row_gradient(value, self.contents.shard_sum).contents
+
+    def share_memory_(self) -> Self:
+        return self
+
     def numpy(self, *, force: bool = False) -> Any:
-        return self.to_dense().numpy(force=force)
+        return self._stay_dense()._dense_view().numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stay_dense()._dense_view().__dlpack__(*args, **kwargs)
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
@@ -124,6 +143,7 @@ class RowGradient(Tensor):
         return self.to_dense()
 
     @classmethod
+    @untraced
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -137,7 +157,8 @@ class RowGradient(Tensor):
         names = [argument.name for argument in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         for argument in op._schema.arguments:
-            if argument.alias_info is not None:
+            # Collectives, such as all_reduce, do not declare what they write to.
+            if argument.alias_info is not None or op.namespace == "c10d":
                 tree_map_only(cls, cls._stay_dense, given.get(argument.name))
         args, kwargs = tree_map_only(cls, cls._dense_view, (args, kwargs))
         return op(*args, **kwargs)

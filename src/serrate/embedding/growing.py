@@ -1,7 +1,8 @@
 """From ids to rows, for a lookup in which some tables have dynamic ids or a row cache."""
 
+import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -17,14 +18,18 @@ from serrate.kernels import backend_for
 from serrate.kernels.cpu.maps.index import Translation
 from serrate.kernels.faults import check_ids, check_offsets, check_request, id_range
 from serrate.kernels.request import Layout, Request
+from serrate.kernels.untraced import untraced
 from serrate.sparse.bags import offsets_of
+
+_admitting = threading.RLock()  # Two threads that changed one map would break its index.
 
 
 class IndirectReads:
     """Stands in for the back end in one lookup, whose `request` it has turned into rows."""
 
     def __init__(self, tables: Sequence[Table], request: Request, skipped: Tensor | None) -> None:
-        self.tables, self.request = tables, to_rows(tables, request, skipped)
+        with _admitting if any(table.training for table in tables) else nullcontext():
+            self.tables, self.request = tables, to_rows(tables, request, skipped)
         self._backend = backend_for(request.ids.device)
         self._caches = [table.cache for table in tables]
         if torch.is_grad_enabled():
@@ -81,6 +86,7 @@ def to_rows(
     return request._replace(ids=translation.rows.to(request.ids.device))
 
 
+@untraced
 def prefetch(tables: Sequence[Table], request: Request) -> None:
     """Start bringing a coming request's rows into their caches. No result depends on it."""
     caches = [table.cache for table in tables]

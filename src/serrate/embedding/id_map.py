@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from serrate.embedding.configs import DynamicIds, TableConfig
 from serrate.kernels.cpu.maps.index import Index, Translation, flat_request, zeroed
+from serrate.kernels.untraced import untraced
 
 LEAST_CANDIDATES = 1 << 16
 
@@ -39,6 +40,7 @@ class IdMap(nn.Module):
             self.register_buffer("sightings", zeroed((room,), torch.int64))
         self._index: tuple[object, Index] | None = None
 
+    @untraced
     def find(self, ids: Tensor) -> Tensor:
         """Each id's row, or -1. It changes nothing."""
         request = flat_request(ids.to("cpu", torch.int64).contiguous().view(-1))
@@ -76,7 +78,7 @@ class IdMap(nn.Module):
         return f"{self.settings.eviction}, admit_after={self.settings.admit_after}"
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_index": None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

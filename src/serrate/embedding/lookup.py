@@ -14,6 +14,9 @@ from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.faults import check_request
 from serrate.kernels.request import Layout, Piece, Request
+from serrate.kernels.untraced import untraced
+
+_INTEGERS = {getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def look_up(
@@ -29,7 +32,8 @@ def look_up(
     Ids outside their table are an error, unless `skipped`, an int64 scalar, is there to count them.
     """
     for name, tensor in (("ids", ids), ("offsets", offsets)):
-        if tensor is not None and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        # torch.tensor([]) is float, and means no harm.
+        if tensor is not None and tensor.dtype not in _INTEGERS and tensor.numel():
             raise SerrateError(
                 f"{name} must be integers, not {tensor.dtype}. Convert with .long()."
             )
@@ -100,6 +104,7 @@ class _Lookup(torch.autograd.Function):
         return output
 
     @staticmethod
+    @untraced
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         request, gradient = ctx.request, gradient.contiguous()

@@ -178,9 +178,26 @@ class Table(nn.Module):
             self.weight = nn.Parameter(probe.new_empty(old.shape), old.requires_grad)
         elif self.cache is not None and probe.dtype == old.dtype:
             self.cache.move(probe.device)
-        else:
+        elif self.cache is None:
             self.weight = _cached_weight(self.config, probe.dtype, probe.device, old)
+        else:  # The parameter stays the same object, as an optimizer may hold it.
+            new, gradient = _cached_weight(self.config, probe.dtype, probe.device, old), old.grad
+            with torch._C.DisableTorchFunctionSubclass():
+                old.data = new.data
+                old.grad = None if gradient is None else gradient.to(probe.dtype)
+            vars(old).update(vars(new))
+            self.cache = vars(new)["cache"]
         return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Their shapes may agree: a row of 8 values takes 8 bytes at 4 bits.
+        saved = state.get(f"{prefix}weight")
+        if isinstance(saved, Tensor) and (saved.dtype == torch.uint8) != bool(self.bits):
+            raise SerrateError(
+                f"table {self.config.name!r} holds {self.weight.dtype}, but its saved weight is"
+                f" {saved.dtype}. Load floats before quantize, and quantized rows after it."
+            )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _state(self) -> dict[str, Any]:
         owner = self._owners[-1]() if self._owners else None

@@ -17,6 +17,7 @@ from serrate.kernels.memory import allocate
 from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
+from serrate.kernels.untraced import untraced
 
 # torch wraps these so that the first call imports its compiler, which takes seconds.
 _add_param_group = unwrap(Optimizer.add_param_group)
@@ -64,10 +65,7 @@ class RowOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._step)()
-        else:
-            self._step()
+        self._step()
         return loss
 
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
@@ -108,8 +106,12 @@ class RowOptimizer(Optimizer):
                 else:
                     target[name] = int(value) if name in ("step", "seed") else value
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The tables come along, so that a copy finds them even if its model is copied after it.
+        return {"_held": list(self._tables.values()), **super().__getstate__()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "_held"})
         if "_tables" not in self.__dict__:  # a copy
             self._tables = {}
             self._claim([parameter for group in self.param_groups for parameter in group["params"]])
@@ -121,6 +123,7 @@ class RowOptimizer(Optimizer):
                 table.claim(self)
                 self._tables[table.weight] = table
 
+    @untraced
     @torch.no_grad()
     def _step(self) -> None:
         for group in self.param_groups:
@@ -137,6 +140,7 @@ class RowOptimizer(Optimizer):
                 if table is not None and table.cache is not None:
                     table.cache.follow(state)
                 moments = state.get(self.first_name), state.get(self.second_name)
+                _check_moments(parameter, moments)
                 changed.append(parameter)
                 if table is None:
                     entry = Dense(parameter, gradient.to_dense(), *moments)
@@ -204,6 +208,19 @@ def _step_tables(
             rows, values = rows[rows >= 0], values[rows >= 0]
             update_rows(target, rows, values, rule, settings, table.row_sum, table.row_width)
     backend.update(together, rule, settings)
+
+
+def _check_moments(parameter: Tensor, moments: Sequence[Tensor | None]) -> None:
+    """Kernels are handed addresses, and would write past state that no longer fits."""
+    for moment in moments:
+        if moment is None:
+            continue
+        if moment.shape != parameter.shape[: moment.ndim] or moment.device != parameter.device:
+            raise SerrateError(
+                f"a parameter of shape {tuple(parameter.shape)} on {parameter.device} has optimizer"
+                f" state of shape {tuple(moment.shape)} on {moment.device}. After moving or"
+                " resizing a model, make a new optimizer."
+            )
 
 
 def _settings(group: dict[str, Any], step: int) -> Settings:
