@@ -15,6 +15,7 @@ from serrate.bench.report import Report
 from serrate.bench.timing import Timing, measure
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
+from serrate.training.feed import Stretch
 
 LOADING, NETWORK = 0.030, 0.010  # seconds, for a batch and for a collective
 _AVOIDABLE = LOADING + 2 * NETWORK  # Sizes and ids can travel early; rows and gradients cannot.
@@ -28,7 +29,7 @@ def hide_latency(
         source = _slowly(cycle(batches)) if slow else cycle(batches)
         run = plain_loop(model, optimizer, source)
         if ahead:
-            run = TrainPipeline(model, optimizer, ahead=ahead).run(source)
+            run = TrainPipeline(model, optimizer, ahead=ahead).run(Stretch(source, fresh=True))
         with _slow_network() if slow else nullcontext(), closing(run):
             return measure(lambda _: next(run), calls=_CALLS, warmup=2).seconds
 

@@ -12,7 +12,7 @@ from torch.autograd import profiler
 from serrate.sparse.pytrees import clone, pin_memory, record_stream, to_device
 
 DEPTH = 2  # How many batches may lie ready.
-_IN_MEMORY = type(iter([])), type(iter(()))
+_IN_MEMORY: tuple[type, ...] = type(iter([])), type(iter(()))
 
 
 def stage(name: str) -> AbstractContextManager[Any]:

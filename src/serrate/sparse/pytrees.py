@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from serrate.sparse.batch import Batch
 from serrate.sparse.bundle import Device
 from serrate.sparse.jagged import JaggedTensor
 from serrate.sparse.keyed import KeyedTensor
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 
 def to_device(batch: T, device: Device, non_blocking: bool = False) -> T:
+    if type(batch) is Batch and str(device) == "cpu" and not torch.accelerator.is_available():
+        return batch  # It can be nowhere else, and a small step would notice its rebuilding.
     options = {"non_blocking": True} if non_blocking else {}  # A user's `to` may not take it.
     return _call(batch, "to", lambda part: part.to(device, **options))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,7 +36,7 @@ class Feed:
         self.batches, self.meter = batches, meter
         self.position = 0
         self.exhausted = False
-        self._listed: Any = batches if type(batches) in (list, tuple) else None
+        self._listed = cast(list[Any], batches) if type(batches) in (list, tuple) else None
         self._iterator: Iterator[Any] | None = None
         self._peeked: list[Any] = []
         self._start: dict[str, Any] | None = None
