@@ -93,7 +93,7 @@ class StoredModel:
             model = quantize(model, self.bits)
         try:
             model.load_state_dict(self.weights, assign=True)
-        except RuntimeError as error:
+        except (RuntimeError, SerrateError) as error:
             raise SerrateError(
                 f"the stored weights do not fit the model {self.spec.model!r}. Restore the folder,"
                 f" or the model's code, from a copy. {error}"
