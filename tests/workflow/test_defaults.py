@@ -42,6 +42,13 @@ def test_a_small_table_is_learned_and_calibrated(rows, logit_of, gap, tmp_path):
     assert np.abs(scores - chances).mean() < gap
 
 
+@pytest.mark.parametrize("model", ["dlrm", "mmoe"])
+def test_weight_decay_does_not_flatten_a_deep_model_on_a_tiny_table(model, tmp_path):
+    rows, fresh = generate(300, linear, seed=0)[0], generate(1000, linear, seed=1)[0]
+    recipe = {"model": {"name": model}}
+    assert train(rows, tmp_path / "run", label="y", test=fresh, recipe=recipe)["test"]["auc"] > 0.75
+
+
 def test_regularisers_follow_the_rows_weights_and_a_given_batch_size():
     rows = generate(400, linear, seed=0)[0].append_column("w", pa.array([0.001] * 400))
 

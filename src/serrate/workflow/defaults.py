@@ -39,27 +39,32 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
     familiar = rows >= max(SMALL.rows, _FAMILIAR * sum(table.rows for table in encoder.tables))
 
     name = recipe.model.name or ("mmoe" if len(encoder.labels) > 1 else "deepfm")
+    deepfm = name.lower() == "deepfm"
     bins = _within(min(math.sqrt(rows) / 4, 2048 / max(len(encoder.dense_names), 1)), 2, 48)
     # Wider rows tell more pairs apart, and cost little where the features are few.
     width = 32 if familiar and len(encoder.keys) <= 16 else size.width
     model = {"name": name, "width": width, "init_std": 0.01, "numeric_bins": bins}
     if ":" not in name:
         model |= {"layer_sizes": size.layer_sizes, "dropout": size.dropout}
-    if name.lower() == "deepfm" and familiar:
+    if deepfm and familiar:
         model["pair_weight"] = 2.5
 
-    training = _training(recipe, rows, size, earlier_batch_size)
+    # A few dozen held-out rows pick an epoch almost at random. DeepFM's penalty is enough without.
+    fixed_length = rows < (TINY.rows if deepfm else 200)
+    training = _training(recipe, rows, size, fixed_length, earlier_batch_size)
     step_rows = min(training["batch_size"] * recipe.training.accumulate, rows)
     unit = _mean_weight(train) / len(encoder.labels)  # of one label of one row, in the summed loss
     # The full penalty would flatten even a strong signal in a hundred rows.
     dense_decay = min(size.penalty, math.cbrt(rows)) * unit / rows
+    if not deepfm:  # With no linear terms, a deep model would be pressed to a constant.
+        dense_decay /= 6
     table_decay = 2 * dense_decay
     if familiar:  # Pairs need a penalty that grows with an id's sightings, as their evidence does.
         evidence = min(y.std**2 if y.kind == "binary" else 0.25 for y in encoder.labels)
         table_decay += evidence * unit / step_rows
     # Until a row's gradients outgrow `eps`, it moves in proportion to them. Without that, an id
     # seen once would take as long a step as one seen a thousand times.
-    eps = (1 if name.lower() == "deepfm" and not familiar else 0.3) * unit / step_rows
+    eps = (1 if deepfm and not familiar else 0.3) * unit / step_rows
     asked = recipe.optimizer
     optimizers = {
         "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.1, eps=eps, weight_decay=table_decay),
@@ -70,7 +75,7 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
 
 
 def _training(
-    recipe: Recipe, rows: int, size: Size, earlier_batch_size: int | None
+    recipe: Recipe, rows: int, size: Size, fixed_length: bool, earlier_batch_size: int | None
 ) -> dict[str, Any]:
     usual = math.ceil(rows / size.steps)
     if size is not TINY:
@@ -81,7 +86,7 @@ def _training(
     epochs, patience = _within(1500 / steps, 10, 60), _within(300 / steps, 1, 15)
     if earlier_batch_size:  # Each pass over one day pulls the shared rows from the days before.
         epochs = _within(100 / steps, 3, 60)
-    elif size is TINY:  # A few dozen held-out rows would pick an epoch at random.
+    elif fixed_length:
         epochs, patience = 40, 0
     return {
         "seed": recipe.training.seed,
