@@ -266,3 +266,10 @@ def test_a_separator_that_cannot_be_found_is_asked_for(save, read):
 @pytest.mark.parametrize("top", ["Clicks,by,day\nuser,x,y\n", "10,2021,y\n"])
 def test_the_label_marks_a_header_that_does_not_look_like_one(top, save, fit):
     assert len(fit(save(top + "a,1.5,0\nb,2.5,1\n" * 5), label="y").train) == 10
+
+
+def test_lines_that_split_evenly_at_commas_and_at_pipes_need_the_option(save, fit):
+    path = save("a|b|c,u1,0\nb|c|d,u2,1\n" * 5)
+    with pytest.raises(SerrateError, match=r"at both ',' and '\|'.*--separator"):
+        fit(path, label=["c2"])
+    assert set(fit(path, label=["c2"], separator=",").encoder.keys) == {"c0", "c1"}

@@ -144,8 +144,21 @@ def _sniff_separator(
             rows, _ = _split(filled, separator, quote, escape)
             usual = _usual_width(rows[1:] or rows)
             if width > 1 and usual > 1:
+                if not known:
+                    _check_unrivalled(filled[top:], quote, escape)
                 return separator, escape
     return given or _on_every_line(filled, ("::", " ")) or ",", None
+
+
+def _check_unrivalled(lines: list[str], quote: str | None, escape: str | None) -> None:
+    """Without a header, `a|b,c|d` is as likely to hold lists between commas as the reverse."""
+    splits = (_split(lines, mark, quote, escape)[0] for mark in ",|")
+    widths = [{len(row) for row in rows} for rows in splits]
+    if all(len(found) == 1 and found != {1} for found in widths):
+        raise SerrateError(
+            f"the line {lines[0].strip()[:60]!r} and those below it split evenly at both ',' and"
+            " '|'. Name what stands between cells with --separator."
+        )
 
 
 def _on_every_line(lines: list[str], marks: Iterable[str]) -> str | None:
