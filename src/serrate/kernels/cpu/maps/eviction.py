@@ -62,7 +62,7 @@ def place(table: Any, ids: Any, uses: Any, rows: Any, count: int, start: int, le
             insert(table, ids[new], row)
             if uses[new] <= table.covered:
                 _push(table, uses[new], row)
-    return taken < count
+    return bool(taken < count)
 
 
 # A row that has been taken holds the complement of its use, so that nothing takes it twice.

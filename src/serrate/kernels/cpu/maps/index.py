@@ -135,7 +135,7 @@ class Translation:
         if not len(tables):
             return []
         records = np.empty((before[-1], 4), np.int64)
-        jobs = np.zeros((len(tables), len(kernels.ASSIGN)), np.int64)
+        jobs = np.zeros((len(tables), kernels.ASSIGN.itemsize // 8), np.int64)
         jobs[:, :2] = kernels.assign_kernel(), 1
         jobs[:, 2] = address(searches) + starts[tables] * kernels.SEARCH_BYTES
         jobs[:, 3] = starts[tables + 1] - starts[tables]
@@ -167,7 +167,7 @@ def _template(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
     """The searches, table by table; each one's table; and where each table's searches start."""
     slots = [layout.slots[slot] for slots in layout.slots_of for slot in slots]
-    words = np.zeros((len(slots), len(kernels.SEARCH)), np.int64)
+    words = np.zeros((len(slots), kernels.SEARCH.itemsize // 8), np.int64)
     parts = 1 if threads == 1 else -(-2 * threads // max(len(slots), 1))
     for job, slot in zip(words, slots, strict=True):
         job[:4] = kernels.search_kernel(), parts, slot.first, slot.bags

@@ -70,7 +70,7 @@ def search_kernel() -> int:
         if job.limit >= 0:
             limit = np.uint64(job.limit)
             for at in range(start, end):
-                outside += np.uint64(ids[at]) >= limit
+                outside += bool(np.uint64(ids[at]) >= limit)
         if not job.map:
             for at in range(start, end):
                 rows[at] = ids[at]
