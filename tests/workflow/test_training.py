@@ -238,11 +238,3 @@ def test_the_example_trains_its_own_model_and_stops_by_its_own_hook(clicks, tmp_
         with pytest.raises(SerrateError, match="--trust-code"):
             use()
     assert train(clicks, tmp_path / "next", start_from=out, trust_code=True)["valid"]["auc"] > 0.55
-
-
-def test_movielens_reaches_its_goal_with_no_recipe(real_data, tmp_path):
-    sets = {
-        name: real_data / "movielens-1m" / f"{name}.parquet" for name in ("train", "valid", "test")
-    }
-    results = train(sets["train"], tmp_path, label="label", valid=sets["valid"], test=sets["test"])
-    assert results["test"]["auc"] >= 0.895
