@@ -29,6 +29,12 @@ _pool = threading.Lock()
 _local = threading.local()
 
 
+def job_type(integers: str, floats: str = "") -> np.dtype[np.void]:
+    """A job record with these fields, each list separated by spaces. Addresses are integers."""
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(HEADER + fields)
+
+
 def compile_kernel(kernel: Callable[[int, int, int], int], *variant: object) -> int:
     """Compile `kernel`, or load it from Numba's cache, and give its address.
 

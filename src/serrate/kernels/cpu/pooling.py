@@ -23,7 +23,7 @@ from serrate.kernels.cpu.formats import (
     store,
     zeros_as,
 )
-from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.launcher import address_of, compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, dot
 from serrate.kernels.faults import check_ids, check_offsets
@@ -31,7 +31,7 @@ from serrate.kernels.request import Layout, Request, row_bytes
 
 _FIXED = ("first", "bags", "mean", "start", "stride")  # as in the slot
 _GATHERED = ("table", "rows", "ids", "id_count", "offsets", "weights", "output", "result")
-JOB = np.dtype(HEADER + [(name, "i8") for name in _FIXED + _GATHERED])
+JOB = job_type(" ".join(_FIXED + _GATHERED))
 BROKEN = 1 << 40  # what broken offsets add to the count of bad ids
 LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from serrate.kernels import reference, rules
 from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
 from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
-from serrate.kernels.cpu.launcher import HEADER, address, address_of, compile_kernel, launch
+from serrate.kernels.cpu.launcher import address, address_of, compile_kernel, job_type, launch
 from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
 from serrate.kernels.request import Target
@@ -21,7 +21,7 @@ from serrate.kernels.rules import RULES, Dense, Settings
 for _function in {rule.change for rule in RULES.values()} | {rules.adam_direction, rules.trusted}:
     register_jitable(forceinline=True, error_model="numpy")(_function)
 
-DENSE_JOB = np.dtype(HEADER + [(name, "i8") for name in ("size", "w", "g", "m", "v", "settings")])
+DENSE_JOB = job_type("size w g m v settings")
 DENSE_PART = 1 << 14  # elements
 # Adding and subtracting this turns anything below 1e-25 into zero. A dead unit's weights and
 # momentum would otherwise decay into subnormal numbers, on which many processors are very slow.

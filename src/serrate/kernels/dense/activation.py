@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import pointer, record
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.jobs import job_type, run
+from serrate.kernels.dense.jobs import run
 
 VALUES, ROWS = 1 << 14, 128  # in a part; fixed, so that sums do not depend on the thread count
 DROP = job_type("values count seed threshold", "scale")

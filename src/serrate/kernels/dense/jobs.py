@@ -5,15 +5,9 @@ from functools import cache
 
 import numpy as np
 
-from serrate.kernels.cpu.launcher import HEADER, compile_kernel, launch
+from serrate.kernels.cpu.launcher import compile_kernel, launch
 
 Kernel = Callable[[int, int, int], int]
-
-
-def job_type(integers: str, floats: str = "") -> np.dtype[np.void]:
-    """A job record with these fields, each list separated by spaces. Addresses are integers."""
-    fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
-    return np.dtype(HEADER + fields)
 
 
 def run(

@@ -13,9 +13,10 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.jobs import Kernel, job_type, run
+from serrate.kernels.dense.jobs import Kernel, run
 from serrate.kernels.dense.tiles import (
     BLOCK,
     TILE_COLUMNS,

@@ -12,9 +12,10 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import prefetch, record
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.jobs import job_type, run
+from serrate.kernels.dense.jobs import run
 from serrate.kernels.dense.tiles import (
     BLOCK,
     TILE_COLUMNS,

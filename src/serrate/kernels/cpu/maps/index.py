@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.cpu.launcher import address, launch, thread_count
+from serrate.kernels.cpu.launcher import address, address_of, launch, thread_count
 from serrate.kernels.cpu.maps import kernels
 from serrate.kernels.cpu.maps.buckets import IDS_A_BUCKET, MAP
 from serrate.kernels.cpu.maps.eviction import MOST_USE, ONCE, TICKS
@@ -117,9 +117,8 @@ class Translation:
         maps = [0 if index is None else index.address for index in indexes]
         self._searches = words = template.copy()
         words[:, 4:7] = np.array([maps, limits, ~self._admits], np.int64).T[table_of]
-        bags = 0 if offsets is None else offsets.data_ptr()
-        words[:, 7:] = ids.data_ptr(), len(ids), bags, self.rows.data_ptr()
-        self.outside = launch(words.ravel().view(kernels.SEARCH), len(ids) * COST)
+        words[:, 7:] = ids.data_ptr(), len(ids), address_of(offsets), self.rows.data_ptr()
+        self.outside = launch(words, len(ids) * COST)
         if self.outside >= BROKEN:
             check_offsets(request)
 
@@ -142,7 +141,7 @@ class Translation:
         jobs[:, 4] = sizes[tables]
         jobs[:, 5] = address(records) + before[tables] * 32
         size, scratch = int(sizes.sum() - sizes.max()), int(sizes.max()) + 1
-        launch(jobs.ravel().view(kernels.ASSIGN), size * COST, scratch * kernels.SCRATCH_AN_ID)
+        launch(jobs, size * COST, scratch * kernels.SCRATCH_AN_ID)
         results = zip(tables.tolist(), before[tables].tolist(), jobs[:, 6:].tolist(), strict=True)
         return [
             Moves(table, records[start : start + moved], evicted, bool(overflowed))

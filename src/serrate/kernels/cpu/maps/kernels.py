@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from serrate.kernels.cpu.launcher import HEADER, compile_kernel
+from serrate.kernels.cpu.launcher import compile_kernel, job_type
 from serrate.kernels.cpu.maps.buckets import (
     AHEAD,
     MAP,
@@ -20,18 +20,13 @@ from serrate.kernels.cpu.maps.eviction import TICKS, place, used
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.cpu.pooling import BROKEN, _bags_of_part
 
-
-def _job(*names: str) -> np.dtype[np.void]:
-    return np.dtype(HEADER + [(name, "i8") for name in names])
-
-
-BUILD = _job("map")
+BUILD = job_type("map")
 # One a slot. Without a map the ids are copied. Those outside `limit`, unless it is -1, are counted.
 # Unless it is `exact`, a search leaves guesses for an ASSIGN job to check.
-SEARCH = _job("first", "bags", "map", "limit", "exact", "ids", "id_count", "offsets", "rows")
+SEARCH = job_type("first bags map limit exact ids id_count offsets rows")
 # One a table. It writes `moved` records of (row, id, former id, former use), and says how many of
 # those rows were in use, and whether the batch had more ids than the map has rows.
-ASSIGN = _job("searches", "search_count", "id_count", "moves", "moved", "evicted", "overflowed")
+ASSIGN = job_type("searches search_count id_count moves moved evicted overflowed")
 SEARCH_BYTES = SEARCH.itemsize
 SCRATCH_AN_ID = 14 * 8
 

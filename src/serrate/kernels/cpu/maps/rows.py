@@ -10,19 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import HEADER, address, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 
 # Both read a map's moves: records of (row, id, former id, former use).
-_SWAP = np.dtype(
-    HEADER + [(name, "i8") for name in ("moves", "count", "size", "cache", "home", "dirty_since")]
-)
-_FILL = np.dtype(
-    HEADER
-    + [(name, "i8") for name in ("moves", "count", "width", "target", "seed", "column")]
-    + [("low", "f8"), ("span", "f8")]
-)
+_SWAP = job_type("moves count size cache home dirty_since")
+_FILL = job_type("moves count width target seed column", "low span")
 AHEAD = 8
 Records = NDArray[np.int64]
 
