@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,6 +62,11 @@ def read_record(path: Path, kind: str, newest: int) -> dict[str, Any]:
             f" version {newest}. Upgrade Serrate."
         )
     return record
+
+
+def checksum_of(contents: object) -> int:
+    """Of JSON data, so that damage which still parses is found. Stored records depend on it."""
+    return zlib.crc32(json.dumps(contents).encode())
 
 
 def _flush(path: Path) -> None:

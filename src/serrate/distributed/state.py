@@ -9,7 +9,6 @@ Entries are named `model/<key>`, `optimizer.<n>/<key>/<field>` and `<extra>/<key
 """
 
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from serrate.distributed.optimizer_state import state_as_shard, state_region
 from serrate.distributed.regions import Region, TensorShard, as_shard
 from serrate.distributed.tensor_files import DTYPE_NAMES, DTYPES, Piece, Stream
 from serrate.errors import SerrateError
-from serrate.storage import atomic, read_record, write_record
+from serrate.storage import atomic, checksum_of, read_record, write_record
 
 VERSION = 1
 INDEX = "state.json"
@@ -173,7 +172,7 @@ class _Saved:
             raise SerrateError(f"{folder} holds no saved state: it has no {INDEX}. Check the path.")
         record = read_record(folder / INDEX, "state", VERSION)
         contents = record.get("contents")
-        if not contents or record.get("checksum") != _checksum(contents):
+        if not contents or record.get("checksum") != checksum_of(contents):
             raise tensor_files.damaged(folder / INDEX)
         for name, check in contents["files"].items():
             tensor_files.check_file(folder / Path(name).name, *check)
@@ -315,9 +314,5 @@ def _write_index(folder: Path, parts: list[dict[str, Any]], optimizers: list[Any
             merged["pieces"] += tensor["pieces"]
     for name, check in contents["files"].items():
         tensor_files.check_file(folder / name, *check)
-    record = {"checksum": _checksum(contents), "contents": contents}
+    record = {"checksum": checksum_of(contents), "contents": contents}
     write_record(folder / INDEX, "state", VERSION, record)
-
-
-def _checksum(contents: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(contents).encode())

@@ -28,7 +28,7 @@ from serrate.distributed.state import check_state, load_state, save_state
 from serrate.distributed.tensor_files import damaged
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
-from serrate.storage import atomic, read_record, write_record
+from serrate.storage import atomic, checksum_of, read_record, write_record
 from serrate.training.console import say
 from serrate.training.packing import pack, unpack
 from serrate.training.randomness import random_state, set_random_state
@@ -92,7 +92,7 @@ def save(path: Path, task: Task, notes: Mapping[str, Any]) -> None:
                 (draft / name).write_bytes(data)
         checksums = ranks.gather({name: zlib.crc32(data) for name, data in files.items()})
         contents = {"step": task.step, "ranks": checksums, "notes": notes}
-        record = {"checksum": _checksum(contents), "contents": contents}
+        record = {"checksum": checksum_of(contents), "contents": contents}
         with ranks.together():
             if ranks.rank() == 0:
                 write_record(draft / RECORD, "checkpoint", VERSION, record)
@@ -171,14 +171,10 @@ def _read_rank(path: Path, rank: int) -> dict[str, Any]:
 
 def _check(path: Path) -> None:
     record = _read(path)
-    if record.get("checksum") != _checksum(record.get("contents")):
+    if record.get("checksum") != checksum_of(record.get("contents")):
         raise damaged(path / RECORD)
     for checksums in record["contents"]["ranks"]:
         for name, checksum in checksums.items():
             if not (path / name).is_file() or zlib.crc32((path / name).read_bytes()) != checksum:
                 raise damaged(path / name)
     check_state(path / STATE)
-
-
-def _checksum(contents: object) -> int:
-    return zlib.crc32(json.dumps(contents).encode())
