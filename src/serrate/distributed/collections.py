@@ -274,7 +274,7 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
         return features.expanded(), None
 
     def _output(self, answers: list[Answers], outbox: Outbox) -> dict[str, JaggedTensor]:
-        inputs = outbox.features.to_dict()
+        inputs = outbox.features.to_dict(compute_offsets=False)
         blocks = one_by_one(answers, outbox.routes, self.wiring.output_widths) if answers else []
         return {
             name: JaggedTensor(

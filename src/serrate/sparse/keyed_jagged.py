@@ -390,7 +390,7 @@ class KeyedJaggedTensor(Bags):
 
     def __repr__(self) -> str:
         try:
-            features = self.to_dict()
+            features = self.to_dict(compute_offsets=False)
         except (SerrateError, RuntimeError):  # A broken layout, or no data to read.
             return f"KeyedJaggedTensor({self._keys}, values={self._values}, ...)"
         contents = ", ".join(f"{key!r}: {bags._contents()}" for key, bags in features.items())
