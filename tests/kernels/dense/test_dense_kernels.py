@@ -46,13 +46,17 @@ def pairwise(dense, fields):
 sizes = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 256, 257, 530])
 
 
-@given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.booleans())
-def test_a_product_of_any_shape_and_layout_is_right(rows, depth, columns, turn_a, turn_b, relu):
+@given(sizes, sizes, sizes, st.sampled_from([0, 0.5, 0.97]), *[st.booleans()] * 4)
+def test_a_product_of_any_shape_and_layout_is_right(
+    rows, depth, columns, zeros, turn_a, turn_b, relu, narrow
+):
     left = torch.randn(depth, rows + 3).T[3:] if turn_a else torch.randn(rows, depth + 1)[:, 1:]
     right = torch.randn(columns, depth).T if turn_b else torch.randn(depth, columns)
+    left[torch.rand(rows, depth) < zeros] = 0
     bias = torch.randn(columns)
-    expected = left.double() @ right.double() + bias
-    found = product(left, right, bias, relu).double()
+    precision = torch.bfloat16 if narrow and "avx512bf16" in processor_features() else torch.float32
+    expected = left.to(precision).double() @ right.to(precision).double() + bias
+    found = product(left, right, bias, relu, narrow).double()
     torch.testing.assert_close(found, expected.relu() if relu else expected, rtol=1e-4, atol=1e-4)
 
 
@@ -172,14 +176,15 @@ def test_memory_is_reused_only_after_its_last_view_is_gone():
     assert new_floats(290, 300).data_ptr() == address
 
 
-def test_the_tiles_of_avx512_are_right_too(tmp_path):
-    """LLVM splits vectors that are too wide for this processor, so their layout can be tested."""
+def test_the_other_vector_width_is_right_too(tmp_path):
+    """LLVM splits vectors that are too wide for this processor, so either layout can be tested."""
     script = """
 import torch
 from serrate.kernels.dense import route
-route.processor_features = lambda: frozenset({"avx2", "fma", "avx512f"})
-from serrate.kernels.dense import pairs, product, tiles
-assert tiles.TILE_COLUMNS == 32
+wide = "avx512f" not in route.processor_features()
+route.processor_features = lambda: frozenset(["avx2", "fma"] + ["avx512f"] * wide)
+from serrate.kernels.dense import lanes, pairs, product
+assert lanes.LANES == (16 if wide else 8)
 x, w, g = torch.randn(301, 270), torch.randn(41, 270), torch.randn(301, 41)
 for a, b in (x, w.T), (g, w), (g.T, x):
     torch.testing.assert_close(product.product(a, b), a @ b, rtol=1e-4, atol=1e-3)

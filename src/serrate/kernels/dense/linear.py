@@ -1,12 +1,18 @@
 """A fully connected layer with its ReLU and dropout, on our kernels wherever they apply."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from serrate.kernels.dense.route import differentiates_on_kernels, runs_on_kernels, wants_bfloat16
+from serrate.kernels.dense.route import (
+    autocasts_to_bfloat16,
+    differentiates_on_kernels,
+    runs_on_kernels,
+    torch_multiplies,
+)
 
 
 def linear(
@@ -17,7 +23,7 @@ def linear(
     # Torch explains a mismatch; the kernels would trust it.
     fits = x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[1]
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    if fits and runs_on_kernels(weight.shape[0], *tensors) and not wants_bfloat16(*tensors):
+    if fits and runs_on_kernels(weight.shape[0], *tensors) and not torch_multiplies(*tensors):
         # Recording for autograd costs as much as a small layer does.
         run = _Linear.apply if torch.is_grad_enabled() else _layer
         fused: Tensor = run(x.float(), weight, bias, relu, dropout)
@@ -37,7 +43,7 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, dropout: 
     from serrate.kernels.dense.activation import relu_dropout_
     from serrate.kernels.dense.product import product
 
-    out = product(x, weight.T, bias, relu)
+    out = product(x, weight.T, bias, relu, autocasts_to_bfloat16())
     return relu_dropout_(out, dropout) if relu and dropout else out
 
 
@@ -48,7 +54,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         out = _layer(x, weight, bias, relu, dropout)
         ctx.save_for_backward(x, weight, out if relu else None)
-        ctx.dropout = dropout
+        ctx.dropout, ctx.narrow = dropout, autocasts_to_bfloat16()
         return out
 
     @staticmethod
@@ -56,7 +62,8 @@ class _Linear(torch.autograd.Function):
         from serrate.kernels.dense.product import product
 
         x, weight, out = ctx.saved_tensors
-        multiply = product if differentiates_on_kernels(gradient, x, weight) else torch.mm
+        ours = differentiates_on_kernels(gradient, x, weight)
+        multiply = partial(product, narrow=ctx.narrow) if ours else torch.mm
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         if out is None:
             total = gradient.sum(0) if for_bias else None

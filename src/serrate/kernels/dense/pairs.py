@@ -17,22 +17,16 @@ from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import Kernel, run
-from serrate.kernels.dense.tiles import (
-    BLOCK,
-    TILE_COLUMNS,
-    TILE_ROWS,
-    copy_padded,
-    multiply_tile,
-    transpose_block,
-)
+from serrate.kernels.dense.lanes import LANES
+from serrate.kernels.dense.packing import copy, pack
+from serrate.kernels.dense.tiles import multiply
 
 SAMPLES = 64  # in a part
-TILE_BYTES, NO_FLOOR = 4 * TILE_COLUMNS, np.float32(-np.inf)
-# Scratch holds a tile's row of zeros, then three matrices, at the offsets given in the job:
-# `vectors` [count, padded], their transpose `turned` [padded, side], and `square` [count, side].
+# Scratch holds three matrices, the last two at the offsets given in the job: the vectors
+# [LANES + count, padded], their transpose `turned` [padded, side], and `square` [count, side].
 JOB = job_type(
     "dense fields products for_dense for_fields samples count width padded side"
-    " places pairs vectors turned square end"
+    " places pairs turned square end"
 )
 
 
@@ -51,15 +45,15 @@ def dot_pairs_gradient(gradient: Tensor, dense: Tensor, fields: Tensor) -> tuple
 
 def _run(kernel: Kernel, *tensors: Tensor) -> None:
     samples, fields, width = tensors[1].shape
-    count, side = fields + 1, fields + 1 + TILE_COLUMNS
-    padded = math.ceil(width / TILE_COLUMNS) * TILE_COLUMNS
-    turned = TILE_BYTES + 4 * count * padded
+    count = fields + 1
+    padded, side = (math.ceil(size / LANES) * LANES for size in (width, count))
+    turned = 4 * (count + LANES) * padded
     square = turned + 4 * padded * side
     end, places = square + 4 * count * side, _places(count, side)
     run(
         kernel, JOB, math.ceil(samples / SAMPLES), *(tensor.data_ptr() for tensor in tensors),
         samples, count, width, padded, side, places.data_ptr(), len(places),
-        TILE_BYTES, turned, square, end, scratch=end,
+        turned, square, end, scratch=end,
     )  # fmt: skip
 
 
@@ -67,72 +61,68 @@ def _run(kernel: Kernel, *tensors: Tensor) -> None:
 def _places(count: int, side: int) -> Tensor:
     """Where each pair (i, j), and its mirror (j, i), lies in the square."""
     first, second = torch.triu_indices(count, count, 1, device="cpu")
-    return torch.stack([first * side + second, second * side + first], 1)
+    return torch.stack([first * side + second, second * side + first], 1).int()
 
 
-def _forward(address: int, part: int, zeros: int) -> int:
+def _forward(address: int, part: int, scratch: int) -> int:
     job = record(address, JOB)
     count, width, pairs, row, side = job.count, job.width, job.pairs, 4 * job.padded, 4 * job.side
-    vectors, turned, square = zeros + job.vectors, zeros + job.turned, zeros + job.square
-    places = pointer(job.places, np.int64)
-    _clear(zeros, job.end)
+    turned, square = scratch + job.turned, scratch + job.square
+    # The spare columns come first, where the fewest rows have a pair.
+    spare, vectors = job.side - count, scratch + LANES * row
+    places, cells = pointer(job.places, np.uint32), pointer(square + 4 * spare, np.float32)
+    _clear(scratch, job.end)
     for sample in range(part * SAMPLES, min((part + 1) * SAMPLES, job.samples)):
-        _gather(job, sample, vectors)
-        for i in range(0, count, BLOCK):
-            for k in range(0, width, BLOCK):
-                corner, place = vectors + i * row + 4 * k, turned + k * side + 4 * i
-                transpose_block(corner, row, count - i, BLOCK, place, side)
-        for i in range(0, count - 1, TILE_ROWS):
-            for j in range(i + 1, count, TILE_COLUMNS):
-                multiply_tile(
-                    vectors + i * row, row, 4, turned + 4 * j, side, width,
-                    zeros, 0, square + i * side + 4 * j, side, count - i, TILE_COLUMNS, NO_FLOOR,
-                )  # fmt: skip
-        out = pointer(job.products + 4 * sample * (width + pairs), np.float32)
-        for k in range(width):
-            out[k] = pointer(vectors, np.float32)[k]
+        out = job.products + 4 * sample * (width + pairs)
+        ahead = job.fields + _gather(job, sample, vectors), out
+        pack((vectors - spare * row, row, 4, job.side, width), 0, False, turned, side)
+        for j in range(0, job.side, LANES):
+            right, shape = (turned + 4 * j, side), (j + LANES - spare - 1, width, LANES)
+            ahead = multiply((vectors, row), right, (square + 4 * j, side), shape, ahead)
+        copy(vectors, out, width)
         for pair in range(pairs):
-            out[width + pair] = pointer(square, np.float32)[places[2 * pair]]
+            pointer(out, np.float32)[width + pair] = cells[places[2 * pair]]
     return 0
 
 
-def _backward(address: int, part: int, zeros: int) -> int:
+def _backward(address: int, part: int, vectors: int) -> int:
     """The pairs' gradients, as a symmetric matrix, times the vectors."""
     job = record(address, JOB)
     count, width, pairs, row, side = job.count, job.width, job.pairs, 4 * job.padded, 4 * job.side
-    vectors, square = zeros + job.vectors, zeros + job.square
-    places, cells = pointer(job.places, np.int64), pointer(square, np.float32)
-    _clear(zeros, job.end)
+    square = vectors + job.square
+    places, cells = pointer(job.places, np.uint32), pointer(square, np.float32)
+    _clear(vectors, job.end)
     for sample in range(part * SAMPLES, min((part + 1) * SAMPLES, job.samples)):
-        _gather(job, sample, vectors)
-        gradient = job.products + 4 * sample * (width + pairs)
+        end = _gather(job, sample, vectors)
+        ahead = job.fields + end, job.for_fields + end
+        gradient = pointer(job.products + 4 * sample * (width + pairs), np.float32)
         for pair in range(pairs):
-            value = pointer(gradient, np.float32)[width + pair]
-            cells[places[2 * pair]] = cells[places[2 * pair + 1]] = value
-        for k in range(0, width, TILE_COLUMNS):
-            # The dense row was also passed through, and its gradient goes to another tensor.
-            multiply_tile(
-                square, side, 4, vectors + 4 * k, row, count, gradient + 4 * k, 0,
-                job.for_dense + 4 * (sample * width + k), 0, 1, width - k, NO_FLOOR,
-            )  # fmt: skip
-            for i in range(1, count, TILE_ROWS):
-                out = job.for_fields + 4 * ((sample * (count - 1) + i - 1) * width + k)
-                multiply_tile(
-                    square + i * side, side, 4, vectors + 4 * k, row, count,
-                    zeros, 0, out, 4 * width, count - i, width - k, NO_FLOOR,
-                )  # fmt: skip
+            cells[places[2 * pair]] = cells[places[2 * pair + 1]] = gradient[width + pair]
+        for k in range(0, width + pairs, 16):
+            prefetch(job.products + 4 * ((sample + 1) * (width + pairs) + k), 64)
+        dense = job.for_dense + 4 * sample * width
+        fields = job.for_fields + 4 * sample * (count - 1) * width
+        for k in range(0, width, LANES):
+            right, out = (vectors + 4 * k, row), (fields + 4 * k, 4 * width)
+            multiply((square, side), right, (dense + 4 * k, 0), (1, count, width - k), ahead)
+            ahead = multiply(
+                (square + side, side), right, out, (count - 1, count, width - k), ahead
+            )
+        for k in range(width):  # The dense row was also passed through.
+            pointer(dense, np.float32)[k] += gradient[k]
     return 0
 
 
 @register_jitable
-def _gather(job: Any, sample: int, target: int) -> None:
-    count, width, padded = job.count, job.width, job.padded
-    dense, fields = job.dense + 4 * sample * width, job.fields + 4 * sample * (count - 1) * width
-    for i in range(count):
-        source = fields + 4 * (i - 1) * width if i else dense
-        for k in range(0, width, TILE_COLUMNS):
-            prefetch(source + 4 * ((count - 1) * width + k), TILE_BYTES)
-            copy_padded(source + 4 * k, target + 4 * (i * padded + k), width - k, TILE_COLUMNS)
+def _gather(job: Any, sample: int, target: int) -> int:
+    """Copy a sample's vectors, and give the offset of the next sample's fields."""
+    count, width, row = job.count, job.width, 4 * job.padded
+    copy(job.dense + 4 * sample * width, target, width)
+    offset: int = 4 * sample * (count - 1) * width
+    for i in range(1, count):
+        copy(job.fields + offset, target + i * row, width)
+        offset += 4 * width
+    return offset
 
 
 @register_jitable

@@ -1,134 +1,142 @@
-"""A float32 matrix product with its bias and ReLU, in the blocked form of Goto and van de Geijn.
+"""A matrix product with its bias and ReLU, which passes over the zeros of its left matrix.
 
-torch's own product (MKL) keeps to narrow vectors on AMD processors, and is slow on the thin
-matrices at each end of an MLP. Every output is summed in one order, whatever the thread count.
+Half or more of what a ReLU puts out is zeros, and so is its gradient. They are the left matrix in
+most of an MLP's products. A zero there gives 0 even beside an infinity or a NaN, as it does in a
+sparse product. Every output is summed in one order, whatever the thread count.
 """
 
 import math
 from functools import lru_cache
+from itertools import product as combinations
+from typing import Any
 
 import numpy as np
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.pointers import prefetch, record
+from serrate.kernels.cpu.launcher import address_of, job_type
+from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import run
-from serrate.kernels.dense.tiles import (
-    BLOCK,
-    TILE_COLUMNS,
-    TILE_ROWS,
-    copy_padded,
-    multiply_tile,
-    transpose_block,
-)
+from serrate.kernels.dense.lanes import HAS_PAIRS, LANES
+from serrate.kernels.dense.packing import Block, pack, prefetch_piece
+from serrate.kernels.dense.rows import DEPTH, PANEL_ROW, ROW, VECTORS, multiply_rows, nonzero_words
 
-# A thread copies DEPTH x COLUMNS of the right matrix into panels a tile wide, where it stays in
-# the second-level cache while the left matrix goes by. A transposed left matrix is copied too.
-DEPTH, COLUMNS, ROWS = 256, 256, 96
-RIGHT_STEP, LEFT_STEP = 4 * TILE_COLUMNS, 4 * BLOCK
-# The spare steps take a block's overhang, and put neighbouring panels in different cache sets.
-RIGHT_PANEL, LEFT_PANEL = (DEPTH + BLOCK + 1) * RIGHT_STEP, (DEPTH + 2) * LEFT_STEP
-RIGHT_BYTES, LEFT_BYTES = COLUMNS // TILE_COLUMNS * RIGHT_PANEL, ROWS // TILE_ROWS * LEFT_PANEL
-AHEAD = 8  # rows prefetched while copying
+ROWS, COLUMNS = 256, 512  # at most, in a part: its sums stay in the second-level cache
+# Scratch holds a panel of the right matrix, and then these.
+LEFT = DEPTH * PANEL_ROW
+BITS = LEFT + ROWS * ROW
+BIAS = BITS + 8 * ROWS
+SPARE = BIAS + PANEL_ROW
+SUMS = SPARE + PANEL_ROW
+SCRATCH = SUMS + 4 * ROWS * COLUMNS
 
 JOB = job_type(
     "left left_row left_step right right_step right_column bias out"
-    " rows columns depth part_rows part_columns relu"
+    " rows columns depth part_rows part_columns relu narrow"
 )
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`left @ right + bias`. Either matrix may be a transposed view; none may be empty."""
+def product(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    narrow: bool = False,
+) -> Tensor:
+    """`left @ right + bias`, all float32. Either matrix may be a transposed view, but not empty.
+
+    `narrow` rounds both to bf16, on a processor that has the instructions.
+    """
     left, right = (m if 1 in m.stride() else m.contiguous() for m in (left, right))
     (rows, depth), columns = left.shape, right.shape[1]
-    bias = left.new_zeros(columns) if bias is None else bias.contiguous()
+    bias = None if bias is None else bias.contiguous()
     out = new_floats(rows, columns)
-    part_rows, part_columns = _share(rows, columns, torch.get_num_threads())
+    parts, part_rows, part_columns = _share(rows, columns, torch.get_num_threads())
     run(
-        _multiply, JOB, math.ceil(rows / part_rows) * math.ceil(columns / part_columns),
+        _multiply, JOB, parts,
         left.data_ptr(), 4 * left.stride(0), 4 * left.stride(1),
         right.data_ptr(), 4 * right.stride(0), 4 * right.stride(1),
-        bias.data_ptr(), out.data_ptr(), rows, columns, depth, part_rows, part_columns, relu,
-        scratch=RIGHT_BYTES + LEFT_BYTES,
+        address_of(bias), out.data_ptr(),
+        rows, columns, depth, part_rows, part_columns, relu, narrow and HAS_PAIRS,
+        scratch=SCRATCH,
     )  # fmt: skip
     return out
 
 
 @lru_cache(maxsize=1024)
-def _share(rows: int, columns: int, threads: int) -> tuple[int, int]:
-    """The rows and columns of a thread's part: the least work, counting copies along its edges."""
-    parts = [
-        (_round_up(rows / down, TILE_ROWS), _round_up(columns / (threads // down), TILE_COLUMNS))
-        for down in range(1, threads + 1)
-    ]
-    return min(parts, key=lambda part: part[0] * part[1] + 24 * sum(part))
+def _share(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
+    """The number of parts, and their rows and columns, at which the last thread ends soonest."""
+
+    def cuts(size: int, most: int) -> list[int]:
+        least = math.ceil(size / most)
+        return [math.ceil(size / count / LANES) * LANES for count in range(least, least + threads)]
+
+    def time(plan: tuple[int, int, int]) -> int:
+        parts, down, across = plan
+        return math.ceil(parts / threads) * (down * across + 16 * (down + across))  # with copies
+
+    sizes = combinations(cuts(rows, ROWS), cuts(columns, COLUMNS))
+    return min(((math.ceil(rows / a) * math.ceil(columns / b), a, b) for a, b in sizes), key=time)
 
 
-def _round_up(size: float, unit: int) -> int:
-    return math.ceil(size / unit) * unit
-
-
-def _multiply(address: int, part: int, panels: int) -> int:
+def _multiply(address: int, part: int, scratch: int) -> int:
     job = record(address, JOB)
     across = -(-job.columns // job.part_columns)
     top, first = part // across * job.part_rows, part % across * job.part_columns
-    bottom, last = min(top + job.part_rows, job.rows), min(first + job.part_columns, job.columns)
-    width = _even_step(last - first, COLUMNS, TILE_COLUMNS)
-    thickness, out_row = _even_step(job.depth, DEPTH, 1), 4 * job.columns
-    for j0 in range(first, last, width):
-        for k0 in range(0, job.depth, thickness):
-            columns, depth = min(width, last - j0), min(thickness, job.depth - k0)
-            floor = np.float32(0 if job.relu and k0 + depth == job.depth else -np.inf)
-            right = job.right + k0 * job.right_step + j0 * job.right_column
-            _copy_right(right, job.right_step, job.right_column, depth, columns, panels)
-            for i in range(top, bottom, TILE_ROWS):
-                left, step = job.left + i * job.left_row + k0 * job.left_step, job.left_step
-                if step != 4:
-                    tile = (i - top) % ROWS // TILE_ROWS
-                    if tile == 0:
-                        _copy_left(left, step, depth, min(ROWS, bottom - i), panels + RIGHT_BYTES)
-                    left, step = panels + RIGHT_BYTES + tile * LEFT_PANEL, LEFT_STEP
-                for j in range(0, columns, TILE_COLUMNS):
-                    out = job.out + i * out_row + 4 * (j0 + j)
-                    multiply_tile(
-                        left, job.left_row, step,
-                        panels + j // TILE_COLUMNS * RIGHT_PANEL, RIGHT_STEP, depth,
-                        out if k0 else job.bias + 4 * (j0 + j), out_row if k0 else 0,
-                        out, out_row, bottom - i, columns - j, floor,
-                    )  # fmt: skip
+    rows, columns = min(job.part_rows, job.rows - top), min(job.part_columns, job.columns - first)
+    vectors, narrow, out_row = -(-columns // LANES), job.narrow, 4 * job.columns
+    panels, thickness = -(-vectors // VECTORS), DEPTH << narrow
+    bits, biases = pointer(scratch + BITS, np.int64), pointer(scratch + BIAS, np.float32)
+    for k in range(0, job.depth, thickness):
+        block, last = _left(job, top, rows, k), k + thickness >= job.depth
+        pack(block, narrow, True, scratch + LEFT, ROW)
+        used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - ((block[4] + narrow) >> narrow)))
+        for i in range(rows):
+            bits[i] = nonzero_words(scratch + LEFT + i * ROW) & used
+        floor = np.float32(0 if job.relu and last else -np.inf)
+        next_left = _left(job, top, rows, k + thickness)
+        for panel in range(panels):
+            j, end = panel * vectors // panels * LANES, (panel + 1) * vectors // panels * LANES
+            count = min(end, columns) - j
+            pack(_right(job, first + j, count, k), narrow, False, scratch, PANEL_ROW)
+            next_j, next_k = (end, k) if end < columns else (0, k + thickness)
+            next_right = _right(job, first + next_j, min(columns, VECTORS * LANES), next_k)
+            sums = scratch + SUMS + 4 * j * rows, 4 * (end - j)
+            start, start_row = sums if k else (scratch + BIAS, 0)
+            out, stride = (job.out + top * out_row + 4 * (first + j), out_row) if last else sums
+            for c in range(0 if k else count):
+                biases[c] = pointer(job.bias, np.float32)[first + j + c] if job.bias else 0
+            for i in range(0, rows, 2):
+                for ahead in range(i, i + 2):
+                    prefetch_piece(next_left, panel * rows + ahead)
+                    prefetch_piece(next_right, ahead)
+                    if last:
+                        prefetch(out + (ahead + 2) * stride, PANEL_ROW)
+                two = i + 1 < rows
+                multiply_rows(
+                    (bits[i], bits[i + 1] if two else 0), scratch + LEFT + i * ROW, scratch, narrow,
+                    (start + i * start_row, start + (i + two) * start_row),
+                    (out + i * stride, out + (i + 1) * stride if two else scratch + SPARE),
+                    count, floor,
+                )  # fmt: skip
     return 0
 
 
-@register_jitable(error_model="numpy")
-def _even_step(size: int, most: int, unit: int) -> int:
-    """A multiple of `unit`, up to `most`, that cuts `size` into nearly equal pieces."""
-    pieces = -(-size // most)
-    return -(-size // (pieces * unit)) * unit
+@register_jitable
+def _left(job: Any, top: int, rows: int, k: int) -> Block:
+    corner = job.left + top * job.left_row + k * job.left_step
+    return corner, job.left_row, job.left_step, rows, _depth(job, k)
 
 
 @register_jitable
-def _copy_right(source: int, step: int, column: int, depth: int, columns: int, panels: int) -> None:
-    if column == 4:
-        for k in range(depth):
-            for j in range(0, columns, TILE_COLUMNS):
-                target = panels + j // TILE_COLUMNS * RIGHT_PANEL + k * RIGHT_STEP
-                prefetch(source + (k + AHEAD) * step + 4 * j, RIGHT_STEP)
-                copy_padded(source + k * step + 4 * j, target, columns - j, TILE_COLUMNS)
-    else:
-        for j in range(0, columns, BLOCK):
-            target = panels + j // TILE_COLUMNS * RIGHT_PANEL + 4 * (j % TILE_COLUMNS)
-            for k in range(0, depth, BLOCK):
-                corner, place = source + j * column + 4 * k, target + k * RIGHT_STEP
-                transpose_block(corner, column, columns - j, depth - k, place, RIGHT_STEP)
+def _right(job: Any, first: int, columns: int, k: int) -> Block:
+    corner = job.right + first * job.right_column + k * job.right_step
+    return corner, job.right_column, job.right_step, columns, _depth(job, k)
 
 
 @register_jitable
-def _copy_left(source: int, step: int, depth: int, rows: int, panels: int) -> None:
-    for k in range(depth):
-        for i in range(0, rows, TILE_ROWS):
-            target = panels + i // TILE_ROWS * LEFT_PANEL + k * LEFT_STEP
-            prefetch(source + (k + AHEAD) * step + 4 * i, LEFT_STEP)
-            copy_padded(source + k * step + 4 * i, target, rows - i, BLOCK)
+def _depth(job: Any, k: int) -> int:
+    depth: int = max(0, min(DEPTH << job.narrow, job.depth - k))
+    return depth

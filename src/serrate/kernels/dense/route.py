@@ -26,17 +26,21 @@ def differentiates_on_kernels(*tensors: Tensor) -> bool:
     return exact and not torch.is_grad_enabled() and _are_plain(*tensors)
 
 
-def wants_bfloat16(*tensors: Tensor) -> bool:
-    """Whether a product should go to torch in 16 bits.
+def torch_multiplies(*tensors: Tensor) -> bool:
+    """Whether a product is torch's to do in 16 bits: with such weights, or on Intel's matrix units.
 
-    Under autocast, a processor with no bf16 instructions stays in float32: torch's emulation is
-    ten times slower, as well as less exact.
+    Otherwise autocast means our bf16 kernels, or float32 on a processor with no bf16 instructions:
+    torch's emulation is ten times slower, as well as less exact.
     """
-    if torch.is_autocast_enabled("cpu") and has_bfloat16_units():
-        return True
-    # Under autocast an earlier operation may have narrowed the input, which is cheap to widen.
-    exact = tensors[1:] if torch.is_autocast_enabled("cpu") else tensors
-    return any(tensor.dtype != torch.float32 for tensor in exact)
+    if not torch.is_autocast_enabled("cpu"):
+        return any(tensor.dtype != torch.float32 for tensor in tensors)
+    # An earlier operation may have narrowed the input, which is cheap to widen.
+    exact = all(tensor.dtype == torch.float32 for tensor in tensors[1:])
+    return not exact or "amx-bf16" in processor_features()
+
+
+def autocasts_to_bfloat16() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def has_bfloat16_units() -> bool:
