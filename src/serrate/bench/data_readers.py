@@ -4,7 +4,6 @@ Run as `python -m serrate.bench.data_readers CONTENDER LOG WARM_UP CACHE`. It pr
 the peak bytes and the rows.
 """
 
-import re
 import resource
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from serrate.bench.data_log import COUNTS
+from serrate.bench.process import memory_held
 
 if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
@@ -40,9 +40,8 @@ READERS = {"serrate": read_with_serrate, "pandas": read_with_pandas}
 
 
 def peak_memory() -> int:
-    status = Path("/proc/self/status")  # On Linux, getrusage includes the parent's peak.
-    if status.exists():
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+    if sys.platform == "linux":  # There, getrusage includes the parent's peak.
+        return memory_held("VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

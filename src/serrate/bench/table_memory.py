@@ -1,7 +1,6 @@
 """The peak memory of building, training and loading tables, beside what they must hold."""
 
 import gc
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from serrate.bench.process import memory_held
 from serrate.bench.report import OURS, Report
 from serrate.bench.table_cases import Traffic
 from serrate.bench.table_peers import Contender, Unable, peer_tables, serrate_tables
@@ -71,12 +71,8 @@ def watch_memory(device: torch.device) -> Callable[[], int]:
         allocated = torch.cuda.memory_allocated(device)
         return lambda: torch.cuda.max_memory_allocated(device) - allocated
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    resident = _high_water_mark()
-    return lambda: _high_water_mark() - resident
-
-
-def _high_water_mark() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    resident = memory_held("VmHWM")
+    return lambda: memory_held("VmHWM") - resident
 
 
 def _train(contender: Contender, traffic: Traffic) -> None:
