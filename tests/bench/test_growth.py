@@ -7,7 +7,7 @@ from serrate import RowCache
 from serrate.bench.growth import race_dynamic
 from serrate.bench.growth_file import CacheRace
 from serrate.bench.report import Report
-from serrate.embedding.cache import Cache
+from serrate.embedding.store import Store
 from serrate.testing import Workload
 
 SMALL = Workload(2, 300, 8, 32, 2, alpha=1.15)
@@ -43,12 +43,13 @@ def race_caches(*caches):
 @on_linux
 def test_each_home_of_a_cached_table_reports_the_same_hit_rate(tmp_path):
     figures = race_caches(RowCache(200), RowCache(200, tmp_path))
-    assert list(figures) == ["no cache", "in host memory", "in a file", "in a file, paged out"]
-    assert 30 < figures["in a file"]["hit rate %"] == figures["in host memory"]["hit rate %"] < 80
+    files = ["in a file, its log growing", "in a file", "in a file, paged out"]
+    assert list(figures) == ["no cache", "in host memory", *files]
+    assert 30 < figures[files[0]]["hit rate %"] == figures["in host memory"]["hit rate %"] < 80
 
 
 def test_a_cache_that_loses_updates_is_caught_before_any_figure(monkeypatch):
-    swap = Cache._swap
-    monkeypatch.setattr(Cache, "_swap", lambda self, records, _: swap(self, records, 2**62))
+    swap = Store.swap
+    monkeypatch.setattr(Store, "swap", lambda *arguments: swap(*arguments[:3], 2**62))
     with pytest.raises(AssertionError, match=r"rows\["):
         race_caches(RowCache(200))

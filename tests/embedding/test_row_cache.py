@@ -2,7 +2,7 @@ import copy
 import io
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from serrate import (
     SerrateError,
     quantize,
 )
-from serrate.embedding import RowCache, cache
+from serrate.embedding import RowCache, store
 from serrate.testing import Workload, assert_same_weights, ramp_
 
 pytestmark = pytest.mark.filterwarnings("ignore:a batch needs more rows")
@@ -83,14 +83,14 @@ def test_a_thousand_rows_behind_sixteen_train_as_in_memory(in_file, tmp_path):
         (12, {"dynamic": DynamicIds("lfu")}),
     ],
 )
-@pytest.mark.parametrize("across_devices", [False, True])
+@pytest.mark.parametrize(("in_file", "across_devices"), [(0, 0), (1, 0), (1, 1)])
 def test_no_order_of_events_tells_a_cached_table_from_a_plain_one(
-    rows, options, across_devices, monkeypatch
+    rows, options, in_file, across_devices, monkeypatch, tmp_path
 ):
     if across_devices:
-        monkeypatch.setattr(cache, "swap_rows", lambda swaps, _: cache.swap_across_devices(swaps))
+        monkeypatch.setattr(store, "_staged", lambda copies: True)
     draw, requests = random.Random(rows), SMALL.requests(60)
-    runs = Run(RowCache(rows), **options), Run(**options)
+    runs = Run(RowCache(rows, tmp_path if in_file else None), **options), Run(**options)
     for request, coming in pairwise(requests):
         event, row = draw.randrange(9), int(request.values()[0])
         assert runs[0].backward(request).equal(runs[1].backward(request))
@@ -116,6 +116,38 @@ def test_no_order_of_events_tells_a_cached_table_from_a_plain_one(
             for run in runs:
                 run.step()
     assert_identical(*runs)
+
+
+@pytest.mark.parametrize("width", [3, 200, 1500])
+@pytest.mark.parametrize("waits_for_disk", [False, True])
+def test_a_log_that_is_filled_many_times_over_stays_in_bounds_and_loses_no_row(
+    width, waits_for_disk, monkeypatch, tmp_path
+):
+    if waits_for_disk:
+        monkeypatch.setattr(store, "blocks_read", count(step=10**6).__next__)
+    config = EmbeddingBagConfig(
+        500, width, "t", init_fn=torch.Tensor.zero_, cache=RowCache(64, tmp_path)
+    )
+    tables, generator = EmbeddingBagCollection([config]), torch.Generator().manual_seed(width)
+    optimizer, seen = serrate.optim.SGD(tables.parameters(), lr=1), torch.zeros(500)
+    for step in range(300):
+        ids = torch.randint(100 if 50 < step < 100 else 500, (60,), generator=generator)
+        pooled = tables({"t": ids}).values()
+        assert pooled.equal(seen[ids, None].expand(-1, width))
+        pooled.backward(-torch.ones_like(pooled))
+        optimizer.step()
+        optimizer.zero_grad()
+        seen += ids.bincount(minlength=500)
+        if step in (200, 299):
+            assert tables.tables()[0].weight.equal(seen[:, None].expand(-1, width))
+
+
+def test_rows_that_leave_the_cache_do_not_touch_the_tables_own_file(tmp_path):
+    run = Run(RowCache(16, tmp_path))
+    file = run.table.weight.home.tensor
+    before = file.clone()
+    assert run.train(SMALL.requests(20)) and file.equal(before)
+    assert not run.table.weight.equal(before) and not file.equal(before)
 
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])

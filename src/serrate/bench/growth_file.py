@@ -1,17 +1,18 @@
 """A cached table in host memory, then in a file four times what its process may allocate."""
 
 import gc
-import re
+import mmap
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
-from pathlib import Path
 from tempfile import gettempdir
 
 import torch
 
 from serrate.bench.growth_turns import OPTIMIZER, race_turns, request_count
+from serrate.bench.process import memory_held
 from serrate.bench.report import Report
 from serrate.bench.table_cases import Traffic
 from serrate.bench.table_peers import Contender, serrate_tables
@@ -23,7 +24,6 @@ from serrate.testing import Workload, assert_same_weights
 
 WORKLOAD = Workload(1, 1, 128, 4096, 20, alpha=1.15)  # Its rows follow from the memory limit.
 ALLOWANCE = 512 << 20  # bytes, beyond what Python, torch and Numba hold
-_PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which the mmap module does not name
 _PLAIN = "no cache"
 
 
@@ -42,7 +42,7 @@ def _race_limited(report: Report, rounds: int) -> Report:
     import resource
 
     _compile_kernels()
-    limit, row_bytes = _allocated() + ALLOWANCE, 4 * WORKLOAD.configs()[0].embedding_dim
+    limit, row_bytes = memory_held("VmData") + ALLOWANCE, 4 * WORKLOAD.configs()[0].embedding_dim
     workload, rows = replace(WORKLOAD, rows=4 * limit // row_bytes), ALLOWANCE // 2 // row_bytes
     report.note(
         f"The table is {4 * limit / 1e9:.1f} GB and its cache {rows * row_bytes / 1e9:.2f} GB. With"
@@ -60,7 +60,11 @@ def _race_limited(report: Report, rounds: int) -> Report:
 
 
 class CacheRace:
-    """A third of the requests warm a cache, a third are raced, and the rest meet the disk."""
+    """A third of the requests warm a cache, a third are raced, and the rest meet the disk.
+
+    A file's log takes new pages until it has two slots for each row that has changed, and reuses
+    them from then on. So the first two thirds are repeated until it stops, and raced again.
+    """
 
     def __init__(self, report: Report, workload: Workload, rounds: int) -> None:
         self.report, self.rounds, self.third = report, rounds, request_count(rounds)
@@ -76,25 +80,34 @@ class CacheRace:
         gradient = self.traffic.gradient()
         config = replace(config, cache=settings, init_fn=lambda weight: weight.copy_(start))
         cached = serrate_tables(replace(self.traffic, configs=[config]), OPTIMIZER)
-        tables = _table_of(cached), _table_of(self.rival)
-        for state in tables[1].row_state().values():
+        for state in _table_of(self.rival).row_state().values():
             state.zero_()
-        cache, name = tables[0].cache, "in a file" if settings.folder else "in host memory"
+        cache = _table_of(cached).cache
+        name = "in a file" if settings.folder else "in host memory"
         assert cache
 
         contenders = {_PLAIN: self.rival, name: cached}
-        race_turns(contenders, gradient, self.rounds)
-        cache.lookups = cache.fetched = 0
-        timings = race_turns(contenders, gradient, self.rounds, self.third)
-        touched = self.traffic.ids(self.third)[0]
-        assert_same_weights(*({"rows": t.read_rows(touched)} for t in tables), rtol=0, atol=0)
-        if self.baseline is None:
-            self._add(_PLAIN, timings[_PLAIN], None)
-        self._add(name, timings[name], cache)
+        self._race(contenders, gradient, cache, name + ", its log growing" * bool(settings.folder))
         if settings.folder:
+            for first in (0, self.third):
+                race_turns(contenders, gradient, self.rounds, first)
+            self._race(contenders, gradient, cache, name)
             _page_out(cache)
             timings = race_turns({name: cached}, gradient, min(self.rounds, 2), 2 * self.third)
             self._add(f"{name}, paged out", timings[name], cache)
+
+    def _race(
+        self, contenders: dict[str, Contender], gradient: torch.Tensor, cache: Cache, name: str
+    ) -> None:
+        race_turns(contenders, gradient, self.rounds)
+        cache.lookups = cache.fetched = 0
+        plain, cached = race_turns(contenders, gradient, self.rounds, self.third).values()
+        touched = self.traffic.ids(self.third)[0]
+        rows = [{"rows": _table_of(each).read_rows(touched)} for each in contenders.values()]
+        assert_same_weights(*rows, rtol=0, atol=0)
+        if self.baseline is None:
+            self._add(_PLAIN, plain, None)
+        self._add(name, cached, cache)
 
     def _add(self, name: str, timing: Timing, cache: Cache | None) -> None:
         self.baseline = self.baseline or timing
@@ -119,10 +132,8 @@ def _table_of(contender: Contender) -> Table:
 
 
 def _page_out(cache: Cache) -> None:
-    for file in filter(None, (home.file for home in cache.homes)):
-        file.flush()  # Only clean pages can be dropped.
-        file.madvise(_PAGE_OUT)
-
-
-def _allocated() -> int:
-    return 1024 * int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    log, files = cache.store.log, [home.file for home in cache.store.homes]
+    for file in filter(None, [*files, log.file if log else None]):
+        os.fsync(file.handle.fileno())  # Only clean pages that nothing maps can be dropped.
+        file.mapping.madvise(mmap.MADV_DONTNEED)
+        os.posix_fadvise(file.handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

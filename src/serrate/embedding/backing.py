@@ -1,79 +1,14 @@
-"""Where a cached table's rows live, and the tensor through which everyone else sees them."""
+"""The tensor through which a cached table's rows are seen as a whole."""
 
 import copy
-import math
-import mmap
-import os
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from serrate.errors import SerrateError
-from serrate.kernels.memory import allocate
-
-
-class Home:
-    """A tensor of zeros in host memory, or in a scratch file in `folder`.
-
-    The file has no name, so it goes with the process and is never part of a checkpoint.
-    """
-
-    def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, folder: str | os.PathLike[str] | None
-    ) -> None:
-        self.file: mmap.mmap | None = None
-        size = math.prod(shape) * dtype.itemsize
-        if folder is None or not size:
-            self.tensor = allocate(shape, dtype, torch.device("cpu")).zero_()
-            return
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as file:
-                # A disk that filled later, under a mapping, would kill the process with no message.
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, size)
-                file.truncate(size)
-                self.file = mmap.mmap(file.fileno(), size)
-        except OSError as error:
-            raise SerrateError(
-                f"a row cache needs a file of {size:,} bytes in {folder}: {error.strerror}. Choose"
-                " a folder that can be written to and has room."
-            ) from error
-        self.tensor = torch.frombuffer(self.file, dtype=dtype).view(tuple(shape)).detach()
-        # Pages that Linux reads ahead come in blocks of up to 2 MB, and a write to one row would
-        # then send its whole block to the disk. Touched one by one, they stay apart.
-        self.expect(scattered=True)
-        np.frombuffer(self.file, np.uint8)[:: mmap.PAGESIZE].max()
-
-    def expect(self, scattered: bool) -> None:
-        """Reading ahead speeds a pass over the file, and wastes memory on scattered rows."""
-        if self.file is not None and hasattr(mmap, "MADV_RANDOM"):
-            self.file.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
-
-    def request(self, rows: NDArray[np.int64]) -> None:
-        """Ask the disk for many rows at once, where page faults would wait for each in turn."""
-        if self.file is not None and hasattr(mmap, "MADV_WILLNEED"):
-            size = self.tensor.stride(0) * self.tensor.itemsize
-            for start in (np.sort(rows) * size).tolist():
-                before = start % mmap.PAGESIZE
-                self.file.madvise(mmap.MADV_WILLNEED, start - before, before + size)
-
-
-def blocks_read() -> int:
-    """How many 512-byte blocks this process has read from disks, where the system says."""
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+from serrate.embedding.homes import Home
 
 
 class WriteBack(Protocol):

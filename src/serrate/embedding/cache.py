@@ -1,5 +1,6 @@
 """A table's most recently used rows, with their optimizer state, on the compute device."""
 
+import signal
 import threading
 import warnings
 import weakref
@@ -15,17 +16,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from serrate.embedding.backing import Backed, Home, blocks_read
+from serrate.embedding.backing import Backed
 from serrate.embedding.configs import RowCache, TableConfig
+from serrate.embedding.homes import Home
+from serrate.embedding.store import Store
+from serrate.errors import SerrateError
 from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_request, zeroed
-from serrate.kernels.cpu.maps.rows import Records, Swap, swap_rows
-from serrate.kernels.faults import id_range
+from serrate.kernels.cpu.maps.rows import NEVER, Records, reads
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import Piece, Request, Target
 from serrate.kernels.untraced import untraced
-
-NEVER = 2**63 - 1
-CHUNK = 1 << 16  # rows sent to or from a device at a time
 
 _in_use = threading.RLock()  # Even a lookup changes a cache.
 
@@ -40,7 +40,7 @@ class Visit(NamedTuple):
 
 
 class Cache:
-    """Holds `copies` of some rows of its `homes`: the weight, then the optimizer's state.
+    """Holds `copies` of some rows of its `store`: the weight, then the optimizer's state.
 
     Kernels run on the copies, with rows replaced by their places. A place is written back when it
     is evicted, if it has been used since the first step after the last `write_back`.
@@ -53,11 +53,11 @@ class Cache:
         self.device = device
         self.lookups = self.fetched = 0  # ids asked for, and rows read from their home
         shape = config.num_embeddings, config.embedding_dim
-        self.homes = [Home(shape, dtype, self.settings.folder)]
+        self.store = Store([Home(shape, dtype, self.settings.folder)])
         self._dirty_since = NEVER
+        self._unswapped = False  # whether the index names rows that the copies do not hold yet
         self._swapping: Future[None] | None = None
         self._worker: ThreadPoolExecutor | None = None
-        self._on_disk = False
         self._start(self.settings.rows)
 
     @property
@@ -67,7 +67,7 @@ class Cache:
 
     def maker(self) -> Callable[[Tensor], Tensor]:
         """What makes a copy of the weight, behind a cache of its own."""
-        return partial(cached_weight, self.config, self.homes[0].tensor.dtype, self.device)
+        return partial(cached_weight, self.config, self.store.homes[0].tensor.dtype, self.device)
 
     def make_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # A number a row is small, and in a file it would cost each fetch a second page.
@@ -80,11 +80,13 @@ class Cache:
         for name in names:
             if getattr(value := state[name], "cache", None) is not self or value.home is None:
                 state[name] = self.make_state(value.shape, value.dtype).copy_(value)
-        homes = [self.homes[0], *(state[name].home for name in names)]
-        if homes != self.homes:
+        homes = [self.store.homes[0], *(state[name].home for name in names)]
+        if homes != self.store.homes:
             self.write_back()
-            self.homes, self._current = homes, False
+            self.store, self._current = Store(homes), False
             self.copies = [self.copies[0], *map(self._copy_of, homes[1:])]
+        if self.settings.folder is not None and self.settings.rows < self.config.num_embeddings:
+            self.store.start_log(self.settings.folder)
         self._refresh()
 
     def move(self, device: torch.device) -> None:
@@ -101,10 +103,9 @@ class Cache:
             if self._dirty_since != NEVER:
                 records = self._occupied(self._dirty_since)
                 records[:, 1] = -1
-                self._swap(records, self._dirty_since)
+                self.store.write_back(records, self.copies)
                 self._dirty_since = NEVER
-            for home in self.homes:
-                home.expect(scattered=False)
+            self.store.expect(scattered=False)  # Whoever asked is about to read it.
 
     def forget_values(self) -> None:
         """Something else has written a home, so the copies must be read again before their use."""
@@ -119,7 +120,11 @@ class Cache:
             places = Translation(flat_request(rows), [self.index], [-1], [False]).rows
             values = self.copies[0][places.clamp(min=0).to(self.device)]
             absent = (places < 0).nonzero()[:, 0]
-            values[absent.to(self.device)] = self.homes[0].tensor[rows[absent]].to(self.device)
+            shape = self.store.homes[0].tensor.shape
+            ids = np.ravel_multi_index([rows[absent].numpy()], shape[:1])  # which checks them
+            stored = self.store.homes[0].tensor.new_empty((len(ids), *shape[1:]))
+            self.store.swap(reads(np.arange(len(ids)), ids), [stored], NEVER)
+            values[absent.to(self.device)] = stored.to(self.device)
             return values
 
     def places_to_write(self, rows: Tensor) -> Tensor:
@@ -148,7 +153,7 @@ class Cache:
             piece._replace(request=piece.request._replace(ids=places))
             for piece, places in zip(owed, ids, strict=True)
         ]
-        copy_of = dict(zip(self.homes, self.copies, strict=True))
+        copy_of = dict(zip(self.store.homes, self.copies, strict=True))
         first, second = (
             copy_of[moment.home] if isinstance(moment, Backed) and moment.home else None
             for moment in (target.first, target.second)
@@ -160,7 +165,7 @@ class Cache:
         spans = [
             span
             for (request, _, table), own in zip(pieces, ids, strict=True)
-            for span in spans_of(request._replace(ids=own), table)
+            for span in request._replace(ids=own).spans_of(table)
         ]
         if spans:
             places = self.places_to_write(torch.cat(spans)).split([len(span) for span in spans])
@@ -179,7 +184,7 @@ class Cache:
         self.capacity = capacity = max(min(capacity, self.config.num_embeddings), 1)
         with torch.inference_mode(False):
             self.index = Index(zeroed((capacity, 2), torch.int64), zeroed((), torch.int64))
-            self.copies = [self._copy_of(home) for home in self.homes]
+            self.copies = [self._copy_of(home) for home in self.store.homes]
             self._row_ids = None
             if self.copies[0].dtype != torch.float32:  # Rounding must not depend on a row's place.
                 self._row_ids = torch.zeros(capacity, dtype=torch.int64, device=self.device)
@@ -199,13 +204,18 @@ class Cache:
     def _refresh(self) -> None:
         if not self._current:
             self._wait()
-            self._swap(self._occupied(1), NEVER)
+            self.store.swap(self._occupied(1), self.copies, NEVER)
             self._current = True
 
     def _wait(self) -> None:
-        swapping, self._swapping = self._swapping, None
-        if swapping is not None:
-            swapping.result()
+        if self._swapping is not None:
+            self._swapping.result()
+            self._swapping = None
+        if self._unswapped:
+            raise SerrateError(
+                f"table {self.config.name!r} lost rows in an earlier error, while they were leaving"
+                " its cache. Build the model again, and load the last checkpoint."
+            )
 
     def _take(self, moves: Moves, early: bool) -> None:
         records = moves.records
@@ -214,27 +224,16 @@ class Cache:
         if self._row_ids is not None:
             places, rows = torch.from_numpy(records[:, :2]).to(self.device).unbind(1)
             self._row_ids[places] = rows
+
+        def swap(alone: bool, dirty_since: int = self._dirty_since) -> None:
+            self.store.swap(records, self.copies, dirty_since, alone)
+            self._unswapped = False
+
         if early and self.device.type == "cpu":
             self._worker = self._worker or ThreadPoolExecutor(1, "serrate-rows")
-            self._swapping = self._worker.submit(self._swap, records, self._dirty_since, True)
+            self._swapping = self._worker.submit(swap, True)
         else:
-            self._swap(records, self._dirty_since)
-
-    def _swap(self, records: Records, dirty_since: int, alone: bool = False) -> None:
-        before = blocks_read()
-        for home in self.homes:
-            home.expect(scattered=True)
-            if self._on_disk:
-                leaving = records[records[:, 3] >= dirty_since, 2]
-                home.request(np.concatenate([leaving, records[records[:, 1] >= 0, 1]]))
-        pairs = zip(self.copies, self.homes, strict=True)
-        swaps = [Swap(records, copy, home.tensor, dirty_since) for copy, home in pairs]
-        if self.device.type == "cpu":
-            swap_rows(swaps, alone)
-        else:
-            swap_across_devices(swaps)
-        # Asking ahead costs a system call a row, which pays only if many rows are not in memory.
-        self._on_disk = blocks_read() - before > len(records) // 4
+            swap(False)
 
     def _swell(self, rows: Tensor) -> None:
         needed = len(rows.unique())
@@ -254,7 +253,7 @@ def cached_weight(
 ) -> Tensor:
     """A parameter behind a new cache: a copy of `source`, or zeros."""
     cache = Cache(config, dtype, device)
-    (home,) = cache.homes
+    (home,) = cache.store.homes
     if source is not None and not source.is_meta:
         home.tensor.copy_(source.detach())
     weight = Backed.of(home.tensor, cache, home)
@@ -274,20 +273,24 @@ def fetch(caches: Sequence[Cache | None], request: Request, early: bool = False)
             cache.write_back()
             cache._start(cache.settings.rows)
         cache._refresh()
-    here = on_host(request)
+    here = request.on_host()
     limits = [-1 if cache is None else cache.config.num_embeddings for cache in caches]
     while True:
         clocks = [int(cache.index.clock) for _, cache in present]
         indexes = [cache.index if cache else None for cache in caches]
         translation = Translation(here, indexes, limits, [cache is not None for cache in caches])
-        by_table, settled = dict(present), True
-        for moves in translation.assign():
-            by_table[moves.table]._take(moves, early)
-            if moves.overflowed and not early:
-                by_table[moves.table]._swell(torch.cat(spans_of(here, moves.table)))
-                settled = False
-        if settled:
+        by_table = dict(present)
+        with _uninterrupted():
+            moved = translation.assign()
+            for moves in moved:
+                by_table[moves.table]._unswapped = True
+            for moves in moved:
+                by_table[moves.table]._take(moves, early)
+        overflowed = [moves.table for moves in moved if moves.overflowed and not early]
+        if not overflowed:
             break
+        for table in overflowed:
+            by_table[table]._swell(torch.cat(here.spans_of(table)))
     places = translation.rows.to(request.ids.device)
     version = 0 if request.ids.is_inference() else request.ids._version
     for (_, cache), clock in zip(() if early else present, clocks, strict=False):
@@ -318,26 +321,23 @@ def fetch_early(caches: Sequence[Cache | None], request: Request) -> None:
         fetch(caches, request, early=True)
 
 
-def swap_across_devices(swaps: Sequence[Swap]) -> None:
-    """`swap_rows` in plain torch."""
-    for records, cache, home, dirty_since in swaps:
-        for chunk in torch.from_numpy(records).split(CHUNK):
-            leaving, coming = chunk[chunk[:, 3] >= dirty_since], chunk[chunk[:, 1] >= 0]
-            home[leaving[:, 2]] = cache[leaving[:, 0].to(cache.device)].cpu()
-            cache[coming[:, 0].to(cache.device)] = home[coming[:, 1]].to(cache.device)
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, which between a move's index and its rows would lose them."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in held:
+            handler(*arguments)
 
 
 def _moved(piece: Piece, device: torch.device) -> Piece:
     moved: Piece = tree_map_only(Tensor, lambda tensor: tensor.to(device), piece)
     return moved
-
-
-def on_host(request: Request) -> Request:
-    offsets = None if request.offsets is None else request.offsets.cpu()
-    return Request(request.layout, request.ids.cpu(), offsets, None)
-
-
-def spans_of(request: Request, table: int) -> list[Tensor]:
-    """Views of the ids that one table reads."""
-    slots = [request.layout.slots[slot] for slot in request.layout.slots_of[table]]
-    return [request.ids[id_range(request.offsets, slot.first, slot.bags)] for slot in slots]

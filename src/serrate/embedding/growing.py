@@ -10,14 +10,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serrate.embedding.cache import fetch_early, on_host, resident, spans_of
+from serrate.embedding.cache import fetch_early, resident
 from serrate.embedding.renewal import READERS, renew
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.cpu.maps.index import Translation
-from serrate.kernels.faults import check_ids, check_offsets, check_request, id_range
-from serrate.kernels.request import Layout, Request
+from serrate.kernels.faults import check_ids, check_offsets, check_request
+from serrate.kernels.request import Layout, Request, id_range
 from serrate.kernels.untraced import untraced
 from serrate.sparse.bags import offsets_of
 
@@ -60,7 +60,7 @@ def to_rows(
     """
     check_request([table.readable() for table in tables], request)
     request = _unshared(request)
-    here, maps = on_host(request), [table.id_map for table in tables]
+    here, maps = request.on_host(), [table.id_map for table in tables]
     pairs = list(zip(tables, maps, strict=True))
     limits = [-1 if id_map else table.num_embeddings for table, id_map in pairs]
     admits = [admit and m is not None and t.training and t.weight.requires_grad for t, m in pairs]
@@ -80,7 +80,7 @@ def to_rows(
         renew(evictions)
     for index, (table, id_map) in enumerate(pairs):
         if id_map and id_map.config.num_embeddings != table.config.num_embeddings:
-            for rows in spans_of(here._replace(ids=translation.rows), index):
+            for rows in here._replace(ids=translation.rows).spans_of(index):
                 rows -= table.origin[0]
                 rows.masked_fill_((rows < 0) | (rows >= table.num_embeddings), -1)
     return request._replace(ids=translation.rows.to(request.ids.device))

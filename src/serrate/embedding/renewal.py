@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from serrate.embedding.cache import spans_of
 from serrate.embedding.gradient import RowGradient
 from serrate.embedding.id_map import IdMap
 from serrate.embedding.table import Table
@@ -98,7 +97,7 @@ def _let_go(table: Table, rows: Tensor, readers: Sequence[Reader]) -> None:
     if owing:
         renewed = torch.zeros(table.num_embeddings + 1, dtype=torch.bool, device=rows.device)
         renewed[rows] = True  # The spare entry is for row -1.
-        for span in (span for request, index in owing for span in spans_of(request, index)):
+        for span in (span for request, index in owing for span in request.spans_of(index)):
             span.masked_fill_(renewed[span], -1)
     if not table.owned:
         _watch_other_optimizers()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.request import Request, row_bytes
+from serrate.kernels.request import Request, id_range, row_bytes
 
 _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
@@ -89,9 +89,3 @@ def outside_table(feature: str, found: int, table: str, rows: int) -> SerrateErr
         f"feature {feature!r} holds id {found}, but table {table!r} has rows 0 to {rows - 1}."
         f" {fix}, or use dynamic ids."
     )
-
-
-def id_range(offsets: Tensor | None, first: int, bags: int) -> slice:
-    if offsets is None:
-        return slice(first, first + bags)
-    return slice(int(offsets[first]), int(offsets[first + bags]))

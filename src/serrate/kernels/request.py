@@ -63,6 +63,16 @@ class Request(NamedTuple):
     offsets: Tensor | None  # int64; without them, id `p` alone is bag `p`
     weights: Tensor | None  # float32, one an id
 
+    def on_host(self) -> "Request":
+        """The ids and offsets alone."""
+        offsets = None if self.offsets is None else self.offsets.cpu()
+        return Request(self.layout, self.ids.cpu(), offsets, None)
+
+    def spans_of(self, table: int) -> list[Tensor]:
+        """Views of the ids that one table reads."""
+        slots = [self.layout.slots[slot] for slot in self.layout.slots_of[table]]
+        return [self.ids[id_range(self.offsets, slot.first, slot.bags)] for slot in slots]
+
 
 class Piece(NamedTuple):
     """What one backward pass owes one table: the slots `request.layout.slots_of[table]`."""
@@ -94,6 +104,12 @@ class Target(NamedTuple):
 
 # Turns a column shard's per-row sums, [rows, 1], into the whole rows'.
 RowSum = Callable[[Tensor], Tensor]
+
+
+def id_range(offsets: Tensor | None, first: int, bags: int) -> slice:
+    if offsets is None:
+        return slice(first, first + bags)
+    return slice(int(offsets[first]), int(offsets[first + bags]))
 
 
 def scale_dtype(bits: int) -> torch.dtype:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from serrate.kernels.faults import check_ids, check_offsets, id_range
+from serrate.kernels.faults import check_ids, check_offsets
 from serrate.kernels.reference.rows import decode_rows
-from serrate.kernels.request import Request, Slot, Target
+from serrate.kernels.request import Request, Slot, Target, id_range
 
 
 class Reads(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
@@ -14,11 +14,22 @@ from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, laun
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 
-# Both read a map's moves: records of (row, id, former id, former use).
-_SWAP = job_type("moves count size cache home dirty_since")
-_FILL = job_type("moves count width target seed column", "low span")
 AHEAD = 8
-Records = NDArray[np.int64]
+NEVER = 2**63 - 1  # a use later than any
+Records = NDArray[np.int64]  # a map's moves: (row, id, former id, former use)
+
+
+class Logged(NamedTuple):
+    """A log that stands before a home: its arrays' addresses, and its measures in bytes."""
+
+    where: int = 0  # int64 a row: 1 + the start of its slot in the file, or 0 if it has none
+    live: int = 0  # a flag a slot
+    targets: int = 0  # int64 a move: the start of the slot in the window that a leaving row takes
+    file: int = 0
+    window: int = 0  # a second mapping, of the part of the file from `start`
+    start: int = 0
+    slot: int = 0
+    column: int = 0  # where in a slot this home's part lies; the first also keeps the books
 
 
 class Swap(NamedTuple):
@@ -31,6 +42,11 @@ class Swap(NamedTuple):
     cache: Tensor
     home: Tensor
     dirty_since: int
+    log: Logged = Logged()
+
+
+_SWAP = job_type("moves count size cache home dirty_since " + " ".join(Logged._fields))
+_FILL = job_type("moves count width target seed column", "low span")
 
 
 class Fill(NamedTuple):
@@ -47,8 +63,18 @@ class Fill(NamedTuple):
     span: float = 0.0
 
 
-def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> None:
-    """Tensors must be contiguous, and rows inside them. `alone` keeps to the calling thread."""
+def reads(places: NDArray[np.int64], ids: NDArray[np.int64]) -> Records:
+    """Moves that read these ids into these places, and write nothing back."""
+    records = np.zeros((len(ids), 4), np.int64)
+    records[:, 0], records[:, 1] = places, ids
+    return records
+
+
+def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
+    """Tensors must be contiguous, and rows inside them. `alone` keeps to the calling thread.
+
+    It gives the number of rows that are new to a log.
+    """
     fields = [
         (
             _address(records),
@@ -57,10 +83,11 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> None:
             cache.data_ptr(),
             home.data_ptr(),
             since,
+            *log,
         )
-        for records, cache, home, since in swaps
+        for records, cache, home, since, log in swaps
     ]
-    _launch(_swap_kernel(), _SWAP, fields, alone)
+    return _launch(_swap_kernel(), _SWAP, fields, alone)
 
 
 def fill_rows(fills: Sequence[Fill]) -> None:
@@ -78,35 +105,66 @@ def _address(records: Records) -> int:
 
 def _launch(
     kernel: int, job: np.dtype[np.void], fields: Sequence[tuple[float, ...]], alone: bool
-) -> None:
+) -> int:
     size = 0 if alone else sum(count * (width + 64) for _, count, width, *_ in fields)
     parts = -(-2 * thread_count(size) // max(len(fields), 1))
-    launch(np.array([(kernel, parts, *rest) for rest in fields], job), size)
+    return launch(np.array([(kernel, parts, *rest) for rest in fields], job), size)
 
 
 @cache
 def _swap_kernel() -> int:
     def swap(address: int, part: int, scratch: int) -> int:
         job = record(address, _SWAP)
-        moves, size, end = (
-            pointer(job.moves, np.int64),
-            job.size,
-            job.count * (part + 1) // job.parts,
-        )
-        for move in range(job.count * part // job.parts, end):
-            coming = 4 * min(move + AHEAD, end - 1)
-            for line in range(0, min(size, 512), 64):
-                prefetch(job.cache + moves[coming] * size + line, 64)
-                prefetch(job.home + moves[coming + 1] * size + line, 64)
-                prefetch(job.home + moves[coming + 2] * size + line, 64)
-            row = job.cache + moves[4 * move] * size
-            if moves[4 * move + 3] >= job.dirty_since:
-                _copy(job.home + moves[4 * move + 2] * size, row, size)
+        moves, size, since = pointer(job.moves, np.int64), job.size, job.dirty_since
+        where, live = pointer(job.where, np.int64), pointer(job.live, np.uint8)
+        targets = pointer(job.targets, np.int64)
+        begin, end = job.count * part // job.parts, job.count * (part + 1) // job.parts
+        ahead, added = AHEAD if size > 128 else 4 * AHEAD, 0
+        for move in range(begin, end):
+            if job.where:
+                later = 4 * min(move + 3 * ahead, end - 1)
+                prefetch(job.where + moves[later + 1] * 8, 8)
+                prefetch(job.where + moves[later + 2] * 8, 8)
+            coming = 4 * min(move + ahead, end - 1)
+            _prefetch_row(job.cache + moves[coming] * size, size)
+            if moves[coming + 1] >= 0:
+                _prefetch_row(_newest(job, moves[coming + 1]), size)
+            if moves[coming + 3] >= since and job.where:
+                prefetch(job.live + where[moves[coming + 2]] // job.slot, 1)
+                _prefetch_row(job.window + targets[coming // 4] + job.column, size)
+            elif moves[coming + 3] >= since:
+                _prefetch_row(job.home + moves[coming + 2] * size, size)
+
+            row, former = job.cache + moves[4 * move] * size, moves[4 * move + 2]
+            if moves[4 * move + 3] >= since and job.where:
+                target = targets[move]
+                _copy(job.window + target + job.column, row, size)
+                if not job.column:
+                    if where[former]:
+                        live[(where[former] - 1) // job.slot] = 0
+                    added += where[former] == 0
+                    where[former] = 1 + job.start + target
+                    live[(job.start + target) // job.slot] = 1
+            elif moves[4 * move + 3] >= since:
+                _copy(job.home + former * size, row, size)
             if moves[4 * move + 1] >= 0:
-                _copy(row, job.home + moves[4 * move + 1] * size, size)
-        return 0
+                _copy(row, _newest(job, moves[4 * move + 1]), size)
+        return added
 
     return compile_kernel(swap)
+
+
+@register_jitable(forceinline=True)
+def _newest(job: Any, row: int) -> Any:
+    """The address of a row's newest value outside the cache."""
+    where = pointer(job.where, np.int64)[row] if job.where else 0
+    return job.file + where - 1 + job.column if where else job.home + row * job.size
+
+
+@register_jitable
+def _prefetch_row(row: int, size: int) -> None:
+    for line in range(0, min(size, 512), 64):
+        prefetch(row + line, 64)
 
 
 @register_jitable

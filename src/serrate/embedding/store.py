@@ -1,0 +1,102 @@
+"""Moving rows between a cache's copies and wherever the rest of the table is kept."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serrate.embedding.homes import Home, blocks_read
+from serrate.embedding.row_log import CHUNK, RowLog
+from serrate.kernels.cpu.maps.rows import NEVER, Records, Swap, swap_rows
+
+SEEK = 64 << 10  # bytes that a disk moves in order in about the time of one scattered row
+
+
+class Store:
+    """The `homes` of a weight and its optimizer state, and the `log` before those in files."""
+
+    def __init__(self, homes: Sequence[Home]) -> None:
+        self.homes = list(homes)
+        self.log: RowLog | None = None
+        self._on_disk = False  # whether the last swap had to wait for it
+        self._scattered = False
+
+    def start_log(self, folder: str | os.PathLike[str]) -> None:
+        self.log = self.log or RowLog([home for home in self.homes if home.file], folder)
+
+    def swap(
+        self, records: Records, copies: Sequence[Tensor], dirty_since: int, alone: bool = False
+    ) -> None:
+        """`copies` stand for the first homes."""
+        self.expect(scattered=True)
+        self._stage(records, copies, dirty_since, alone, self.log)
+
+    def write_back(self, records: Records, copies: Sequence[Tensor]) -> None:
+        """Send home the log's rows, and then the former rows of `records`, each in their order."""
+        count = len(records) + (self.log.count if self.log else 0)
+        self.expect(scattered=count * SEEK < self.homes[0].tensor.nbytes)
+        if self.log and self.log.count:
+            for held in self.log.held():
+                self._swap(held, [home.tensor for home in self.homes], NEVER, False, self.log)
+            self.log.clear()
+        self._stage(records[records[:, 2].argsort()], copies, 1, False, None)
+
+    def _stage(
+        self,
+        records: Records,
+        copies: Sequence[Tensor],
+        dirty_since: int,
+        alone: bool,
+        log: RowLog | None,
+    ) -> None:
+        if not _staged(copies):
+            self._swap(records, copies, dirty_since, alone, log)
+            return
+        for chunk in torch.from_numpy(records).split(CHUNK):
+            leaving, coming = chunk[:, 3] >= dirty_since, chunk[:, 1] >= 0
+            buffers = [c.new_empty((len(chunk), *c.shape[1:]), device="cpu") for c in copies]
+            for copy, buffer in zip(copies, buffers, strict=True):
+                buffer[leaving] = copy[chunk[leaving, 0].to(copy.device)].cpu()
+            numbered = chunk.numpy().copy()
+            numbered[:, 0] = np.arange(len(chunk))
+            self._swap(numbered, buffers, dirty_since, alone, log)
+            for copy, buffer in zip(copies, buffers, strict=True):
+                copy[chunk[coming, 0].to(copy.device)] = buffer[coming].to(copy.device)
+
+    def expect(self, scattered: bool) -> None:
+        self._scattered = scattered
+        for home in self.homes:
+            if home.file:
+                home.file.expect(scattered)
+
+    def _swap(
+        self,
+        records: Records,
+        copies: Sequence[Tensor],
+        dirty_since: int,
+        alone: bool,
+        log: RowLog | None,
+    ) -> None:
+        homes, before = self.homes[: len(copies)], blocks_read()
+        if self._on_disk:
+            coming, leaving = records[:, 1], records[records[:, 3] >= dirty_since, 2]
+            coming = coming[coming >= 0]
+            rows = log.request(coming) if log else np.concatenate([leaving, coming])
+            for home in homes if self._scattered else ():
+                if home.file:
+                    home.file.request(rows * home.row_bytes, home.row_bytes)
+        pairs = zip(homes, copies, strict=True)
+        swaps = [(home, Swap(records, copy, home.tensor, dirty_since)) for home, copy in pairs]
+        if log:
+            log.swap(swaps, alone)
+        else:
+            swap_rows([swap for _, swap in swaps], alone)
+        # Asking ahead costs a system call a row, which pays only if many rows are not in memory.
+        self._on_disk = blocks_read() - before > len(records) // 4
+
+
+def _staged(copies: Sequence[Tensor]) -> bool:
+    """Whether rows must go by way of buffers on the host, with a row for each move."""
+    return not copies[0].is_cpu
