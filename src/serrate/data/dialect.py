@@ -1,8 +1,8 @@
 """How a delimited file is laid out, found from its first lines.
 
-DuckDB's sniffer names the separator and the escape. Its other guesses are not used, because they
-fail silently: it takes `'` for a quote and `#` for a comment, a title for the header, and a first
-row with `NA` in it for a header too.
+DuckDB's sniffer names the separator, the escape and the header. It is not asked for the rest,
+which it gets wrong in silence: it takes `'` for a quote, `#` for a comment, a title with empty
+cells after it for the header, and a short first row for a title. It never looks for a decimal mark.
 """
 
 import csv
@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from serrate.errors import SerrateError
 STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which parsers lack.
 
 _HEAD_BYTES, _HEAD_LINES, _TITLE_LINES = 1 << 16, 200, 20
+_MISSING = ["", "NA", "N/A", "NaN", "null", "NULL", "None", "?", "-", "\\N"]
 _PHRASE = re.compile(r"^#|[^\W\d]{2}:? +\S")
 _DECIMAL = {
     mark: re.compile(rf"-?(0|\d{{4,}})[{mark}]\d+|-?[\d{other}]+[{mark}](\d\d?|\d{{4,}})")
@@ -76,7 +77,7 @@ def sniff(path: Path, reading: Reading, expected: Collection[str]) -> Dialect:
     body = [row for row in rows[top + 1 :] if _filled(row)]
     header = reading.header
     if header is None:
-        header = named is not None or _is_header(rows[top], body)
+        header = named is not None or _is_header(rows[top:])
     if not header:
         body.insert(0, rows[top])
     names = _name_columns(rows[top] if header else None, body)
@@ -117,37 +118,39 @@ def _sniff_separator(
     file as a whole, since a title misleads it."""
     if given and len(given) > 1:
         return given, None
+    filled = [line for line in lines if line.strip()]
+    for top, line in enumerate(filled[:_TITLE_LINES]):
+        if sum(map(line.count, ",;\t|")) > 4 * MAX_COLUMNS:  # Too wide to sniff quickly.
+            return given or max(",;\t|", key=line.count), None
+        part = filled[top : top + 50]
+        # The sniffer prefers whatever gives most columns, such as the commas of a list.
+        known = given or _on_every_line(part, "\t;\x01,")
+        options = {"quote": quote or "", "all_varchar": True} | ({"delim": known} if known else {})
+        if len((found := _ask_duckdb("".join(part), **options)).get("Columns", ())) < 2:
+            continue
+        separator, escape = found["Delimiter"], "\\" if found["Escape"] == "\\" else None
+        rows, _ = _split(filled, separator, quote, escape)
+        if _usual_width(rows[1:] or rows) > 1:
+            if not given and separator in ",|":
+                _check_unrivalled(filled[top:], quote, escape)
+            return separator, escape
+    return given or _on_every_line(filled, ("::", " ")) or ",", None
+
+
+def _ask_duckdb(text: str, **options: Any) -> dict[str, Any]:
+    """What `sniff_csv` finds with these options; nothing if no dialect fits."""
     import duckdb
 
-    query = "SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, ignore_errors = true,"
-    query += " all_varchar = true, comment = '', quote = ?, max_line_size = 8000000"
-    settings: dict[str, Any] = {
-        f"auto{verb}_known_extensions": False for verb in ("install", "load")
-    }
-    filled = [line for line in lines if line.strip()]
+    options |= {"comment": "", "ignore_errors": True, "max_line_size": 2 * MAX_LINE_BYTES}
+    call = f"FROM sniff_csv($path, {', '.join(f'{name} = ${name}' for name in options)})"
+    settings: dict[str, Any] = {f"auto{x}_known_extensions": False for x in ("install", "load")}
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings) as database:
-        sample = Path(folder, "head.csv")
-        for top, line in enumerate(filled[:_TITLE_LINES]):
-            if sum(map(line.count, ",;\t|")) > 4 * MAX_COLUMNS:  # Too wide to sniff quickly.
-                return given or max(",;\t|", key=line.count), None
-            part = filled[top : top + 50]
-            sample.write_text("".join(part), encoding="utf-8")
-            # The sniffer prefers whatever gives most columns, such as the commas of a list.
-            known = given or _on_every_line(part, ("\t", ";", "\x01"))
-            call = query + (", delim = ?)" if known else ")")
-            arguments = [str(sample), quote or "", *filter(None, [known])]
-            try:
-                [(separator, escape, width)] = database.execute(call, arguments).fetchall()
-            except duckdb.Error:
-                continue
-            escape = escape if escape == "\\" else None
-            rows, _ = _split(filled, separator, quote, escape)
-            usual = _usual_width(rows[1:] or rows)
-            if width > 1 and usual > 1:
-                if not known:
-                    _check_unrivalled(filled[top:], quote, escape)
-                return separator, escape
-    return given or _on_every_line(filled, ("::", " ")) or ",", None
+        (sample := Path(folder, "head.csv")).write_text(text, encoding="utf-8")
+        try:
+            found = database.execute(call, {"path": str(sample), **options}).fetchall()[0]
+        except duckdb.Error:
+            return {}
+        return dict(zip([column[0] for column in database.description], found, strict=True))
 
 
 def _check_unrivalled(lines: list[str], quote: str | None, escape: str | None) -> None:
@@ -214,9 +217,8 @@ def _below_title(rows: Rows, top: int) -> int:
         named = _used_columns([row], len(row))
         # pandas leaves its index column without a name.
         if len(named) > 1 and named | {0} >= used and not row[0].startswith("# "):
-            below = [row for row in rows[at + 1 :] if _filled(row)]
             has_numbers = any(_is_number(cell) for row in rows[top:at] for cell in row[:1])
-            if below and not has_numbers and _is_header(row, below):
+            if at == top or (rows[at + 1 :] and not has_numbers and _is_header(rows[at:])):
                 return at
             break
     # With no header to stop at, only a lone phrase is sure not to be a row.
@@ -231,26 +233,19 @@ def _used_columns(rows: Rows, width: int) -> set[int]:
     return {at for at, cells in enumerate(columns) if _filled(cells)}
 
 
-def _is_header(row: list[str], body: Rows) -> bool:
-    """A vote by column: a word above numbers is a name; a number, or a value met again, is not."""
-    names = values = 0
-    numbers = []
-    for at, cell in enumerate(cell.strip() for cell in row):
-        below = [other[at].strip() for other in body[:30] if at < len(other)]
-        below = [other for other in below if other.lower() not in MISSING_NUMBERS]
-        if cell.lower() in MISSING_NUMBERS:
-            continue
-        if _is_number(cell):
-            numbers.append(cell)
-        elif below and sum(map(_is_number, below)) > 0.9 * len(below):
-            names += 1
-        else:
-            values += cell in below
-    # Years, and the 0, 1, 2 that pandas gives to columns without names, are names too.
-    counting = all(a.isdecimal() and b == str(int(a) + 1) for a, b in pairwise(numbers))
-    if counting and len(numbers) > 1 and (names or len(numbers) == len(row) > 3):
+def _is_header(rows: Rows) -> bool:
+    """DuckDB's answer for the first row. Among texts it takes any row for names, so a number (but
+    for a year) or a cell that is met again below overrules it."""
+    first, *body = ([cell.strip() for cell in row] for row in rows[:50] if _filled(row))
+    if first == [str(at) for at in range(max(len(first), 4))]:  # As pandas names columns.
         return True
-    return names >= values + len(numbers)
+    for cell, *below in zip_longest(first, *body):
+        number = cell and _is_number(cell) and not re.fullmatch(r"(19|20)\d\d", cell)
+        if number or (cell and cell in below):
+            return False
+    csv.writer(text := io.StringIO()).writerows([first, *body])
+    found = _ask_duckdb(text.getvalue(), delim=",", nullstr=_MISSING)
+    return bool(found.get("HasHeader", True))
 
 
 def _is_number(cell: str) -> bool:
