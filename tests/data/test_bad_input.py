@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from serrate.data import delimited, limits
+from serrate.data.scan import Scan
 from serrate.errors import SerrateError
 
 HEAD = "item,price,y\n" + "".join(f"i{at % 5},{at}.5,{at % 2}\n" for at in range(300))
@@ -119,3 +120,25 @@ def test_input_just_within_the_limits_is_read(save, fit, read):
     assert read(save(f"{HEAD}{long},1,0\n{TAIL}"))[0][300] == [long, "1", "0"]
     path = save("tags,y\na|b,0\n" + "a|" * (limits.MAX_LIST_LENGTH - 1) + "a,1\n")
     assert fit(path, label="y").encoder.sparse[0].mean_length == 1 + limits.MAX_LIST_LENGTH / 2
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        (HEAD + "Total,45000,150\n\n", "line 302: this is a row of totals"),
+        (HEAD.replace("\n", "\n,€,-\n", 1), "line 2: this is a row of units"),
+    ],
+    ids=["totals", "units"],
+)
+def test_totals_and_units_are_neither_scored_nor_learnt(text, fault, save, fit, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 1000)
+    encoder, path = fit(save(HEAD, "ok.csv"), label="y").encoder, save(text)
+    for attempt in (lambda: list(Scan(encoder, path).arrays()), lambda: fit(path, label="price")):
+        with pytest.raises(SerrateError, match=f"{fault}.*--skip-bad-rows"):
+            attempt()
+    assert len(fit(path, label="price", skip_bad_rows=True).train) == 300
+
+
+def test_a_brand_called_total_and_a_first_row_of_gaps_are_data(save, read):
+    rows = read(save(HEAD.replace("\n", "\n-,-,-\n", 1) + "Total,400.5,1\n"))[0]
+    assert (rows[0], rows[-1]) == (["-", "-", "-"], ["Total", "400.5", "1"])

@@ -29,6 +29,7 @@ NOON = datetime(2024, 3, 25, 12, tzinfo=UTC).timestamp()
         "\u22124": -4,
         "(3.5)": -3.5,
         "3.5-": -3.5,
+        "\uff14\uff0e\uff15": 4.5,
         "TRUE": 1,
         "N/A": math.nan,
         "?": math.nan,
@@ -38,7 +39,9 @@ def test_numbers_are_read_as_people_write_them(text, number):
     np.testing.assert_equal([number_of(text), *as_numbers(pa.array([text]), PLAIN)], [number] * 2)
 
 
-@pytest.mark.parametrize("text", ["1,234", "1,234 €", "1_000", "12 kg", "5%", "1.2.3", "0x10", "."])
+@pytest.mark.parametrize(
+    "text", ["1,234", "1,234 €", "1_000", "12 kg", "5%", "1.2.3", "0x10", ".", "$"]
+)
 def test_what_is_not_surely_a_number_is_refused(text):
     with pytest.raises(BadCells) as bad:
         as_numbers(pa.array(["1", text, None, text]), PLAIN)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import re
+import unicodedata
 from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from serrate.data import Encoder
 from serrate.data.scan import Scan
 from serrate.errors import SerrateError
 
@@ -77,6 +79,13 @@ FORMS = {
     ),
     "labels as words": lambda log, text: text(
         [{**row, "clicked": ["FALSE", "TRUE"][row["clicked"]]} for row in log]
+    ),
+    "accents apart": lambda log, text: unicodedata.normalize("NFD", text(log)),
+    "typeset": lambda log, text: text(
+        changed(log, "country", lambda name: name.replace(" ", "\u00a0").replace("'", "\u2019"))
+    ),
+    "day counts": lambda log, text: text(
+        changed(log, "seen_at", lambda t: f"{25569 + unix(t) / 86400:.10f}")
     ),
     "Python lists": lambda log, text: text(changed(log, "tags", lambda tags: tags.split("|"))),
     "dates with a zone": lambda log, text: text(dated(log, "%Y-%m-%dT%H:%M:%SZ")),
@@ -273,3 +282,33 @@ def test_lines_that_split_evenly_at_commas_and_at_pipes_need_the_option(save, fi
     with pytest.raises(SerrateError, match=r"at both ',' and '\|'.*--separator"):
         fit(path, label=["c2"])
     assert set(fit(path, label=["c2"], separator=",").encoder.keys) == {"c0", "c1"}
+
+
+def test_spreadsheet_day_counts_are_dates_under_a_name_that_says_so(log, fit):
+    days = changed(log, "seen_at", lambda text: 25569 + unix(text) / 86400)
+    assert fit(days, label="clicked").encoder.inputs["seen_at"] == "timestamp"
+    unnamed = fit([{"x": row["seen_at"], "y": row["clicked"]} for row in days], label="y")
+    assert "'x' is read as numeric, but looks like a spreadsheet's dates" in str(unnamed.summary)
+
+
+@pytest.mark.parametrize("features", [{}, {"name": {"hash": 1000}}])
+def test_records_and_columns_respell_alike_but_an_older_encoder_does_not(features, fit):
+    usual = ["Côte d'Ivoire", "New York", "10000000000000000", "12345678901234567168"]
+    other = ["Co\u0302te d\u2019Ivoire", "New\u00a0York", "1e+16", "1.2345678901234567e+19"]
+    encoder = fit(pa.table({"name": usual * 2, "y": [0, 1] * 4}), None, features, label="y").encoder
+    record, arrays = encoder.state()
+    del record["respelled"]
+    older = Encoder.from_state(record, arrays)
+    expected = older.encode_arrays(pa.table({"name": usual})).values
+    assert len(set(expected) - {0}) == 4
+    for name, row in zip(other, expected, strict=True):
+        for rows in ([{"name": name}], pa.table({"name": [name]})):
+            assert encoder.encode_arrays(rows).values == [row] != older.encode_arrays(rows).values
+    floats = pa.table({"name": [1e16, 1.2345678901234567e19]})
+    assert encoder.encode_arrays(floats).values.tolist() == expected[2:].tolist()
+
+
+@pytest.mark.parametrize("title", ["", "Clicks of May\n"])
+def test_long_lists_do_not_hide_the_separator_of_a_headerless_file(title, save, read):
+    rows = [[f"u{at}", "|".join("abcdefghi"[: 9 - at % 7]), "0"] for at in range(40)]
+    assert read(save(title + "".join(",".join(row) + "\n" for row in rows)))[0] == rows

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -92,3 +93,14 @@ def test_unknown_values_are_counted_and_many_are_warned_of(log, fit):
     list(scan.arrays())
     assert "200 in 'item_id'" in scan.notes[0]
     assert "100% of the values of 'item_id' are unknown" in scan.notes[1]
+
+
+def test_kept_moments_past_the_year_9999_are_written(score):
+    moments = pa.array([0, 253_402_300_800, None], pa.timestamp("s"))
+    lists = pa.ListArray.from_arrays([0, 2, 2, 3], moments)
+    table = pa.table({"at": moments, "all": lists, "x": [1, 2, 3]})
+    with score(table, "out.csv", ["at", "all"]).open() as file:
+        rows = list(csv.DictReader(file))
+    both = ["1970-01-01 00:00:00", "10000-01-01 00:00:00"]
+    assert [row["at"] for row in rows] == [*both, ""]
+    assert json.loads(rows[0]["all"]) == both

@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+import unicodedata
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
@@ -34,10 +35,17 @@ def mix(word):
     return word ^ word >> 31
 
 
+def respelled(text):
+    marks = str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d\u2013\u2014", "  ''\"\"--")
+    text = unicodedata.normalize("NFC", text.translate(marks)).strip(BLANKS)
+    whole = re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{2}", text) and float(text).is_integer()
+    return str(int(float(text))) if whole else text
+
+
 def category(table, value):
-    text = re.sub(
-        r"^(-?[0-9]+)(\.0+|,0)$", r"\1", "" if value is None else str(value).strip(BLANKS)
-    )
+    text = "" if value is None else str(value).strip(BLANKS)
+    text = respelled(text) if schema.get("respelled") else text
+    text = re.sub(r"^(-?[0-9]+)(\.0+|,0)$", r"\1", text)
     text = (text.lower() if text.lower() in ("true", "false") else text).encode()
     if not text:
         return 1

@@ -7,6 +7,7 @@ kernels for the common spellings and comes here for the rest.
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -25,6 +26,7 @@ MISSING_NUMBERS = frozenset(
 TRUTHS = {"true": 1.0, "false": 0.0}
 DAY_FIRST = ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y")
 MONTH_FIRST = ("%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y")
+SERIAL_DAYS = 25_569, 73_051  # 1970 and 2100, as spreadsheets count days.
 
 _PLAIN_DATES = (
     "%Y/%m/%d",
@@ -40,8 +42,11 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(
     r"([-+]?[1-9]\d{0,2}([., '\u00a0\u202f])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?"
 )
+_WIDE = re.compile("[\uff01-\uff5e]")  # As East Asian keyboards type digits and marks.
 _NEGATIVE = re.compile(r"\((\d[\d.,]*)\)|(\d[\d.,]*)-")  # As accountants write them.
 _DECORATION = str.maketrans("\u2212", "-", "$€£¥")
+_TYPESET = str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d\u2013\u2014", "  ''\"\"--")
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{2}")  # With no +, it may be hexadecimal.
 _ITEM = re.compile(r""" "((?:[^"\\]|\\.)*)" | '((?:[^'\\]|\\.)*)' | ([^,\s][^,]*) """, re.VERBOSE)
 
 Meaning = Literal["decimal", "thousands"] | None
@@ -96,11 +101,25 @@ def text_of(value: Any) -> str:
     raise BadCell(f"{show(value)} is not a single value. Give a text, a number or null")
 
 
+def respell(text: str) -> str:
+    """A category in one spelling, where systems and editors change it without being asked.
+
+    >>> respell("Co\\u0302te\\u00a0d\\u2019Ivoire"), respell("1e+16")
+    ("Côte d'Ivoire", '10000000000000000')
+    """
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.translate(_TYPESET))
+    if "+" in text and _EXPONENT.fullmatch(bare := text.strip(BLANKS)) and float(bare).is_integer():
+        return text_of(float(bare))
+    return text
+
+
 def number_of(value: Any, notation: Notation = PLAIN) -> float:
     """A value as a number; a missing one is NaN."""
     if type(value) is float:
         return value
-    text = text_of(value).translate(_DECORATION).strip().lower()
+    written = unicodedata.normalize("NFKC", text) if _WIDE.search(text := text_of(value)) else text
+    text = written.translate(_DECORATION).strip().lower() or written.strip()  # A bare $ is a unit.
     if text in MISSING_NUMBERS:
         return math.nan
     if text in TRUTHS:
@@ -135,11 +154,13 @@ def moment_of(value: Any, date_format: str | None = None) -> float:
     moment = _parse_date(text, [date_format] if date_format else [])
     if moment is None:
         try:
-            count = float(text)
+            count = float(text.replace(",", "."))
         except ValueError:
             count = math.nan
         if count == 0 or 1e8 <= abs(count) < 1e19:
             return float(seconds_of_epoch(count))
+        if SERIAL_DAYS[0] <= count < SERIAL_DAYS[1]:
+            return round((count - SERIAL_DAYS[0]) * 86400, 3)
         try:
             moment = datetime.fromisoformat(text.removesuffix(" UTC"))
         except ValueError:

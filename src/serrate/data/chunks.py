@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from serrate.data.cells import PLAIN, Notation, show
+from serrate.data.cells import PLAIN, Notation, respell, show
 from serrate.data.columns import BadCells, Column, as_array
 from serrate.errors import SerrateError
 
@@ -96,7 +96,7 @@ class Chunk:
 
 def fold(name: object) -> str:
     """A column's name without what people change in it: `User ID` is `user_id`."""
-    return re.sub(r"[\s_\-]", "", str(name)).casefold()
+    return re.sub(r"[\s_\-]", "", respell(str(name))).casefold()
 
 
 def find_column(name: str, columns: Sequence[str], taken: Iterable[str] = ()) -> list[int]:

@@ -124,7 +124,7 @@ def for_each_value(column: pa.Array, convert: Callable[[Any], Any], kind: pa.Dat
     encoded = pc.dictionary_encode(column, null_encoding="encode")
     distinct, indices = encoded.dictionary, encoded.indices
     results, reasons = [], {}
-    for index, value in enumerate(distinct.to_pylist()):
+    for index, value in enumerate(values_of(distinct)):
         try:
             results.append(convert(value))
         except BadCell as error:
@@ -132,6 +132,21 @@ def for_each_value(column: pa.Array, convert: Callable[[Any], Any], kind: pa.Dat
     if reasons:  # Distinct values come in the order of their first cells.
         refuse(np.isin(indices.to_numpy(), list(reasons)), reasons[min(reasons)])
     return pa.array(results, kind).take(indices)
+
+
+def values_of(column: pa.Array) -> list[Any]:
+    """As Python's values, with text for those that it cannot hold, such as the year 10,000."""
+    try:
+        return list(column.to_pylist())
+    except (OverflowError, ValueError):
+        column = _plain(column)
+    if len(column) > 1:
+        return [values_of(column[at : at + 1])[0] for at in range(len(column))]
+    if pa.types.is_struct(column.type):
+        return [{field.name: values_of(column.field(field.name))[0] for field in column.type}]
+    if is_list(column.type):
+        return [values_of(column[0].values)]
+    return [cells.text_of(column.cast(pa.large_string()).cast(pa.large_binary())[0].as_py())]
 
 
 def _plain(column: Column) -> pa.Array:

@@ -14,6 +14,7 @@ from serrate.data.cells import show
 from serrate.data.chunks import SKIP_HINT, Chunk, Skipped
 from serrate.data.dialect import STAND_IN, sniff
 from serrate.data.keys import Bytes, kernel
+from serrate.data.margins import find_margins, may_have_margins
 from serrate.data.plain_text import split_plain
 from serrate.data.settings import Reading
 from serrate.data.textfiles import Block, as_bytes, end_of_lines, read_blocks
@@ -57,9 +58,8 @@ class Delimited:
         if self._delimiter == STAND_IN:
             data = block.data.replace(dialect.separator.encode(), STAND_IN.encode())
             block = block._replace(data=data)
-        if not self._is_quoted(block.data) and (
-            cells := split_plain(block, len(dialect.names), self._delimiter)
-        ):
+        plain = not (self._is_quoted(block.data) or may_have_margins(block.data))
+        if plain and (cells := split_plain(block, len(dialect.names), self._delimiter)):
             lines = block.first + np.arange(block.lines)
             return Chunk({n: cells[at] for n, at in wanted.items()}, lines, place, dialect.notation)
         cells, lines, skipped = self._split_any(block)
@@ -69,10 +69,19 @@ class Delimited:
                 name: pc.replace_substring(column, STAND_IN, dialect.separator)
                 for name, column in columns.items()
             }
-        blank = _blank_rows(cells)
-        skipped.blank += int(blank.sum())
+        kept = ~_blank_rows(cells)
+        skipped.blank += int((~kept).sum())
+        filled = np.flatnonzero(kept)
+        cells = cells if kept.all() else [column.take(filled) for column in cells]
+        below_header = dialect.header and block.first == dialect.skip + 1
+        for at, kind in find_margins(cells, dialect.notation, below_header):
+            fault = f"{place} {lines[filled[at]]}: this is a row of {kind}, not of data."
+            if not self._reading.skip_bad_rows:
+                raise SerrateError(f"{fault} Delete it, {SKIP_HINT}.")
+            kept[filled[at]] = False
+            skipped += Skipped(bad=1, first=fault)
         chunk = Chunk(columns, lines, place, dialect.notation, skipped)
-        return chunk.select(~blank) if blank.any() else chunk
+        return chunk if kept.all() else chunk.select(kept)
 
     def _split_any(self, block: Block) -> tuple[list[pa.Array], NDArray[np.int64], Skipped]:
         """The columns and line numbers of the rows that have the right number of cells."""

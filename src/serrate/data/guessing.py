@@ -44,6 +44,7 @@ _DATE = re.compile(
     r"|\d\d?[- ][A-Z][a-z]+[- ]\d{4}|[A-Z][a-z]+ \d\d?, \d{4}"
 )
 _FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
+_SERIAL_REMARK = "looks like a spreadsheet's dates; if so, give it the role timestamp in a recipe"
 _WITH_UNIT = re.compile(r"-?[\d.,]+( ?%| [^\W\d]{1,3})")
 
 
@@ -83,7 +84,10 @@ def guess_role(
     if (numbers := _as_column_of_numbers(texts, common)) is not None:
         if _FRAME_INDEX.fullmatch(name):
             return Guess("ignore", remark="a data frame's index")
-        return Guess("numeric" if _is_numeric(words, common, numbers, target) else "categorical")
+        role: Role = "numeric" if _is_numeric(words, common, numbers, target) else "categorical"
+        if _may_be_serial_days(numbers) and not _is_named_as_id(words):
+            return Guess("timestamp") if named else Guess(role, remark=_SERIAL_REMARK)
+        return Guess(role)
     if separator := guess_separator(common):
         return Guess("list", separator)
     if len(common) > 10 and _share(common, r"\d\d([-/.])\d\d\1\d\d.*") >= _MOST:
@@ -162,6 +166,15 @@ def _is_unnamed_clock(name: str, times: Floats) -> bool:
     return bool(spread and re.fullmatch(r"c\d+", name))
 
 
+def _may_be_serial_days(numbers: Floats) -> bool:
+    """Whether they all lie between 1990 and 2040, as a spreadsheet counts days."""
+    return bool(32_874 <= np.nanmin(numbers) < np.nanmax(numbers) < 51_136)
+
+
+def _is_named_as_id(words: str) -> bool:
+    return bool(re.fullmatch(rf"{_ID_WORDS}|({_THINGS})id", words.rpartition(" ")[2]))
+
+
 def _as_column_of_numbers(texts: pa.Array, common: list[str]) -> Floats | None:
     if (
         np.isnan(first := _numbers(pa.array(common[:50]))).mean() > 0.5
@@ -190,7 +203,7 @@ def _is_numeric(words: str, common: list[str], numbers: Floats, target: Floats |
     values = numbers[known]
     last = words.rpartition(" ")[2]
     spelled_as_ids = _share(common, r"0\d+|\d+e\d+|(?i:true|false)")
-    if spelled_as_ids or re.fullmatch(rf"{_ID_WORDS}|({_THINGS})id", last):
+    if spelled_as_ids or _is_named_as_id(words):
         return False
     if (values != np.round(values)).any():
         return True

@@ -95,9 +95,12 @@ class Cells(NamedTuple):
         return Texts(data, offsets)
 
     def keys(self) -> Keys:
+        return self.keys_and_doubt()[0]
+
+    def keys_and_doubt(self) -> tuple[Keys, bool]:
+        """Also whether `cells.respell` might change any text: a pass of its own would cost more."""
         keys = np.empty(len(self.starts), np.uint64)
-        _hash_texts(*self, keys)
-        return keys
+        return keys, _hash_texts(*self, keys)
 
 
 def mixed(word: Any) -> Any:
@@ -176,21 +179,26 @@ def _is_blank(byte: int) -> bool:
 
 
 @kernel
-def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Keys) -> None:
+def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Keys) -> bool:
+    bits, exponent = np.uint64(0), False
     for i in range(len(keys)):
         prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
         start, end, lower = np.int64(starts[i]), ends[i] - gap, 0
         if start < end and _may_change(data, start, end):
             start, end, lower = canonical(data, start, end)
         word, at = _FNV_BASIS, start
+        exponent |= end - start > 4 and data[np.uint64(end - 3)] == 0x2B
         while at + 8 <= end:  # Unrolled, for long ids. No text of this length changes case.
             for step in range(8):
-                word = (word ^ np.uint64(data[np.uint64(at + step)])) * _FNV_PRIME
+                byte = np.uint64(data[np.uint64(at + step)])
+                word, bits = (word ^ byte) * _FNV_PRIME, bits | byte
             at += 8
         while at < end:
-            word = (word ^ np.uint64(data[np.uint64(at)] | lower)) * _FNV_PRIME
+            byte = np.uint64(data[np.uint64(at)] | lower)
+            word, bits = (word ^ byte) * _FNV_PRIME, bits | byte
             at += 1
         keys[i] = max(_mix(word), np.uint64(1)) if start < end else np.uint64(0)
+    return bool(exponent or bits >= 0x80)
 
 
 @kernel

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.cells import BadCell, Notation, number_of, show
+from serrate.data.cells import BadCell, Notation, number_of, respell, show
 from serrate.data.columns import Column, Floats, as_numbers, as_texts, for_each_value, refuse
 from serrate.data.keys import Cells
 from serrate.data.plain_text import read_plain_numbers
@@ -25,7 +25,7 @@ _MISSING = "the label is missing. Fill it in"
 
 def meaning_of(text: str | None) -> float | str | None:
     """What labels are compared by: `1`, `1.0`, `TRUE` and `yes` are one value."""
-    word = (text or "").strip().casefold()
+    word = respell(text or "").strip().casefold()
     try:
         number = _TRUTHS[word] if word in _TRUTHS else number_of(word, Notation(comma="decimal"))
     except BadCell:

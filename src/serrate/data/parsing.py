@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serrate.data.cells import BLANKS
+from serrate.data.cells import BLANKS, respell, text_of
 from serrate.data.chunks import Chunk
 from serrate.data.columns import (
     BadCells,
@@ -19,6 +19,7 @@ from serrate.data.columns import (
     as_moments,
     as_numbers,
     as_texts,
+    for_each_value,
     refuse,
 )
 from serrate.data.keys import Cells, Keys, Longs
@@ -35,9 +36,14 @@ class Values(NamedTuple):
     keys: Keys
 
     @classmethod
-    def of(cls, column: Column) -> "Values":
+    def of(cls, column: Column, respelled: bool) -> "Values":
         cells = as_cells(column)
-        return cls(cells, cells.keys())
+        keys, in_doubt = cells.keys_and_doubt()
+        if not (respelled and in_doubt):
+            return cls(cells, keys)
+        texts = as_texts(column).cast(pa.large_binary())  # Parquet's may not be valid UTF-8.
+        texts = for_each_value(texts, lambda text: respell(text_of(text)), pa.large_string())
+        return cls.of(texts, respelled=False)
 
 
 class Items(NamedTuple):
@@ -70,8 +76,10 @@ def parse(chunk: Chunk, schema: Schema, labelled: bool) -> Parsed:
             columns[number.column] = read_numbers(chunk, number)
         values = columns[number.column]
         row[:] = part_of(values, number.part) if number.part else values.clip(-LARGEST, LARGEST)
-    categories = [chunk.read(c.name, Values.of) for c in schema.categories]
-    return Parsed(categories, [_read_items(chunk, f) for f in schema.lists], numbers, targets)
+    as_values = partial(Values.of, respelled=schema.respelled)
+    categories = [chunk.read(c.name, as_values) for c in schema.categories]
+    lists = [_read_items(chunk, feature, schema.respelled) for feature in schema.lists]
+    return Parsed(categories, lists, numbers, targets)
 
 
 def read_numbers(chunk: Chunk, number: Number) -> Floats:
@@ -95,11 +103,12 @@ def _read_targets(chunk: Chunk, schema: Schema) -> Targets:
             label.name, partial(as_labels, label=label, notation=chunk.notation)
         )
     weights = chunk.read(schema.weight, as_weights) if schema.weight else None
-    keys = chunk.read(schema.group, Values.of).keys if schema.group else None
+    as_values = partial(Values.of, respelled=schema.respelled)
+    keys = chunk.read(schema.group, as_values).keys if schema.group else None
     return Targets(labels, weights, None if keys is None else (keys >> 1).astype(np.int64))
 
 
-def _read_items(chunk: Chunk, feature: List) -> Items:
+def _read_items(chunk: Chunk, feature: List, respelled: bool) -> Items:
     items, lengths = chunk.read(feature.name, partial(as_lists, separator=feature.separator))
     rows = np.repeat(np.arange(len(lengths)), lengths)
 
@@ -138,7 +147,7 @@ def _read_items(chunk: Chunk, feature: List) -> Items:
         ends = np.cumsum(np.bincount(rows[kept], minlength=len(lengths)))
         kept &= ends[rows] - np.cumsum(kept) < feature.max_length
     return Items(
-        Values.of(texts if kept.all() else texts.filter(pa.array(kept))),
+        Values.of(texts if kept.all() else texts.filter(pa.array(kept)), respelled),
         np.bincount(rows[kept], minlength=len(lengths)),
         None if weights is None else weights[kept].astype(np.float32),
     )

@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from serrate.data.cells import BLANKS, BadCell, items_of, moment_of, number_of, show, text_of
+from serrate.data.cells import (
+    BLANKS,
+    BadCell,
+    items_of,
+    moment_of,
+    number_of,
+    respell,
+    show,
+    text_of,
+)
 from serrate.data.chunks import RecordError, find_column
 from serrate.data.keys import Longs, Texts
 from serrate.data.parsing import BAD_WEIGHT, UNEVEN_WEIGHTS
@@ -71,6 +80,8 @@ class RecordParser:
             for r in records
         ]
         matrix = np.array(numbers, np.float32).reshape(len(self._numbers), len(records))
+        if self._schema.respelled and ("+" in (joined := "".join(texts)) or not joined.isascii()):
+            texts = list(map(respell, texts))
         return Texts.of(list(map(str.encode, texts))), lists, matrix
 
     def _check(self, row: int, record: Any) -> Record:

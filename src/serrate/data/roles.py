@@ -74,7 +74,7 @@ class _Planner:
     ) -> None:
         self._sources, self._data = sources, data
         self._tables: dict[tuple[str, str], str] = {}
-        self._schema = schema = Schema()
+        self._schema = schema = Schema(respelled=True)
         self.plan = plan = Plan(schema, list(sources[0].columns))
         schema.headerless_width = len(plan.columns) if sources[0].headerless else None
         schema.weight = self._column(data.weight) if data.weight else None

@@ -93,6 +93,7 @@ class Schema:
     group: str | None = None
     headerless_width: int | None = None  # How many columns the training files had, if no names.
     unknown_rates: dict[str, float] = field(default_factory=dict)  # As seen in training.
+    respelled: bool = False  # Whether categories go through `cells.respell`.
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Schema":
@@ -104,6 +105,7 @@ class Schema:
             "vocabularies": Vocabulary,
             "labels": Label,
         }
+        record = {"respelled": False, **record}
         fields = {name: record[name] for name in cls.__dataclass_fields__}
         for name, part in parts.items():
             fields[name] = [part(**item) for item in record[name]]

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from serrate.data.cells import BadCell, text_of
+from serrate.data.columns import values_of
 from serrate.data.encoder import Encoder
 from serrate.data.textfiles import COMPRESSIONS, suffix_of
 from serrate.errors import SerrateError
@@ -113,7 +114,7 @@ class _Lines:
 def _cells(column: pa.ChunkedArray) -> list[str | None]:
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return list(column.cast(pa.string()).to_pylist())
-    return list(map(_cell, column.to_pylist()))
+    return list(map(_cell, values_of(column.combine_chunks())))
 
 
 def _cell(value: Any) -> str:
