@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
-from serrate.models.layers import MLP, Fields, Linear, join
+from serrate.models.layers import MLP, Fields, Linear, Stack, join
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 
 
@@ -47,7 +47,7 @@ class DIN(nn.Module):
         self.attention = None
         if attention:
             hidden = MLP(3 * width, attention_layer_sizes)
-            self.attention = nn.Sequential(hidden, Linear(hidden.out_size, 1))
+            self.attention = Stack(hidden, Linear(hidden.out_size, 1))
         size = self.fields.size + dense_in_features + 3 * width
         self.deep = MLP(size, layer_sizes, dropout=dropout, batch_norm=batch_norm)
         self.head = Linear(self.deep.out_size, out_features)

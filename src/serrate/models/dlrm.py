@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.kernels.dense.interaction import dot_interaction
-from serrate.models.layers import MLP, CrossNet, Device, Fields, Linear, join, require_positive
+from serrate.models.layers import (
+    MLP,
+    CrossNet,
+    Device,
+    Fields,
+    Linear,
+    Stack,
+    join,
+    require_positive,
+)
 from serrate.sparse import KeyedJaggedTensor
 
 
@@ -40,7 +49,7 @@ class DLRM(nn.Module):
         *hidden, outputs = over_arch_layer_sizes
         top = MLP(size, hidden, dropout=dropout, device=dense_device)
         head = Linear(top.out_size, outputs, device=dense_device)
-        self.over_arch = nn.Sequential(OrderedDict(model=nn.Sequential(top, head)))
+        self.over_arch = nn.Sequential(OrderedDict(model=Stack(top, head)))
 
     def _interaction(self, width: int, device: Device) -> tuple[nn.Module, int]:
         """The layer that mixes the fields, and the size of its output."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.models.layers import MLP, Fields, Linear, join, require_positive
+from serrate.models.layers import MLP, Fields, Linear, Stack, join, require_positive
 from serrate.sparse import KeyedJaggedTensor
 
 
@@ -76,7 +76,7 @@ class Stream(nn.Module):
         self.gate_bias = nn.Parameter(torch.zeros(size))
         self.gate = None
         if gate_size is not None:
-            self.gate = nn.Sequential(MLP(size, [gate_size]), Linear(gate_size, size, bias=False))
+            self.gate = Stack(MLP(size, [gate_size]), Linear(gate_size, size, bias=False))
         self.mlp = MLP(size, layer_sizes, dropout=dropout, batch_norm=batch_norm)
         self.head = Linear(self.mlp.out_size, outputs)
 

@@ -6,10 +6,12 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.kernels.dense.linear import linear, relu_dropout
+from serrate.kernels.dense.layer import Layer
+from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
 from serrate.sparse import KeyedJaggedTensor
 
 Device = torch.device | str | None
@@ -64,13 +66,42 @@ class MLP(nn.Module):
             raise SerrateError(f"dropout is {dropout}. Give the share to drop, from 0 to under 1.")
         sizes = [in_size, *layer_sizes]
         self.out_size = sizes[-1]
-        self._mlp = nn.Sequential(
+        self._mlp = Stack(
             *(Perceptron(*pair, dropout, batch_norm, device) for pair in pairwise(sizes))
         )
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self._mlp(x)
         return out
+
+
+class Stack(nn.Sequential):
+    """MLPs and linear layers in a row. The kernels run them as one, where nothing could tell."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        layers: list[Layer] = []
+        plain = not torch.compiler.is_compiling() and not _has_any_global_hook()
+        if plain and all(_flatten(part, layers) for part in self):
+            return run_layers(input, layers)
+        for part in self:
+            input = part(input)
+        return input
+
+
+def _flatten(module: nn.Module, layers: list[Layer]) -> bool:
+    """Append the module's layers, unless it must be called: it has hooks, or is not quite ours."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    if hooked or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if type(module) is Linear:
+        layers.append(Layer(module.weight, module.bias))
+        return True
+    if type(module) is Perceptron and module.norm is None and _flatten(module._linear, layers):
+        layers[-1] = Layer(*layers[-1][:2], True, module.dropout if module.training else 0.0)
+        return True
+    if type(module) is MLP:
+        return _flatten(module._mlp, layers)
+    return type(module) is Stack and all(_flatten(part, layers) for part in module)
 
 
 class CrossNet(nn.Module):

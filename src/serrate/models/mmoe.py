@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
-from serrate.models.layers import MLP, Fields, Linear, join, require_positive
+from serrate.models.layers import MLP, Fields, Linear, Stack, join, require_positive
 from serrate.sparse import KeyedJaggedTensor
 
 
@@ -36,7 +36,7 @@ class MMoE(nn.Module):
         self.towers = nn.ModuleList()
         for _ in range(out_features):
             tower = MLP([size, *layer_sizes][-1], tower_layer_sizes)
-            self.towers.append(nn.Sequential(tower, Linear(tower.out_size, 1)))
+            self.towers.append(Stack(tower, Linear(tower.out_size, 1)))
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         x = join(self.fields(dense_features, sparse_features), dense_features)

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from itertools import pairwise as pairwise_of
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 
 from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.interaction import dot_interaction
-from serrate.kernels.dense.linear import linear, relu_dropout
-from serrate.kernels.dense.product import product
+from serrate.kernels.dense.jobs import run
+from serrate.kernels.dense.layer import Layer
+from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
+from serrate.kernels.dense.product import SCRATCH, product_job
 from serrate.kernels.dense.route import processor_features
 
 on_kernels = pytest.mark.skipif(
@@ -43,6 +46,31 @@ def pairwise(dense, fields):
     return torch.cat([dense, (vectors[:, first] * vectors[:, second]).sum(2)], 1)
 
 
+def product(*operands):
+    job, out = product_job(*operands)
+    run([job], SCRATCH)
+    return out
+
+
+def in_layers(relus, dropout=0.0):
+    """A function of the input and of each layer's weight and bias: ours, and plain torch's."""
+
+    def layers(parameters):
+        return [Layer(*parameters[2 * i : 2 * i + 2], on, dropout) for i, on in enumerate(relus)]
+
+    def plain(x, *parameters):
+        for weight, bias, relu, _ in layers(parameters):
+            x = F.linear(x, weight, bias).relu() if relu else F.linear(x, weight, bias)
+        return x
+
+    return lambda x, *parameters: run_layers(x, layers(parameters)), plain
+
+
+def input_and_layers(rows, *widths):
+    pairs = [(torch.randn(b, a) / a**0.5, torch.randn(b)) for a, b in pairwise_of(widths)]
+    return [torch.randn(rows, widths[0]), *(tensor for pair in pairs for tensor in pair)]
+
+
 sizes = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 256, 257, 530])
 
 
@@ -60,11 +88,57 @@ def test_a_product_of_any_shape_and_layout_is_right(
     torch.testing.assert_close(found, expected.relu() if relu else expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_product_takes_expanded_and_strided_matrices():
-    left, right = torch.ones(()).expand(70, 40), torch.randn(80, 60)[::2, ::3]
-    torch.testing.assert_close(product(left, right), left @ right)
-    left, right = torch.randn(40).expand(70, 40), torch.randn(40, 1).expand(40, 9)
-    torch.testing.assert_close(product(left, right), left @ right)
+def test_a_layer_takes_expanded_and_strided_tensors():
+    weight, bias = torch.randn(90, 40), torch.randn(90)
+    for case in (
+        (torch.ones(()).expand(200, 40), weight, bias),
+        (torch.randn(40, 400)[:, ::2].T, weight, bias),
+        (torch.randn(200, 40), torch.randn(180, 120)[::2, ::3], bias),
+        (torch.randn(200, 40), weight, torch.randn(()).expand(90)),
+    ):
+        torch.testing.assert_close(linear(*case), F.linear(*case), rtol=1e-4, atol=1e-4)
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("rows", "widths", "relus"),
+    [
+        (700, (13, 600, 33, 1), (True, True, False)),
+        (65, (70, 64, 9, 130), (False, True, True)),
+        (257, (40, 40, 40, 40), (True, False, False)),
+    ],
+)
+def test_layers_in_a_row_and_their_gradients_equal_torchs(rows, widths, relus):
+    assert_same_with_gradients(*in_layers(relus), *input_and_layers(rows, *widths))
+
+
+@on_kernels
+@given(st.lists(st.booleans(), min_size=7, max_size=7).filter(any))
+def test_any_choice_of_frozen_tensors_leaves_the_other_gradients_right(learns):
+    torch.manual_seed(0)
+    tensors = input_and_layers(150, 30, 50, 20, 10)
+    leaves = [tensor.requires_grad_() for tensor, on in zip(tensors, learns, strict=True) if on]
+    upstream = torch.randn(150, 10)
+    kept = upstream.clone()
+    found, expected = (
+        torch.autograd.grad(function(*tensors), leaves, upstream)
+        for function in in_layers([True] * 3)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(upstream, kept)
+
+
+@on_kernels
+def test_layers_under_autocast_are_as_near_as_bf16_allows():
+    tensors = [tensor.requires_grad_() for tensor in input_and_layers(300, 51, 70, 33)]
+    ours, plain = in_layers([False, False])
+    with torch.autocast("cpu", torch.bfloat16):
+        out = ours(*tensors)
+    expected, upstream = plain(*tensors), torch.randn(300, 33)
+    found = out, *torch.autograd.grad(out, tensors, upstream)
+    wanted = expected, *torch.autograd.grad(expected, tensors, upstream)
+    for a, b in zip(found, wanted, strict=True):
+        assert (a - b).norm() < 0.01 * b.norm()
 
 
 @on_kernels
@@ -72,7 +146,7 @@ def test_a_product_takes_expanded_and_strided_matrices():
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(200, 13, 130), (1100, 300, 1)])
 def test_a_layer_and_its_gradients_equal_torchs(rows, inputs, outputs, relu):
     tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    assert "_Linear" in linear(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.name()
+    assert "_Layers" in linear(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.name()
     assert_same_with_gradients(
         lambda *given: linear(*given, relu),
         lambda *given: F.linear(*given).relu() if relu else F.linear(*given),
@@ -103,6 +177,18 @@ def test_second_derivatives_and_torch_func_work():
         penalty(lambda x, w: F.linear(x, w).relu(), pairwise),
         *inputs,
     )
+
+    def slopes(function):
+        def run(*tensors):
+            found = torch.autograd.grad(
+                function(*tensors).square().mean(), tensors, create_graph=True
+            )
+            return torch.cat([part.flatten() for part in found])
+
+        return run
+
+    layers = in_layers([True, False, True])
+    assert_same_with_gradients(*map(slopes, layers), *input_and_layers(150, 30, 50, 20, 10))
     x, weight = torch.randn(100, 226), inputs[2]
     found = torch.func.grad(lambda w: linear(x, w, None).sum())(weight)
     torch.testing.assert_close(found, x.sum(0).expand(40, 226), rtol=1e-4, atol=1e-4)
@@ -152,17 +238,18 @@ def test_the_gradient_of_dropout_follows_its_mask(fused):
 @on_kernels
 def test_results_do_not_depend_on_the_thread_count():
     inputs = torch.randn(700, 8), torch.randn(700, 9, 8), torch.randn(50, 53), torch.randn(50)
+    inputs += torch.randn(530, 50), torch.randn(530)
     results, before = [], torch.get_num_threads()
     try:
-        for threads in 1, 2, 5:
+        for threads in 1, 2, 5, 40:
             torch.set_num_threads(threads)
             torch.manual_seed(0)
             dense, fields, *layer = leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-            out = linear(dot_interaction(dense, fields), *layer, True, 0.1)
+            out = in_layers([True, True], 0.1)[0](dot_interaction(dense, fields), *layer)
             results.append([out, *torch.autograd.grad(out, leaves, out.detach())])
     finally:
         torch.set_num_threads(before)
-    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+    torch.testing.assert_close(results[1:], [results[0]] * 3, rtol=0, atol=0)
 
 
 def test_memory_is_reused_only_after_its_last_view_is_gone():
@@ -180,14 +267,16 @@ def test_the_other_vector_width_is_right_too(tmp_path):
     """LLVM splits vectors that are too wide for this processor, so either layout can be tested."""
     script = """
 import torch
+torch.manual_seed(0)
 from serrate.kernels.dense import route
 wide = "avx512f" not in route.processor_features()
 route.processor_features = lambda: frozenset(["avx2", "fma"] + ["avx512f"] * wide)
-from serrate.kernels.dense import lanes, pairs, product
+from serrate.kernels.dense import lanes, linear, pairs
 assert lanes.LANES == (16 if wide else 8)
-x, w, g = torch.randn(301, 270), torch.randn(41, 270), torch.randn(301, 41)
-for a, b in (x, w.T), (g, w), (g.T, x):
-    torch.testing.assert_close(product.product(a, b), a @ b, rtol=1e-4, atol=1e-3)
+x, w, b = given = [torch.randn(s, requires_grad=True) for s in ((301, 270), (41, 270), (41,))]
+outs, g = (linear.linear(x, w, b, True), (x @ w.T + b).relu()), torch.randn(301, 41)
+found, expected = ((out, *torch.autograd.grad(out, given, g)) for out in outs)
+torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 v = torch.randn(9, 36, 20, requires_grad=True)
 split = v[:, 0].contiguous(), v[:, 1:].contiguous()
 expected = torch.cat([v[:, 0], (v @ v.mT)[:, *torch.triu_indices(36, 36, 1)]], 1)

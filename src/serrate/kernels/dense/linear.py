@@ -1,12 +1,13 @@
-"""A fully connected layer with its ReLU and dropout, on our kernels wherever they apply."""
+"""Fully connected layers with their ReLU and dropout, on our kernels wherever they apply."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from serrate.kernels.dense.layer import Layer
 from serrate.kernels.dense.route import (
     autocasts_to_bfloat16,
     differentiates_on_kernels,
@@ -18,18 +19,26 @@ from serrate.kernels.dense.route import (
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False, dropout: float = 0.0
 ) -> Tensor:
-    """`F.linear`; with `relu`, followed by ReLU and then `dropout`."""
-    tensors = [x, weight] if bias is None else [x, weight, bias]
-    # Torch explains a mismatch; the kernels would trust it.
-    fits = x.dim() == weight.dim() == 2 and x.shape[1] == weight.shape[1]
-    fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    if fits and runs_on_kernels(weight.shape[0], *tensors) and not torch_multiplies(*tensors):
-        # Recording for autograd costs as much as a small layer does.
-        run = _Linear.apply if torch.is_grad_enabled() else _layer
-        fused: Tensor = run(x.float(), weight, bias, relu, dropout)
+    return run_layers(x, [Layer(weight, bias, relu, dropout)])
+
+
+def run_layers(x: Tensor, layers: Sequence[Layer]) -> Tensor:
+    """One layer after another."""
+    parameters = [tensor for layer in layers for tensor in layer[:2]]
+    tensors = [x, *(tensor for tensor in parameters if tensor is not None)]
+    uses = _uses(x, layers)
+    if uses and runs_on_kernels(uses, *tensors) and not torch_multiplies(*tensors):
+        from serrate.kernels.dense import passes
+
+        x = x.float().contiguous()
+        if not torch.is_grad_enabled():  # Recording costs as much as a small layer does.
+            return passes.forward(x, layers, autocasts_to_bfloat16())[-1]
+        fused: Tensor = _Layers.apply([layer[2:] for layer in layers], x, *parameters)
         return fused
-    out = F.linear(x, weight, bias)
-    return relu_dropout(out, dropout) if relu else out
+    for weight, bias, relu, dropout in layers:
+        x = F.linear(x, weight, bias)
+        x = relu_dropout(x, dropout) if relu else x
+    return x
 
 
 def relu_dropout(x: Tensor, dropout: float) -> Tensor:
@@ -39,64 +48,94 @@ def relu_dropout(x: Tensor, dropout: float) -> Tensor:
     return F.dropout(x.relu(), dropout) if dropout else x.relu()
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, dropout: float) -> Tensor:
-    from serrate.kernels.dense.activation import relu_dropout_
-    from serrate.kernels.dense.product import product
+def _uses(x: Tensor, layers: Sequence[Layer]) -> float:
+    """Multiply-adds for each value of `x`; 0 for a mismatch, which torch will explain."""
+    if torch.compiler.is_compiling() or x.dim() != 2:
+        return 0
+    size, work = x.shape[1], 0
+    for weight, bias, _, _ in layers:
+        shape = weight.shape
+        if shape[1:] != (size,) or 0 in shape or not weight.is_contiguous():
+            return 0
+        if bias is not None and not (bias.shape == shape[:1] and bias.is_contiguous()):
+            return 0
+        size, work = shape[0], work + size * shape[0]
+    return work and work / x.shape[1]
 
-    out = product(x, weight.T, bias, relu, autocasts_to_bfloat16())
-    return relu_dropout_(out, dropout) if relu and dropout else out
 
-
-class _Linear(torch.autograd.Function):
+class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, dropout: float
-    ) -> Tensor:
-        out = _layer(x, weight, bias, relu, dropout)
-        ctx.save_for_backward(x, weight, out if relu else None)
-        ctx.dropout, ctx.narrow = dropout, autocasts_to_bfloat16()
-        return out
+    def forward(ctx: Any, settings: Any, x: Tensor, *parameters: Any) -> Tensor:
+        from serrate.kernels.dense import passes
+
+        ctx.settings, ctx.narrow = settings, autocasts_to_bfloat16()
+        outs = passes.forward(x, _layers(parameters, settings), ctx.narrow)
+        # Unless a ReLU needs it, the caller is free to change the result in place.
+        ctx.save_for_backward(*parameters, x, *outs[:-1], outs[-1] if settings[-1][0] else None)
+        return outs[-1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        from serrate.kernels.dense.product import product
+        from serrate.kernels.dense import passes
 
-        x, weight, out = ctx.saved_tensors
-        ours = differentiates_on_kernels(gradient, x, weight)
-        multiply = partial(product, narrow=ctx.narrow) if ours else torch.mm
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        if out is None:
-            total = gradient.sum(0) if for_bias else None
-        else:
-            gradient, total = _gate(gradient, out, ctx.dropout)
-        return (
-            multiply(gradient, weight) if for_x else None,
-            multiply(gradient.T, x) if for_weight else None,
-            total if for_bias else None,
-            None,
-            None,
-        )
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        layers, values = _layers(saved, ctx.settings), saved[2 * len(ctx.settings) :]
+        tensors = [tensor for tensor in saved if tensor is not None]
+        if differentiates_on_kernels(gradient, *tensors) and all(
+            map(Tensor.is_contiguous, tensors)
+        ):
+            return None, *passes.backward(gradient.contiguous(), values, layers, wanted, ctx.narrow)
+        found = _differentiable_backward(gradient, values, layers)
+        return None, *(part if want else None for part, want in zip(found, wanted, strict=True))
+
+
+def _layers(parameters: Sequence[Any], settings: Sequence[Any]) -> list[Layer]:
+    return [Layer(*parameters[2 * i : 2 * i + 2], *pair) for i, pair in enumerate(settings)]
+
+
+def _differentiable_backward(
+    gradient: Tensor, values: Sequence[Tensor], layers: Sequence[Layer]
+) -> list[Tensor]:
+    # The saved outputs have no history, so each layer's input is worked out again.
+    inputs = [values[0]]
+    found: list[Tensor] = []
+    for (weight, bias, relu, dropout), out in zip(layers[:-1], values[1:], strict=False):
+        x = F.linear(inputs[-1], weight, bias)
+        inputs.append(_gated(x, out, dropout) if relu else x)
+    for (weight, _, relu, dropout), x, out in [*zip(layers, inputs, values[1:], strict=True)][::-1]:
+        gradient = _gated(gradient, out, dropout) if relu else gradient
+        found += gradient.sum(0), gradient.T @ x
+        gradient = gradient @ weight
+    return [gradient, *reversed(found)]
 
 
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropout: float) -> Tensor:
-        from serrate.kernels.dense.activation import relu_dropout_
+        from serrate.kernels.dense import activation, jobs
 
-        out = relu_dropout_(x.clone(memory_format=torch.contiguous_format), dropout)
+        out = x.clone(memory_format=torch.contiguous_format)
+        jobs.run([activation.relu_dropout_job(out, dropout)])
         ctx.save_for_backward(out)
         ctx.dropout = dropout
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _gate(gradient, ctx.saved_tensors[0], ctx.dropout)[0], None
+        from serrate.kernels.dense import activation, buffers, jobs
+
+        (out,) = ctx.saved_tensors
+        if not differentiates_on_kernels(gradient, out):
+            return _gated(gradient, out, ctx.dropout), None
+        gradient, out, gated = (
+            gradient.contiguous(),
+            out.contiguous(),
+            buffers.new_floats(*out.shape),
+        )
+        job, _sums = activation.gate_job(gradient, out, ctx.dropout, gated)
+        jobs.run([job])
+        return gated, None
 
 
-def _gate(gradient: Tensor, out: Tensor, dropout: float) -> tuple[Tensor, Tensor]:
-    from serrate.kernels.dense.activation import gate
-
-    if differentiates_on_kernels(gradient, out):
-        return gate(gradient.contiguous(), out.contiguous(), dropout)
-    gated = gradient * (out > 0) / (1 - dropout)
-    return gated, gated.sum(0)
+def _gated(x: Tensor, out: Tensor, dropout: float) -> Tensor:
+    return x * (out > 0) / (1 - dropout)

@@ -16,7 +16,7 @@ from torch import Tensor
 from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.jobs import Kernel, run
+from serrate.kernels.dense.jobs import Kernel, job, run
 from serrate.kernels.dense.lanes import LANES
 from serrate.kernels.dense.packing import copy, pack
 from serrate.kernels.dense.tiles import multiply
@@ -50,11 +50,9 @@ def _run(kernel: Kernel, *tensors: Tensor) -> None:
     turned = 4 * (count + LANES) * padded
     square = turned + 4 * padded * side
     end, places = square + 4 * count * side, _places(count, side)
-    run(
-        kernel, JOB, math.ceil(samples / SAMPLES), *(tensor.data_ptr() for tensor in tensors),
-        samples, count, width, padded, side, places.data_ptr(), len(places),
-        turned, square, end, scratch=end,
-    )  # fmt: skip
+    sizes = samples, count, width, padded, side, places.data_ptr(), len(places), turned, square, end
+    addresses = (tensor.data_ptr() for tensor in tensors)
+    run([job(kernel, math.ceil(samples / SAMPLES), *addresses, *sizes)], scratch=end)
 
 
 @cache

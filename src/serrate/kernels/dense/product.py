@@ -5,9 +5,9 @@ most of an MLP's products. A zero there gives 0 even beside an infinity or a NaN
 sparse product. Every output is summed in one order, whatever the thread count.
 """
 
+import itertools
 import math
 from functools import lru_cache
-from itertools import product as combinations
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,19 @@ from torch import Tensor
 from serrate.kernels.cpu.launcher import address_of, job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.jobs import run
+from serrate.kernels.dense.jobs import BLOCK, Job, job
 from serrate.kernels.dense.lanes import HAS_PAIRS, LANES
 from serrate.kernels.dense.packing import Block, pack, prefetch_piece
 from serrate.kernels.dense.rows import DEPTH, PANEL_ROW, ROW, VECTORS, multiply_rows, nonzero_words
 
-ROWS, COLUMNS = 256, 512  # at most, in a part: its sums stay in the second-level cache
+COLUMNS = 512  # at most, in a part: its sums stay in the second-level cache
 # Scratch holds a panel of the right matrix, and then these.
 LEFT = DEPTH * PANEL_ROW
-BITS = LEFT + ROWS * ROW
-BIAS = BITS + 8 * ROWS
+BITS = LEFT + BLOCK * ROW
+BIAS = BITS + 8 * BLOCK
 SPARE = BIAS + PANEL_ROW
 SUMS = SPARE + PANEL_ROW
-SCRATCH = SUMS + 4 * ROWS * COLUMNS
+SCRATCH = SUMS + 4 * BLOCK * COLUMNS
 
 JOB = job_type(
     "left left_row left_step right right_step right_column bias out"
@@ -38,35 +38,33 @@ JOB = job_type(
 )
 
 
-def product(
+def product_job(
     left: Tensor,
     right: Tensor,
     bias: Tensor | None = None,
     relu: bool = False,
     narrow: bool = False,
-) -> Tensor:
-    """`left @ right + bias`, all float32. Either matrix may be a transposed view, but not empty.
+    block: int = 0,
+) -> tuple[Job, Tensor]:
+    """A job that needs SCRATCH, and the tensor to which it writes `left @ right + bias`.
 
-    `narrow` rounds both to bf16, on a processor that has the instructions.
+    All are float32, not empty, and have a stride of 1. `narrow` rounds both matrices to bf16, on a
+    processor that has the instructions. With a `block`, the job can be part of a chain.
     """
-    left, right = (m if 1 in m.stride() else m.contiguous() for m in (left, right))
     (rows, depth), columns = left.shape, right.shape[1]
-    bias = None if bias is None else bias.contiguous()
+    (left_row, left_step), (right_step, right_column) = left.stride(), right.stride()
     out = new_floats(rows, columns)
-    parts, part_rows, part_columns = _share(rows, columns, torch.get_num_threads())
-    run(
-        _multiply, JOB, parts,
-        left.data_ptr(), 4 * left.stride(0), 4 * left.stride(1),
-        right.data_ptr(), 4 * right.stride(0), 4 * right.stride(1),
-        address_of(bias), out.data_ptr(),
+    parts, part_rows, part_columns = _share(rows, columns, block, torch.get_num_threads())
+    return job(
+        _multiply, parts,
+        left.data_ptr(), 4 * left_row, 4 * left_step,
+        right.data_ptr(), 4 * right_step, 4 * right_column, address_of(bias), out.data_ptr(),
         rows, columns, depth, part_rows, part_columns, relu, narrow and HAS_PAIRS,
-        scratch=SCRATCH,
-    )  # fmt: skip
-    return out
+    ), out  # fmt: skip
 
 
 @lru_cache(maxsize=1024)
-def _share(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
+def _share(rows: int, columns: int, block: int, threads: int) -> tuple[int, int, int]:
     """The number of parts, and their rows and columns, at which the last thread ends soonest."""
 
     def cuts(size: int, most: int) -> list[int]:
@@ -77,7 +75,8 @@ def _share(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
         parts, down, across = plan
         return math.ceil(parts / threads) * (down * across + 16 * (down + across))  # with copies
 
-    sizes = combinations(cuts(rows, ROWS), cuts(columns, COLUMNS))
+    downs, widths = cuts(rows, BLOCK), cuts(columns, COLUMNS)
+    sizes = [(block, widths[0])] if block else itertools.product(downs, widths)
     return min(((math.ceil(rows / a) * math.ceil(columns / b), a, b) for a, b in sizes), key=time)
 
 

@@ -10,7 +10,7 @@ _LEAST_WORK = 1 << 18
 _LEAST_ROWS = 64
 
 
-def runs_on_kernels(uses: int, *tensors: Tensor) -> bool:
+def runs_on_kernels(uses: float, *tensors: Tensor) -> bool:
     """Whether to run work that makes `uses` multiply-adds of each value of the first tensor."""
     return (
         _are_plain(*tensors)
