@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 from serrate.bench.sharded import race_on_ranks
+from serrate.bench.sharded_latency import NETWORK
 from serrate.bench.train_peers import Shape
 from serrate.testing import Workload
 
@@ -13,3 +14,5 @@ def test_the_sharded_race_agrees_with_torchrec_and_reports_each_mode(world):
     peers = ["torchrec"] if find_spec("torchrec") else []
     contenders = ["serrate", *peers, "no exchange", "plain loop", "copy", "ids"]
     assert [row.contender for row in report.rows] == contenders
+    # The exchanges of rows and of gradients cannot be hidden, so no mode escapes their delay.
+    assert all(row.figures["median ms"] >= 2e3 * NETWORK for row in report.rows[-3:])

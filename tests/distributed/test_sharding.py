@@ -34,6 +34,7 @@ from .cases import (
     new_optimizers,
     on_three,
     on_two,
+    on_two_and_three,
     piped,
     plain_loop,
     sharded,
@@ -77,6 +78,23 @@ def test_mixed_widths_and_reordered_keys_come_out_in_declared_order(world, kind)
     features = workload.requests(1, seed=dist.get_rank())[0]
     order = [2, 0, 3, 1] if dist.get_rank() else [0, 1, 2, 3]
     assert_same_output(sharded(tables, kind)(features.permute(order)), expected(features))
+
+
+@pytest.mark.parametrize("frozen", [(), ("t0", "t1", "t3"), ("t2",)])
+@on_two_and_three
+def test_rows_of_any_width_reach_their_columns_and_their_gradients_come_back(world, frozen):
+    workload = Workload(4, (90, 30, 20, 9), (3, 48, 17, 70), 70 * world)
+    kinds = {"t0": "table_wise", "t1": "column_wise", "t2": "data_parallel", "t3": "table_wise:1"}
+    tables, expected = EmbeddingBagCollection(workload.configs()), PlainBags(workload.configs())
+    expected.load_state_dict(tables.state_dict())
+    (features,), wanted = workload.requests(1), torch.randn(70 * world, 138)
+    own = torch.arange(70) + 70 * dist.get_rank()
+    for model, rows in ((shard(tables, kinds), own), (expected, slice(None))):
+        for name in frozen:
+            model.embedding_bags[name].requires_grad_(False)
+        (model(features.select_rows(rows)).values() - wanted[rows]).square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=100).step()
+    assert_close(tables, expected)
 
 
 @every_kind
@@ -158,10 +176,10 @@ def sent_by(tables, features):
 @pytest.mark.parametrize("kind", ["table_wise", "row_wise", "column_wise"])
 @on_two
 def test_repeated_ids_are_sent_once_where_rows_are_wide(world, kind):
-    tables = sharded(ramp_(EmbeddingBagCollection([EmbeddingBagConfig(100, 32, "a")])), kind)
+    tables = sharded(ramp_(EmbeddingBagCollection([EmbeddingBagConfig(100, 256, "a")])), kind)
     pooled, size = sent_by(tables, bags_of(a=[3, 70] * 20))
     assert pooled[:, 0].tolist() == [3, 70] * 20
-    assert size == 2 * 32 * 4
+    assert size == 2 * 256 * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

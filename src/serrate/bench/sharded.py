@@ -14,7 +14,7 @@ from serrate.bench.table_peers import Unable
 from serrate.bench.timing import Step, race
 from serrate.bench.train import SHAPES
 from serrate.bench.train_peers import DENSE_FEATURES, Shape
-from serrate.distributed import ranks, shard
+from serrate.distributed import exchange, ranks, shard
 from serrate.distributed.launch import run_workers
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
@@ -40,7 +40,8 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
     report = Report("train-sharded", f"A pipelined DLRM step on {ranks.world_size()} ranks")
     report.note(
         f"B is the global batch, and each rank has {torch.get_num_threads()} thread(s). TorchRec"
-        f" runs TrainPipelineSparseDist, and Serrate `ids`. With `{_LIMIT}`, each rank trains an"
+        " runs TrainPipelineSparseDist through gloo, and Serrate `ids` through"
+        f" {'shared memory' if exchange.link() else 'gloo'}. With `{_LIMIT}`, each rank trains an"
         " unsharded model of its own on its rows, which no sharding can beat."
     )
     for shape in shapes:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from serrate.bench.report import Report
 from serrate.bench.timing import Timing, measure
+from serrate.distributed import exchange
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
 from serrate.training.feed import Stretch
@@ -30,7 +31,9 @@ def hide_latency(
         run = plain_loop(model, optimizer, source)
         if ahead:
             run = TrainPipeline(model, optimizer, ahead=ahead).run(Stretch(source, fresh=True))
-        with _slow_network() if slow else nullcontext(), closing(run):
+        # A network lies between hosts, which share no memory.
+        apart = patch.object(exchange, "link", lambda: None)
+        with apart, _slow_network() if slow else nullcontext(), closing(run):
             return measure(lambda _: next(run), calls=_CALLS, warmup=2).seconds
 
     # Each turn is a new run, or a pipeline would read ahead in its rivals' time.
@@ -49,7 +52,8 @@ def hide_latency(
     report.note(
         f"With latency, a batch takes {LOADING * 1e3:g} ms to load and every collective"
         f" {NETWORK * 1e3:g} ms to arrive. `hidden` is a share of the {_AVOIDABLE * 1e3:g} ms that"
-        " loading and the exchanges of sizes and ids add to a plain loop."
+        " loading and the exchanges of sizes and ids add to a plain loop. These runs exchange"
+        " through gloo, as hosts do, with the latency and without."
     )
 
 

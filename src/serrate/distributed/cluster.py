@@ -49,7 +49,7 @@ class Cluster:
 
         Only fixed sizes count, never free memory or timings, so that a plan repeats.
         """
-        names = ranks.gather(os.environ.get("GROUP_RANK") or socket.gethostname())
+        names = ranks.gather(host_name())
         neighbours = names.count(names[ranks.rank()])
         hosts = {len(list(run)) for _, run in groupby(names)}
         per_host = min(hosts) if len(hosts) == 1 else 1
@@ -91,6 +91,11 @@ class Cluster:
         near = min(self.ranks_per_host, self.ranks)
         slowness = (near - 1) / self.host_bandwidth + (self.ranks - near) / self.network_bandwidth
         return size / self.ranks * slowness
+
+
+def host_name() -> str:
+    """Under torchrun each launcher counts as a host, whatever its machine is called."""
+    return os.environ.get("GROUP_RANK") or socket.gethostname()
 
 
 def _host_memory() -> int:

@@ -18,11 +18,12 @@ from torch import Tensor
 from serrate.distributed import ranks
 from serrate.distributed.assembly import Answers, Block, one_by_one, side_by_side
 from serrate.distributed.exchange import RowTransfer, SharedError
+from serrate.distributed.joining import join
 from serrate.distributed.lanes import Lane, Read, answer, request_for
 from serrate.distributed.messages import Ids, Outbox, Sizes
 from serrate.distributed.relay import Answer, relay, relay_rank
 from serrate.distributed.replicas import Replicas
-from serrate.distributed.routing import Output, Route, route
+from serrate.distributed.routing import Output, Route, extremes, route
 from serrate.distributed.shards import Shard
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.embedding.collections import Collection, expand_rows
@@ -47,6 +48,10 @@ class Lookup(NamedTuple):
     coming: tuple[RowTransfer, list[Block]] | None
     copied: list[Answers]  # from the tables that every rank holds
 
+    def answers(self) -> list[Answers]:
+        coming = self.coming
+        return [(coming[0].wait(), coming[1]), *self.copied] if coming else self.copied
+
 
 class ShardedCollection(Collection):
     """What `shard` adds to a collection. Every rank must call it, and in the same order."""
@@ -64,10 +69,14 @@ class ShardedCollection(Collection):
         for index, table in enumerate(self.wiring.tables):
             placement = placements[table]
             relays = several_hosts and self._pooled and placement.kind == "table_row_wise"
-            self._outputs.append(Output(placement, self.wiring.means[table], relays))
+            self._outputs.append(Output(placement, self.wiring.means[table], relays, several_hosts))
             for part, rank in enumerate(() if placement.replicated else placement.ranks):
                 (_, column), (_, width) = placement.region(rank)
                 self._held[rank].append(Holding(index, part, column, width))
+        self._places: tuple[dict[int, int], ...] = {}, {}  # as `_tables` gives them
+        for table, placement in enumerate(placements):
+            places = self._places[placement.replicated]
+            places[table] = len(places)
         self._dynamic = any(placement.table.dynamic for placement in placements)
         wide = self._dynamic or any(placement.table.rows >= 2**31 for placement in placements)
         self._rank, self._id_words = ranks.rank(), 1 + wide
@@ -118,15 +127,12 @@ class ShardedCollection(Collection):
 
     def finish(self, lookup: Lookup) -> Any:
         outbox, coming, copied = lookup
-        answers = [(coming[0].wait(), coming[1]), *copied] if coming else copied
-        for flat, _ in answers:
+        for flat in [flat for flat, _ in copied] + ([coming[0].sent] if coming else []):
             if flat.requires_grad:
                 flat.register_hook(self.replicas.notice)
-        if coming and answers[0][0].requires_grad:
-            answers[0][0].register_hook(self._await_other_gradients)
         if (skipped := outbox.skipped) is not None:
             self._skipped = skipped if self._skipped is None else self._skipped + skipped
-        return self._output(answers, outbox)
+        return self._output(lookup)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -136,7 +142,7 @@ class ShardedCollection(Collection):
                 " plain model, and quantize that."
             )
 
-    def _output(self, answers: list[Answers], outbox: Outbox) -> Any:
+    def _output(self, lookup: Lookup) -> Any:
         raise NotImplementedError
 
     def _prepare(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Tensor | None]:
@@ -154,21 +160,14 @@ class ShardedCollection(Collection):
             )
         outbox.features, counts = features, features.length_per_key()
         keys = [position_of(feature, features.keys()) for feature in self.wiring.features]
-        ids = values.long().split_with_sizes(counts)
-        lengths = features.lengths().split_with_sizes(features.stride_per_key())
+        ids = (values := values.long()).split_with_sizes(counts)
+        strides = features.stride_per_key()
+        lengths = features.lengths().split_with_sizes(strides)
         scales = [None] * len(ids) if weights is None else weights.float().split_with_sizes(counts)
-        # All that the host must know comes from the device in one read.
-        zero = values.new_zeros((), dtype=torch.int64)
-        facts = [
-            fact
-            for key in keys
-            for fact in ((*ids[key].aminmax(), lengths[key].max()) if counts[key] else [zero] * 3)
-        ]
+        spans, sizes = extremes((values, counts), (features.lengths(), strides))
         lanes = []
-        for index, (key, (least, most, longest)) in enumerate(
-            zip(keys, torch.stack([zero, *facts])[1:].view(-1, 3).tolist(), strict=True)
-        ):
-            table, own = self._outputs[index].placement.table, ids[key]
+        for index, key in enumerate(keys):
+            table, own, (least, most) = self._outputs[index].placement.table, ids[key], spans[key]
             if not table.dynamic and (least < 0 or most >= table.rows):
                 outside = (own < 0) | (own >= table.rows)
                 if self.out_of_range == "raise":
@@ -176,7 +175,7 @@ class ShardedCollection(Collection):
                     raise outside_table(self.wiring.features[index], found, table.name, table.rows)
                 own = own.masked_fill(outside, -1)
                 outbox.skipped = outside.sum() + (0 if outbox.skipped is None else outbox.skipped)
-            single = not self._pooled or (longest <= 1 and counts[key] == lengths[key].shape[0])
+            single = not self._pooled or (sizes[key][1] <= 1 and counts[key] == strides[key])
             lanes.append(Lane(own, None if single else lengths[key], scales[key]))
         return lanes
 
@@ -185,9 +184,8 @@ class ShardedCollection(Collection):
 
         Those of which this rank holds nothing are among them, so that all ranks get gradients.
         """
-        tables = cast(list[Shard], self.tables())
-        indices = [i for i, table in enumerate(tables) if table.placement.replicated == copied]
-        return [tables[i] for i in indices], {index: place for place, index in enumerate(indices)}
+        tables, places = cast(list[Shard], self.tables()), self._places[copied]
+        return [tables[index] for index in places], places
 
     def _request(self, ids: Ids) -> Request:
         """Ids run feature by feature, as in one process; answers run rank by rank."""
@@ -196,7 +194,7 @@ class ShardedCollection(Collection):
             reads: list[list[Read]] = [[] for _ in held]
             for lanes in ids.wait():
                 for of_output, lane, (index, *_, width) in zip(reads, lanes, held, strict=True):
-                    placement, mean, _ = self._outputs[index]
+                    placement, mean, *_ = self._outputs[index]
                     whole_bags = placement.cut != "rows" or placement.table.dynamic
                     table = places[self.wiring.tables[index]]
                     of_output.append(Read(table, mean and whole_bags, lane, end, width))
@@ -225,7 +223,7 @@ class ShardedCollection(Collection):
                     blocks.append(Block(index, column, lane.bags, width))
                     receiving[rank] += lane.bags * width
         # A shard's gradient is the mean over ranks, as every other gradient is.
-        return RowTransfer(flat, sending, receiving, self._dtype, 1 / world), blocks
+        return RowTransfer(flat, sending, receiving, self._dtype, 1 / world, self._meet), blocks
 
     def _look_up_copies(self, routes: list[Route]) -> list[Answers]:
         (tables, places), reads, blocks, end = self._tables(copied=True), [], [], 0
@@ -239,7 +237,7 @@ class ShardedCollection(Collection):
                 end += lane.bags * width
         return [(answer(tables, request_for(tables, reads, (end,), self.device)), blocks)]
 
-    def _await_other_gradients(self, _: Tensor) -> None:
+    def _meet(self) -> None:
         """A rank whose loss does not depend on this lookup would never join the exchange."""
         self.replicas.notes.send(f"the gradient of collection {self.number}").wait()
 
@@ -253,16 +251,19 @@ class ShardedEmbeddingBagCollection(ShardedCollection, EmbeddingBagCollection):
             features.inverse_indices()  # Missing, they would fail later, and on this rank alone.
         return features, features.weights() if self._is_weighted else None
 
-    def _output(self, answers: list[Answers], outbox: Outbox) -> KeyedTensor:
+    def _output(self, lookup: Lookup) -> KeyedTensor:
+        outbox, coming, copied = lookup
         features, routes, widths = outbox.features, outbox.routes, self.wiring.output_widths
+        as_they_are = all(route.gather is None and route.divisor is None for route in routes)
         if not routes:
             pooled = torch.zeros(features.stride(), 0, device=features.device())
         elif features.inverse_indices_or_none():
-            pooled = expand_rows(
-                one_by_one(answers, routes, widths), self.wiring.features, features
-            )
+            blocks = one_by_one(lookup.answers(), routes, widths)
+            pooled = expand_rows(blocks, self.wiring.features, features)
+        elif coming and as_they_are and coming[0].sent.is_cpu and self._dtype == torch.float32:
+            pooled = join(coming, copied, widths, features.stride())
         else:
-            pooled = side_by_side(answers, routes, widths, features.stride())
+            pooled = side_by_side(lookup.answers(), routes, widths, features.stride())
         return KeyedTensor(list(self.wiring.names), list(self.wiring.output_widths), pooled)
 
 
@@ -273,7 +274,8 @@ class ShardedEmbeddingCollection(ShardedCollection, EmbeddingCollection):
     def _prepare(self, features: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, Tensor | None]:
         return features.expanded(), None
 
-    def _output(self, answers: list[Answers], outbox: Outbox) -> dict[str, JaggedTensor]:
+    def _output(self, lookup: Lookup) -> dict[str, JaggedTensor]:
+        outbox, answers = lookup.outbox, lookup.answers()
         inputs = outbox.features.to_dict(compute_offsets=False)
         blocks = one_by_one(answers, outbox.routes, self.wiring.output_widths) if answers else []
         return {

@@ -1,7 +1,8 @@
 """The collectives of a training step. Each starts at once, and is waited for when it is needed.
 
-Three groups keep them from queueing behind each other: sizes and votes travel between hosts' CPUs,
-ids for later batches have a group of their own, and rows and gradients use the default group.
+Three channels keep them from queueing behind each other: sizes and votes travel between hosts'
+CPUs, ids for later batches have a group of their own, and rows and gradients use the default group.
+Between the CPUs of one host, shared memory carries the same bytes in place of these groups.
 """
 
 import zlib
@@ -9,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property, reduce
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -19,10 +22,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.distributed import ranks
+from serrate.distributed.shared_memory import Link, link_ranks
 
 Channel = Literal["notes", "ids", "rows"] | tuple[int, ...]
+_CHANNELS: list[Channel] = ["notes", "ids", "rows"]
 
 _groups: "WeakKeyDictionary[Any, dict[Channel, Any]]" = WeakKeyDictionary()
+_links: "WeakKeyDictionary[Any, Link | None]" = WeakKeyDictionary()
 
 
 class SharedError(ranks.RankFailed):
@@ -36,31 +42,91 @@ def group(channel: Channel) -> "dist.ProcessGroup":
     if channel not in known:
         known[channel] = dist.new_group(
             channel if isinstance(channel, tuple) else None,
-            # A new group would not inherit the user's limit on waiting for a stalled rank.
-            timeout=world._get_backend(world._device_types[0]).options._timeout,
+            timeout=_timeout(),
             backend="gloo" if channel == "notes" else None,
         )
     found: dist.ProcessGroup = known[channel] or world
     return found
 
 
+def link() -> Link | None:
+    """The shared memory of the ranks, if they can have any. Every rank must make the first call."""
+    if (world := dist.group.WORLD) not in _links:
+        _links[world] = link_ranks()
+    return _links[world]
+
+
+def _timeout() -> timedelta:
+    """The user's limit on waiting for a stalled rank, which a new group would not inherit."""
+    world: Any = dist.group.WORLD
+    limit: timedelta = world._get_backend(world._device_types[0]).options._timeout
+    return limit
+
+
 class Transfer:
-    """An all-to-all under way: rank `r` is sent the `r`th run of `flat`, of `sending[r]` values."""
+    """An all-to-all under way: rank `r` is sent the `r`th run of `flat`, of `sending[r]` values.
+
+    `flat` must not change until what was received has been used.
+    """
 
     def __init__(
         self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], channel: Channel
     ) -> None:
-        self.sending, self.receiving = list(sending), list(receiving)
-        self._received = flat.new_empty(sum(receiving))
-        self._work: Any = dist.all_to_all_single(
-            self._received, flat, self.receiving, self.sending, group(channel), async_op=True
-        )
+        self._receiving, self._link = receiving, link() if flat.is_cpu else None
+        if self._link:
+            self._channel = _CHANNELS.index(channel)
+            self._parts = self._link.start(self._channel, flat.split_with_sizes(sending))
+        else:
+            self._received = flat.new_empty(sum(receiving))
+            self._work: Any = dist.all_to_all_single(
+                self._received, flat, list(receiving), list(sending), group(channel), async_op=True
+            )
 
     def wait(self) -> Tensor:
+        """What each rank sent, end to end."""
+        if self._link:
+            return torch.cat(self.parts())
         self._work.wait()
         if self._received.is_cuda:
             self._received.record_stream(torch.cuda.current_stream(self._received.device))
         return self._received
+
+    def parts(self) -> list[Tensor]:
+        """The same as one tensor a rank, which spares shared memory a copy."""
+        if not self._link:
+            return list(self.wait().split_with_sizes(self._receiving))
+        return _finish(self._link, self._channel, self._parts, self._receiving)
+
+
+def exchange_written(
+    write: Callable[[Sequence[Tensor]], None], sending: Sequence[int], receiving: Sequence[int]
+) -> Tensor:
+    """An all-to-all of the float32 that `write` puts in host memory, in a tensor for each rank."""
+    if not (shared := link()):
+        flat = torch.empty(sum(sending), dtype=torch.float32, device="cpu")
+        write(flat.split_with_sizes(sending))
+        return Transfer(flat, sending, receiving, "rows").wait()
+    received = torch.empty(sum(receiving), dtype=torch.float32, device="cpu")
+    places, channel = received.split_with_sizes(receiving), _CHANNELS.index("rows")
+    parts = [
+        peer.room(count, torch.float32) if peer else place
+        for peer, count, place in zip(shared.peers, sending, places, strict=True)
+    ]
+    write(parts)
+    parts = _finish(shared, channel, shared.start(channel, parts), receiving)
+    for part, place in zip(parts, places, strict=True):
+        if part is not place:
+            place.copy_(part)
+    return received
+
+
+def _finish(link: Link, channel: int, parts: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    link.finish(channel, parts, _timeout().total_seconds())
+    if [part.shape[0] for part in parts] != list(sizes):
+        raise ranks.RankFailed(
+            "the ranks are no longer in step, after an earlier error. Start them again."
+        )
+    return parts
 
 
 class Notes:
@@ -76,11 +142,11 @@ class Notes:
 
     def send_each(self, topic: str, notes: Sequence[Sequence[float]]) -> "Sent":
         code = zlib.crc32(topic.encode())
-        padded = torch.zeros(self.ranks, 1 + self.size, dtype=torch.float64, device="cpu")
-        for row, note in zip(padded.numpy(), notes, strict=True):
+        padded = np.zeros((self.ranks, 1 + self.size))
+        for row, note in zip(padded, notes, strict=True):
             row[: 1 + len(note)] = code, *note
         sizes = [1 + self.size] * self.ranks
-        transfer = Transfer(padded.view(-1), sizes, sizes, "notes")
+        transfer = Transfer(torch.from_numpy(padded.ravel()), sizes, sizes, "notes")
         self._unread.append(Sent(self, topic, code, transfer))
         return self._unread[-1]
 
@@ -97,7 +163,7 @@ class Notes:
         """In order, for a rank that has raised at one note never sends the next."""
         while last in self._unread:
             sent = self._unread.popleft()
-            for rank, code in enumerate(sent.received()[:, 0].tolist()):
+            for rank, code in enumerate(sent.received[:, 0].tolist()):
                 if code != sent.code:
                     self._unread.clear()
                     raise SharedError(
@@ -114,13 +180,14 @@ class Sent:
     code: int
     transfer: Transfer
 
+    @cached_property
     def received(self) -> NDArray[np.float64]:
         return self.transfer.wait().numpy().reshape(self.notes.ranks, -1)
 
     def wait(self) -> NDArray[np.float64]:
         """Each rank's note, as a row."""
         self.notes.read_until(self)
-        return self.received()[:, 1:]
+        return self.received[:, 1:]
 
     def total(self) -> float:
         return float(self.wait()[:, 0].sum())
@@ -130,7 +197,7 @@ class RowTransfer:
     """An all-to-all of looked-up rows, whose backward pass sends their gradients home.
 
     With a 16-bit `dtype`, gradients travel as bfloat16: most of them would underflow float16.
-    They are multiplied by `gradient_scale` on the way.
+    Their sender multiplies them by `gradient_scale`, and they leave once `meet` has returned.
     """
 
     def __init__(
@@ -140,21 +207,32 @@ class RowTransfer:
         receiving: Sequence[int],
         dtype: torch.dtype,
         gradient_scale: float = 1.0,
+        meet: Callable[[], object] = lambda: None,
     ) -> None:
-        self._flat, self._gradient_scale = flat, gradient_scale
+        self.sent, self.sending, self.receiving = flat, sending, receiving
+        self._scale, self._meet = gradient_scale, meet
+        self._dtype = dtype if dtype == torch.float32 else torch.bfloat16  # of the gradients
         self._transfer = Transfer(flat.detach().to(dtype), sending, receiving, "rows")
 
     def wait(self) -> Tensor:
-        sending, receiving = self._transfer.sending, self._transfer.receiving
-        received, scale = self._transfer.wait(), self._gradient_scale
-        dtype = torch.float32 if received.dtype == torch.float32 else torch.bfloat16
-
-        def send_home(gradient: Tensor) -> Tensor:
-            home = Transfer(gradient.to(dtype).contiguous(), receiving, sending, "rows")
-            return home.wait().float().mul_(scale)
-
-        rows: Tensor = _Received.apply(self._flat, [received], send_home)
+        rows: Tensor = _Received.apply(self.sent, [self._transfer.wait()], self._return)
         return rows
+
+    def parts(self) -> list[Tensor]:
+        """Each rank's rows, outside autograd. Their gradients are for `return_written`."""
+        return self._transfer.parts()
+
+    def return_written(self, write: Callable[[Sequence[Tensor], float], None]) -> Tensor:
+        """The gradient of `sent`, where `write` fills in that of each part, times a scale."""
+        self._meet()
+        return exchange_written(
+            lambda parts: write(parts, self._scale), self.receiving, self.sending
+        )
+
+    def _return(self, gradient: Tensor) -> Tensor:
+        self._meet()
+        scaled = (gradient * self._scale).to(self._dtype)
+        return Transfer(scaled, self.receiving, self.sending, "rows").wait().float()
 
 
 class _Received(torch.autograd.Function):
@@ -168,6 +246,35 @@ class _Received(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.send_home(gradient), None, None
+
+
+class Mean:
+    """The mean over all ranks of a flat tensor, under way. It may overwrite the tensor.
+
+    In shared memory each rank adds up one run and hands it round. Two ranks swap the whole, which
+    is no more bytes and one meeting less.
+    """
+
+    def __init__(self, flat: Tensor) -> None:
+        self._flat, self._world = flat, dist.get_world_size()
+        self._link, self._channel = link() if flat.is_cpu else None, _CHANNELS.index("rows")
+        if self._link:
+            runs = [flat] * 2 if self._world == 2 else flat.tensor_split(self._world)
+            self._sizes = [len(run) for run in runs]
+            self._parts = self._link.start(self._channel, runs)
+        else:
+            self._work: Any = dist.all_reduce(flat, async_op=True)
+
+    def wait(self) -> Tensor:
+        if not (shared := self._link):
+            self._work.wait()
+            return self._flat.div_(self._world)
+        own = [self._sizes[dist.get_rank()]] * self._world
+        mean = reduce(torch.add, _finish(shared, self._channel, self._parts, own)).div_(self._world)
+        if self._world <= 2:
+            return mean
+        means = shared.start(self._channel, [mean] * self._world)
+        return torch.cat(_finish(shared, self._channel, means, self._sizes))
 
 
 def sum_over_ranks(tensor: Tensor, channel: Channel = "rows") -> Tensor:

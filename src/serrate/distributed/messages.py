@@ -37,15 +37,14 @@ class Outbox:
 
     def pack(self, lanes_by_rank: Sequence[Sequence[Lane]]) -> None:
         """This copies the ids, so a later edit of the batch cannot reach them."""
-        dtype = torch.int64 if self.id_words == 2 else torch.int32
         parts = []
         for lanes in lanes_by_rank:
             self.notes.append([number for lane in lanes for number in _describe(lane)])
             for ids, lengths, weights, _ in lanes:
-                parts.append(_words(ids, dtype))
-                parts += [] if lengths is None else [_words(lengths, torch.int32)]
+                parts.append(_words(ids, torch.int64) if self.id_words == 2 else ids)
+                parts += [] if lengths is None else [lengths]
                 parts += [] if weights is None else [_words(weights, torch.float32)]
-        self.words = torch.cat(parts) if parts else None
+        self.words = torch.cat(parts).int() if parts else None
 
     def tensors(self) -> list[Any]:
         """All that the compute stream will read."""
@@ -140,6 +139,6 @@ def _sizes(note: Sequence[int], id_words: int) -> list[int]:
 
 
 def _words(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.int32 or not len(tensor):
+    if not len(tensor):
         return tensor.int()
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(torch.int32)

@@ -1,14 +1,13 @@
 """Parameters that every rank holds whole, and the averaging of their gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from serrate.distributed.exchange import Notes, Sent
+from serrate.distributed.exchange import Mean, Notes, Sent
 from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
@@ -28,7 +27,7 @@ class Replicas:
         self.parameters = dict(parameters)  # each with its table, if it is one
         self._wanted = self._waiting = True
         self._backward_pass = -1
-        self._pending: tuple[Sent, Any, Tensor, list[Tensor]] | None = None
+        self._pending: tuple[Sent, Mean, list[Tensor]] | None = None
         for parameter in self.parameters:
             after_each_gradient(parameter, self.notice)
 
@@ -55,10 +54,9 @@ class Replicas:
     def finish(self) -> None:
         if self._pending is None:
             return
-        (note, work, flat, parameters), self._pending = self._pending, None
+        (note, mean, parameters), self._pending = self._pending, None
         note.wait()
-        work.wait()
-        parts = flat.div_(dist.get_world_size()).split(self._sizes(parameters))
+        parts = mean.wait().split_with_sizes(self._sizes(parameters))
         for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
             values, table = values.view(parameter.shape), self.parameters[parameter]
             if parameter.grad is None and not used.any():
@@ -79,23 +77,24 @@ class Replicas:
             note.wait()
             return
         wide = any(parameter.dtype == torch.float64 for parameter in parameters)
-        sizes, dtype = self._sizes(parameters), torch.float64 if wide else torch.float32
-        flat = torch.zeros(sum(sizes), dtype=dtype, device=parameters[0].device)
-        parts = flat.split(sizes)
-        for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
-            if parameter.grad is None:
-                continue
-            if self.parameters[parameter] is None:
-                values.view(parameter.shape).copy_(parameter.grad.to_dense())
-                used.fill_(1)
-            else:
-                rows, sums = as_row_gradient(parameter.grad).summed()
-                # Padding is row -1 with zeros, and adds nothing to row 0.
-                values.view(parameter.shape).index_add_(0, rows.clamp(min=0), sums.to(dtype))
-                used.index_add_(0, rows.clamp(min=0), (rows >= 0).to(dtype))
-        self._pending = note, dist.all_reduce(flat, async_op=True), flat, parameters
+        one = parameters[0].new_ones(1, dtype=torch.float64 if wide else torch.float32)
+        flat = torch.cat([part for each in parameters for part in self._marked(each, one)])
+        self._pending = note, Mean(flat), parameters
         if self._waiting:
             self.finish()
+
+    def _marked(self, parameter: Tensor, one: Tensor) -> Sequence[Tensor]:
+        """A parameter's gradient and its marks of use, flat and in the type of `one`."""
+        gradient = parameter.grad
+        if gradient is not None and self.parameters[parameter] is None:
+            return gradient.to_dense().reshape(-1).to(one), one
+        values, used = map(one.new_zeros, self._sizes([parameter]))
+        if gradient is not None:
+            rows, sums = as_row_gradient(gradient).summed()
+            # Padding is row -1 with zeros, and adds nothing to row 0.
+            values.view(parameter.shape).index_add_(0, rows.clamp(min=0), sums.to(one))
+            used.index_add_(0, rows.clamp(min=0), (rows >= 0).to(one))
+        return values, used
 
     def _sizes(self, parameters: list[Tensor]) -> list[int]:
         """Each gradient is followed by marks of use: one a row for a table, and else one."""

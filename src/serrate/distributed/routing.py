@@ -19,7 +19,7 @@ from serrate.distributed.lanes import Lane
 from serrate.distributed.placement import Placement
 
 # Sorting an id and gathering its row take about as long as sending this many bytes.
-_BYTES_AN_ID = 64
+_BYTES_AN_ID_ACROSS_HOSTS, _BYTES_AN_ID_WITHIN_A_HOST = 64, 512
 
 
 class Output(NamedTuple):
@@ -28,6 +28,7 @@ class Output(NamedTuple):
     placement: Placement
     mean: bool
     relay: bool  # whether row shards may sum their answers before those leave their host
+    several_hosts: bool
 
 
 class Route(NamedTuple):
@@ -43,7 +44,7 @@ def route(outputs: Sequence[Output], features: Sequence[Lane]) -> list[Route]:
     found = _distinct([(outputs[index].placement, features[index].ids) for index in tried])
     routes = {}
     for index, (parts, places) in zip(tried, found, strict=True):
-        (placement, mean, _), (_, lengths, weights, _) = outputs[index], features[index]
+        (placement, mean, *_), (_, lengths, weights, _) = outputs[index], features[index]
         if sum(part.shape[0] for part in parts) < worthwhile[index]:
             lanes = [Lane(part) for part in parts] * (len(placement.ranks) // len(parts))
             routes[index] = Route(lanes, Lane(places, lengths, weights), mean)
@@ -51,6 +52,25 @@ def route(outputs: Sequence[Output], features: Sequence[Lane]) -> list[Route]:
         routes.get(index) or _as_bags(*pair)
         for index, pair in enumerate(zip(outputs, features, strict=True))
     ]
+
+
+def extremes(*cuts: tuple[Tensor, list[int]]) -> list[list[list[int]]]:
+    """For tensors cut into runs of given sizes, each run's least and most; zeros if it is empty."""
+    if not cuts[0][0].is_cpu:  # All that the host must know comes from the device in one read.
+        zero = cuts[0][0].new_zeros(())
+        runs = [run for tensor, sizes in cuts for run in tensor.split_with_sizes(sizes)]
+        ends = [end for run in runs for end in (run.aminmax() if len(run) else (zero, zero))]
+        pairs = iter(torch.stack([zero, *ends])[1:].view(-1, 2).tolist())
+        return [list(islice(pairs, len(sizes))) for _, sizes in cuts]
+    found = []
+    for tensor, sizes in cuts:
+        starts = [end - size for end, size in zip(accumulate(sizes), sizes, strict=True) if size]
+        least, most = (
+            f.reduceat(tensor.numpy(), starts).tolist() for f in (np.minimum, np.maximum)
+        )
+        pairs = map(list, zip(least, most, strict=True))
+        found.append([next(pairs) if size else [0, 0] for size in sizes])
+    return found
 
 
 def _learns(bags: Lane) -> bool:
@@ -67,7 +87,8 @@ def _distinct_worth_sending(output: Output, bags: Lane) -> float:
         answers = min(ids, answers * len(placement.ranks))
     if _learns(bags) or (placement.cut == "rows" and ids <= answers):
         return ids + 1
-    return answers - ids * _BYTES_AN_ID / (4 * placement.table.width)
+    price = _BYTES_AN_ID_ACROSS_HOSTS if output.several_hosts else _BYTES_AN_ID_WITHIN_A_HOST
+    return answers - ids * price / (4 * placement.table.width)
 
 
 def _distinct(features: Sequence[tuple[Placement, Tensor]]) -> list[tuple[list[Tensor], Tensor]]:

@@ -13,7 +13,7 @@ from torch import nn
 from serrate.distributed import ranks
 from serrate.distributed.cluster import Cluster
 from serrate.distributed.collections import ShardedCollection, sharded_class
-from serrate.distributed.exchange import Notes, copy_from_first_rank, group
+from serrate.distributed.exchange import Notes, copy_from_first_rank, group, link
 from serrate.distributed.messages import NUMBERS_A_LANE
 from serrate.distributed.optimizer_state import replaced, watch_every_optimizer
 from serrate.distributed.placement import TableShape
@@ -198,6 +198,7 @@ def _connect(
 ) -> None:
     group("notes")
     group("ids")
+    link()
     watch_every_optimizer()
     tables: dict[Any, Shard] = {m.weight: m for m in model.modules() if isinstance(m, Shard)}
     copied = [p for p in model.parameters() if p not in tables or tables[p].placement.replicated]

@@ -77,17 +77,19 @@ class Bags(Bundle):
         """Check the rules that take a pass over the data, and raise at the first that is broken."""
         self._check_sizes()
         lengths, offsets, count = self.lengths(), self.offsets(), len(self._values)
-        if (lengths < 0).any():
+        shortest, longest = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
+        if shortest < 0:
             bag = int((lengths < 0).nonzero()[0])
             rule = "lengths must not be negative"
             if self._lengths is None:
                 rule = "offsets must never decrease"
             raise SerrateError(f"{rule}, but {self._name_bag(bag)} has length {int(lengths[bag])}.")
-        if offsets[0] != 0:
+        if self._offsets is not None and offsets[0] != 0:
             raise SerrateError(f"offsets must start at 0, but start at {int(offsets[0])}.")
-        if not torch.equal(offsets.diff().long(), lengths.long()):
+        both = self._lengths is not None and self._offsets is not None
+        if both and not torch.equal(offsets.diff().long(), lengths.long()):
             raise SerrateError("lengths must be the differences of offsets. Pass only one of them.")
-        if offsets[-1] != count or (lengths > count).any():
+        if int(offsets[-1]) != count or longest > count:
             rule = "offsets must end at" if self._lengths is None else "lengths must add up to"
             raise SerrateError(
                 f"{rule} the number of values, {count}, but reach {sum(lengths.tolist())}."
