@@ -30,7 +30,8 @@ def race_steps(shapes: Sequence[Shape], peers: Sequence[str], rounds: int) -> Re
         _race(report, shape, peers, rounds)
     report.note(
         f"The limit is the model's matrix products alone, at the {matrix_product_rate() / 1e9:.0f}"
-        " GFLOP/s of torch's best large float32 product here."
+        " GFLOP/s of torch's best large float32 product here. It counts the zeros of each ReLU,"
+        " which Serrate passes over."
     )
     if "torch" in peers:
         report.note("torch has no row-wise Adagrad, so its tables take its own Adagrad.")
