@@ -1,6 +1,7 @@
 """Whatever is done to a deferred gradient, the result is that of torch's own tables."""
 
 import copy
+import ctypes
 import gc
 import subprocess
 import sys
@@ -89,6 +90,16 @@ def reach_for_the_memory(model, optimizer):
     return torch.from_dlpack(other).clone()
 
 
+def edit_cell_by_cell(model, optimizer):
+    loss_of(model).backward()
+    one, other = (parameter.grad for parameter in model.parameters())
+    assert one.apply_(lambda value: value + 1) is one
+    one.data.map_(other, max)
+    other.map2_(one, torch.ones(50, 4), lambda *values: sum(values))
+    torch.empty(0).set_(one.untyped_storage())[:7] = 5
+    return torch.tensor(ctypes.c_float.from_address(other.data_ptr()).value)
+
+
 def hook_the_gradient(model, optimizer):
     first(model).register_hook(lambda gradient: gradient * 2)
     loss_of(model).backward()
@@ -119,6 +130,7 @@ def read(model, optimizer):
         clip_norm, clip_largest, clip_values, zero_between, accumulate_long, scale_the_loss,
         penalize_the_weight, edit_through_views, replace_the_gradient, hook_the_gradient,
         ask_autograd, leave_one_table_out, move_midway, read, reach_for_the_memory,
+        edit_cell_by_cell,
     ],
 )  # fmt: skip
 def test_acts_as_an_ordinary_gradient(action):
@@ -131,6 +143,18 @@ def test_acts_as_an_ordinary_gradient(action):
         optimizer.step()
     torch.testing.assert_close(*results)
     assert_same_weights(tables, plain)
+
+
+@pytest.mark.parametrize(
+    "reach", [lambda gradient: torch.Tensor.apply_(gradient, abs), torch.utils.dlpack.to_dlpack]
+)
+def test_code_that_goes_round_its_methods_gets_an_error_and_no_null_pointer(reach):
+    tables = EmbeddingBagCollection(LOAD.configs())
+    optimizer = SGD(tables.parameters())
+    loss_of(tables).backward()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        reach(first(tables).grad)
+    optimizer.step()
 
 
 def test_clipping_builds_nothing_of_the_tables_size():

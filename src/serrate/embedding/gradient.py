@@ -29,6 +29,18 @@ class Contents:
     dense: Tensor | None = None  # if set, the gradient; `pieces` then only say what was touched
 
 
+def _in_full(name: str) -> Any:
+    """A method that builds the full tensor, keeps it as the gradient, and runs on that."""
+
+    def method(self: "RowGradient", *args: Any, **kwargs: Any) -> Any:
+        dense = self._stay_dense()._dense_view()
+        args = tree_map_only(RowGradient, RowGradient._dense_view, args)
+        result = getattr(dense, name)(*args, **kwargs)
+        return self if result is dense else result
+
+    return method
+
+
 class RowGradient(Tensor):
     """What backward leaves in the `weight.grad` of a table that `serrate.optim` steps.
 
@@ -45,6 +57,8 @@ class RowGradient(Tensor):
             RowGradient, weight.shape, dtype=weight.dtype, device=weight.device
         )
         gradient.contents = contents
+        # Code that goes round the methods below gets an error, in place of a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(gradient)
         return gradient
 
     @staticmethod
@@ -123,11 +137,10 @@ class RowGradient(Tensor):
     def share_memory_(self) -> Self:
         return self
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._stay_dense()._dense_view().numpy(force=force)
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._stay_dense()._dense_view().__dlpack__(*args, **kwargs)
+    apply_, map_, map2_ = map(_in_full, ("apply_", "map_", "map2_"))
+    numpy, __dlpack__ = map(_in_full, ("numpy", "__dlpack__"))
+    data_ptr, const_data_ptr = map(_in_full, ("data_ptr", "const_data_ptr"))
+    untyped_storage = _in_full("untyped_storage")
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
