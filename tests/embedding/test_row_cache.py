@@ -180,6 +180,23 @@ def test_a_checkpoint_holds_the_unwritten_rows_and_later_steps_leave_it_alone(as
     assert_identical(second.train(requests[6:]), first)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_it_loads_where_torch_swaps_parameters_in_place(assign, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    requests, saved = SMALL.requests(9), Run().train(SMALL.requests(2)).tables.state_dict()
+    runs = Run(RowCache(16, tmp_path)), Run()
+    for run in runs:
+        run.train(requests[:3]).tables.load_state_dict(copy.deepcopy(saved), assign=assign)
+        run.train(requests[3:6]).tables.double().float()
+    twins = [copy.deepcopy(run).train(requests[6:]) for run in runs]
+    assert_identical(*twins)
+    assert_identical(*(run.train(requests[6:]) for run in runs))
+
+    empty = EmbeddingBagCollection(SMALL.configs(cache=RowCache(16)), True, device="meta")
+    empty.load_state_dict(saved, assign=True)
+    assert empty.tables()[0].readable().shape == twins[0].table.readable().shape == (16, 8)
+
+
 def test_a_view_taken_early_follows_training_and_can_still_be_edited():
     runs = Run(RowCache(16)), Run()
     views = [run.tables.state_dict()["embedding_bags.t0.weight"][:, :4] for run in runs]

@@ -198,6 +198,16 @@ class Table(nn.Module):
                 f" {saved.dtype}. Load floats before quantize, and quantized rows after it."
             )
         super()._load_from_state_dict(state, prefix, *args)
+        if self.config.cache and torch.__future__.get_swap_module_params_on_conversion():
+            self._recover_from_swap()
+
+    def _recover_from_swap(self) -> None:
+        """The weight is the same object, but holds a view of its home, or the saved tensor."""
+        weight = self.weight
+        if self.cache and (home := self.cache.store.homes[0]).tensor.is_set_to(weight):
+            vars(weight)["home"] = home
+        elif (cached := self._behind_cache(weight)) is not weight:
+            torch.utils.swap_tensors(weight, cached)
 
     def _state(self) -> dict[str, Any]:
         owner = self._owners[-1]() if self._owners else None
