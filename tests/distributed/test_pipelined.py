@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from serrate import DynamicIds, TrainPipeline, optim
+from serrate import Batch, DynamicIds, TrainPipeline, optim
 from serrate.distributed import ranks
 from serrate.embedding import RowCache
 from serrate.errors import SerrateError
@@ -135,6 +135,8 @@ def test_tensordict_batches_and_one_torch_optimizer(world):
         list(pipeline.run(converted(mine(batches))))
         assert pipeline.early == ["bags"]
         assert_close(model, expected)
+    own = converted(batches[: 2 * dist.get_rank()])
+    assert [len(logits) for _, logits in pipeline.run(own)] == [12 * dist.get_rank()] * 2
 
 
 @pytest.mark.parametrize("kind", ["table_wise", "row_wise", "column_wise"])
@@ -218,7 +220,7 @@ def test_a_forward_that_raises_on_one_rank_stops_the_other(world):
 
 
 @on_two
-def test_a_rank_that_cannot_load_or_runs_short_stops_the_other(world):
+def test_a_rank_that_cannot_load_stops_the_other(world):
     def failing():
         yield from mine(new_batches(2))
         raise OSError("the disk is gone")
@@ -226,8 +228,38 @@ def test_a_rank_that_cannot_load_or_runs_short_stops_the_other(world):
     model, second = sharded(new_model()), dist.get_rank() == 1
     with pytest.raises((OSError, SerrateError), match="gone" if second else "rank 1 could not"):
         piped(model, failing() if second else mine(new_batches(4)))
-    with pytest.raises(SerrateError, match="rank 1 ran out of batches"):
-        piped(model, mine(new_batches(2 if second else 4)))
+
+
+@pytest.mark.parametrize("ahead", ["copy", "ids", "lookup"])
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise"])
+@on_three
+def test_ranks_with_no_five_and_two_batches_train_every_row_once(world, kind, ahead):
+    model, own = sharded(new_model(), kind), [[], new_batches(5, 4), new_batches(2, 3, seed=1)]
+    steps = [Batch.collate([each[step] for each in own if step < len(each)]) for step in range(5)]
+    pipeline = TrainPipeline(model, new_optimizers(model), ahead=ahead, by_rows=True)
+    rows = [
+        (len(scores), pipeline.global_rows)
+        for _, scores in pipeline.run(iter(own[dist.get_rank()]))
+    ]
+    expected = [[0] * 5, [4] * 5, [3, 3, 0, 0, 0]][dist.get_rank()]
+    assert rows == list(zip(expected, [7, 7, 4, 4, 4], strict=True))
+    assert pipeline.early == ([] if ahead == "copy" else ["bags", "sequences"])
+    assert_close(model, trained(new_model(), steps))
+
+
+class Opaque:
+    def __len__(self):
+        return 2
+
+
+@on_two
+def test_a_rank_that_runs_short_of_batches_that_cannot_be_emptied_is_named(world):
+    class Ignores(nn.Module):
+        def forward(self, batch):
+            return None, None
+
+    with pytest.raises(SerrateError, match=r"rank 1 ran out .*Opaque has no select_rows"):
+        list(TrainPipeline(sharded(Ignores())).run([Opaque()] * (2 - dist.get_rank())))
 
 
 @every_kind

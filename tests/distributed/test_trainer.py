@@ -1,4 +1,5 @@
 import io
+from collections import deque
 from contextlib import redirect_stderr
 
 import pytest
@@ -39,16 +40,16 @@ class At(Hook):
             self.act(task)
 
 
-def fit(made):
+def fit(made, counts=(5, 5), kind=list, **options):
     torch.manual_seed(0)
     model = serrate.shard(serrate.models.WithLoss(Clicks()), sharding={"item": "row_wise"})
     torch.manual_seed(dist.get_rank())
     batches = []
-    for ids in torch.randint(30, (5, 3 + dist.get_rank())):
+    for ids in torch.randint(30, (counts[dist.get_rank()], 3 + dist.get_rank())):
         features = serrate.KeyedJaggedTensor(["item"], ids, lengths=torch.ones_like(ids))
         batches.append(serrate.Batch(torch.empty(len(ids), 0), features, (ids % 2).float()))
-    trainer = Trainer(model, serrate.optim.Adam(model.parameters(), lr=0.1), made)
-    return trainer.fit(batches, batches[:2], epochs=3)
+    trainer = Trainer(model, serrate.optim.Adam(model.parameters(), lr=0.1), made, **options)
+    return trainer.fit(kind(batches), kind(batches[:2]), epochs=3)
 
 
 @pytest.mark.parametrize("world", [3])
@@ -71,6 +72,17 @@ def test_a_stop_on_one_rank_stops_both_at_that_step(world):
     assert [record["rows"] for record in task.history] == [3 * 7, 2 * 7]
 
 
+@pytest.mark.parametrize("kind", [list, deque])
+@pytest.mark.parametrize("short", [0, 1])
+@pytest.mark.parametrize("world", [2])
+def test_an_epoch_lasts_as_long_as_the_rank_with_the_most_batches(world, short, kind):
+    task = fit([], (short, 4), kind, evaluate_every=3)
+    trained = [r for r in task.history if r["phase"] == "train"]
+    rows = [sum(r["rows"] for r in trained if r["epoch"] == epoch) for epoch in range(3)]
+    assert rows == [short * 3 + 4 * 4] * 3 and task.step == task.total_steps == 12
+    assert {r["rows"] for r in task.history if r["phase"] == "valid"} == {short * 3 + 2 * 4}
+
+
 @pytest.mark.parametrize("world", [2])
 def test_a_model_that_was_not_sharded_gets_a_warning(world):
     for wrap in (nn.Sequential, serrate.shard, nn.parallel.DistributedDataParallel):
@@ -81,12 +93,13 @@ def test_a_model_that_was_not_sharded_gets_a_warning(world):
         assert ("each rank trains its own" in said.getvalue()) == expected
 
 
+@pytest.mark.parametrize(("counts", "kind"), [((5, 5), list), ((1, 5), deque)])
 @pytest.mark.parametrize("world", [2])
-def test_a_sharded_run_resumes_to_the_bit(world, tmp_path):
+def test_a_sharded_run_resumes_to_the_bit(world, counts, kind, tmp_path):
     def run(folder, fail_at=None):
         saving = hooks.Checkpoint(tmp_path / folder, resume=True, every_steps=1)
         failing = At(fail_at, lambda _: 1 / 0)
-        task = fit([failing, hooks.MovingAverage(0.5), hooks.BestWeights(), saving])
+        task = fit([failing, hooks.MovingAverage(0.5), hooks.BestWeights(), saving], counts, kind)
         return [weight.detach() for weight in task.model.parameters()], task.metrics
 
     with pytest.raises(ZeroDivisionError):

@@ -85,10 +85,11 @@ def test_any_number_of_batches_comes_once_an_epoch_in_order(ahead):
         assert seen == [batch.labels.tolist() for batch in batches] * 2
 
 
+@pytest.mark.parametrize("read", [iter, itertools.chain], ids=["in line", "on a thread"])
 @pytest.mark.parametrize("ahead", EXACT)
-def test_a_break_loses_no_batch_of_an_iterator(ahead):
+def test_a_break_loses_no_batch_of_an_iterator(ahead, read):
     batches, model = new_batches(6), new_model()
-    pipeline, source = TrainPipeline(model, new_optimizers(model), ahead=ahead), iter(batches)
+    pipeline, source = TrainPipeline(model, new_optimizers(model), ahead=ahead), read(batches)
     assert len(list(itertools.islice(pipeline.run(source), 2))) == 2
     model.eval()
     next(pipeline.run(iter(new_batches(5, seed=1))))
@@ -161,6 +162,12 @@ def test_a_source_may_refill_one_buffer(wrap):
     two, outputs = torch.tensor([2]), TrainPipeline(Echo()).run(source())
     seen = [(ids.values().tolist(), values.tolist()) for _, (ids, values) in outputs]
     assert seen == [([number] * 2,) * 2 for number in range(6)]
+
+
+def test_a_buffer_that_is_already_on_the_device_is_copied_too():
+    buffer = torch.empty(2, device="meta")
+    ((_, batch),) = TrainPipeline(Echo(), device="meta").run(itertools.repeat(buffer, 1))
+    assert batch.is_meta and batch is not buffer
 
 
 def test_a_batch_of_a_users_own_class_is_moved_and_counted():

@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from serrate import Batch, KeyedJaggedTensor, SerrateError
-from serrate.sparse.pytrees import count_rows, to_device
+from serrate.sparse.pytrees import clone, count_rows, to_device, without_rows
 
 
 def row(ids, label):
@@ -46,9 +46,13 @@ class Own:
         (lambda batch: [Own("text", batch)], lambda tree: tree[0].inner),
     ],
 )
-def test_any_nesting_of_a_batch_is_moved_and_counted(wrap, unwrap):
+def test_any_nesting_of_a_batch_is_moved_counted_copied_and_emptied(wrap, unwrap):
     batch = wrap(Batch.collate(ROWS))
     leaves = pytree.tree_leaves(unwrap(to_device(batch, "meta")))
     assert [leaf.device.type for leaf in leaves] == ["meta"] * 4
     assert unwrap(batch).labels.is_cpu
     assert count_rows(batch) == 3
+    assert unwrap(to_device(batch, "cpu")) is unwrap(batch)
+    for copy, own in zip(*map(pytree.tree_leaves, map(unwrap, (clone(batch), batch))), strict=True):
+        assert torch.equal(copy, own) and copy.data_ptr() != own.data_ptr()
+    assert [len(leaf) for leaf in pytree.tree_leaves(unwrap(without_rows(batch)))] == [0] * 4

@@ -22,7 +22,6 @@ from serrate.models import DLRM, WithLoss
 from serrate.optim import RowWiseAdagrad
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
-from serrate.training.feed import Stretch
 
 _LR, _EPS = 0.001, 1e-8
 _CALLS, _WARMUP = 6, 2
@@ -58,7 +57,7 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
         unsharded = plain_loop(alone, RowWiseAdagrad(alone.parameters(), lr=_LR), cycle(batches))
         model = shard(WithLoss(dlrm), batch_size=shape.workload.batch)
         optimizer = RowWiseAdagrad(model.parameters(), lr=_LR, eps=_EPS)
-        ours = TrainPipeline(model, optimizer, ahead="ids").run(Stretch(cycle(batches), fresh=True))
+        ours = TrainPipeline(model, optimizer, ahead="ids").run(batches * 2)
         runs = {OURS: (loss for loss, _ in ours), **runs}
         _check_agreement(runs)
         steps = {name: _step_of(run) for name, run in (runs | {_LIMIT: unsharded}).items()}

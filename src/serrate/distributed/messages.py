@@ -13,7 +13,6 @@ from torch import Tensor
 from serrate.distributed.exchange import Notes, Transfer
 from serrate.distributed.lanes import Lane
 from serrate.distributed.routing import Route
-from serrate.errors import SerrateError
 from serrate.kernels.request import Request
 
 NUMBERS_A_LANE = 3  # in a note: its ids, its bags, and these flags
@@ -112,17 +111,6 @@ class Sizes:
                 notes.append(note[start : places[rank]])
             sent.append(Ids(outbox, notes) if all(note[index] for note in received) else None)
         return [note[0] for note in received], sent
-
-
-def require_same_end(rows_by_rank: list[int]) -> None:
-    """Some rank has no batch, which is no fault if all have simply ended."""
-    if FAILED in rows_by_rank:
-        raise SerrateError(f"rank {rows_by_rank.index(FAILED)} could not load a batch.")
-    if max(rows_by_rank) >= 0:
-        raise SerrateError(
-            f"rank {rows_by_rank.index(ENDED)} ran out of batches before the others."
-            " Give every rank the same number of them, with empty batches if need be."
-        )
 
 
 def _describe(lane: Lane) -> tuple[int, int, int]:

@@ -59,6 +59,8 @@ def gather_tensors(tensor: Tensor) -> list[Tensor]:
 
 def gather(value: Any) -> list[Any]:
     """Every rank's value, in rank order, as JSON gives it back."""
+    if world_size() == 1:
+        return [json.loads(json.dumps(value))]
     encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
     return [json.loads(part.numpy().tobytes()) for part in gather_tensors(encoded)]
 

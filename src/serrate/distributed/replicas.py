@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from serrate.distributed import ranks
 from serrate.distributed.exchange import Mean, Notes, Sent
 from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
@@ -110,7 +111,7 @@ def after_each_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> No
 
 def replicas_of(model: nn.Module) -> Replicas | None:
     """None unless `model` is, or wraps, a module that was sharded over several ranks."""
-    found = [module for module in model.modules() if ATTRIBUTE in vars(module)]
+    found = [m for m in model.modules() if ATTRIBUTE in vars(m)] if ranks.in_group() else []
     if not found:
         return None
     inside = set(found[0].parameters())

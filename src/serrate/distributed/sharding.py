@@ -98,9 +98,12 @@ def plan_of(model: nn.Module) -> Plan:
 
 def device_of(model: nn.Module) -> torch.device:
     """A table behind a row cache stays on the host, so any other device takes precedence."""
-    used = [table.device for table in model.modules() if isinstance(table, Table)]
-    used += [tensor.device for tensor in (*model.parameters(), *model.buffers())]
-    return next((each for each in used if each.type not in ("cpu", "meta")), torch.device("cpu"))
+    for module in model.modules():
+        own = [module] if isinstance(module, Table) else []
+        for part in (*own, *module._parameters.values(), *module._buffers.values()):
+            if part is not None and part.device.type not in ("cpu", "meta"):
+                return part.device
+    return torch.device("cpu")
 
 
 def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:

@@ -1,9 +1,10 @@
 """Reading batches and copying them to the device, on a thread."""
 
-import threading
 from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,13 @@ from serrate.sparse.pytrees import clone, pin_memory, record_stream, to_device
 
 DEPTH = 2  # How many batches may lie ready.
 _IN_MEMORY: tuple[type, ...] = type(iter([])), type(iter(()))
+AS_IT_IS = nullcontext()
 
 
 def stage(name: str) -> AbstractContextManager[Any]:
     """A label for torch.profiler. It would cost a small step 0.5% even with no profiler on."""
     on = profiler._is_profiler_enabled
-    return profiler.record_function(f"serrate::{name}") if on else nullcontext()
+    return profiler.record_function(f"serrate::{name}") if on else AS_IT_IS
 
 
 class Side:
@@ -28,7 +30,7 @@ class Side:
         self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def use(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
+        return torch.cuda.stream(self.stream) if self.stream else AS_IT_IS
 
     def mark(self) -> torch.Event | None:
         return self.stream.record_event() if self.stream else None
@@ -56,58 +58,51 @@ class Loader:
 
     def __init__(self, batches: Iterable[Any], device: torch.device) -> None:
         self.batches, self._device, self._side = iter(batches), device, Side(device)
-        on_cpu, fresh = device.type == "cpu", getattr(batches, "fresh", False)
-        # A list on the host leaves a thread nothing to do. Any other source may refill a buffer.
-        self._in_line = on_cpu and type(self.batches) in _IN_MEMORY
-        self._clones = on_cpu and not (self._in_line or fresh)
-        self._ready: deque[Loaded] = deque()
-        self._changed = threading.Condition()
-        self._wanted = self._reading = self._ended = False
+        listed = type(self.batches) in _IN_MEMORY
+        self._in_line = listed and device.type == "cpu"  # A thread would have nothing to do.
+        self._may_refill = not (listed or getattr(batches, "fresh", False))
+        self._orders, self._loaded = SimpleQueue[bool](), SimpleQueue[Loaded]()
+        self._unused, self._end = deque[Loaded](), Loaded()
+        self._thread: Thread | None = None
+        for _ in range(DEPTH):
+            self._orders.put(True)
 
     def resume(self) -> None:
         self._side.catch_up()  # Batches may already be on the device.
-        with self._changed:
-            self._wanted = True
-            if not (self._reading or self._ended or self._in_line):
-                self._reading = True
-                threading.Thread(target=self._read, name="serrate-loader", daemon=True).start()
+        if not self._in_line:
+            self._thread = Thread(None, self._read, "serrate-loader", [self._thread], daemon=True)
+            self._thread.start()
 
     def pause(self, unused: list[Loaded]) -> None:
-        """Take back batches, and wait for the one being read, unless its source is stuck."""
-        with self._changed:
-            self._wanted = False
-            self._ready.extendleft(reversed(unused))
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._reading, timeout=5)
+        """Take back batches, and wait for those being read, unless their source is stuck."""
+        self._unused.extendleft(reversed(unused))
+        if self._thread:
+            self._orders.put(False)
+            self._thread.join(5)
 
     def take(self) -> Loaded:
-        if self._in_line and not self._ready:
-            return self._load()
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready)
-            self._changed.notify_all()
-            return self._ready.popleft()
+        if self._unused or self._in_line:
+            return self._unused.popleft() if self._unused else self._load()
+        self._orders.put(True)
+        return self._loaded.get()
 
-    def _read(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: len(self._ready) < DEPTH or not self._wanted)
-                if self._ended or not self._wanted:
-                    self._reading = False
-                    self._changed.notify_all()
-                    return
-            loaded = self._load()
-            with self._changed:
-                self._ready.append(loaded)
-                self._ended = loaded.error is not None
-                self._changed.notify_all()
+    def _read(self, earlier: Thread | None) -> None:
+        if earlier:
+            earlier.join()
+        while self._orders.get():
+            with stage("load"), self._side.use():
+                self._loaded.put(self._load())
 
     def _load(self) -> Loaded:
-        on_gpu = self._device.type == "cuda"
+        if self._end.error:
+            return self._end
         try:
-            with stage("load"), self._side.use():
-                batch = clone(next(self.batches)) if self._clones else next(self.batches)
-                batch = to_device(pin_memory(batch) if on_gpu else batch, self._device, on_gpu)
-                return Loaded(batch, self._side.mark())
+            batch, on_gpu = next(self.batches), self._side.stream is not None
+            batch = to_device(pin_memory(batch) if on_gpu else batch, self._device, on_gpu)
+            loaded = Loaded(clone(batch) if self._may_refill else batch, self._side.mark())
+            if self._may_refill and loaded.copied:
+                loaded.copied.synchronize()  # Until then, the device reads the source's memory.
+            return loaded
         except BaseException as error:
-            return Loaded(error=error)
+            self._end = Loaded(error=error)
+            return self._end

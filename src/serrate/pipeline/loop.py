@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -19,7 +19,7 @@ from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
 from serrate.pipeline.forwards import FORWARDS, forwards_for, picking_up
-from serrate.pipeline.loader import Loader, stage
+from serrate.pipeline.loader import AS_IT_IS, Loader, stage
 from serrate.pipeline.window import Ticket, Window
 
 
@@ -88,6 +88,8 @@ class TrainPipeline:
         with closing(Window(loader, forwards, self._notes, device)) as window:
             for ticket in window:
                 training = self.model.training and bool(self.optimizers)
+                for optimizer in self.optimizers if training and not weights else ():
+                    optimizer.zero_grad()
                 with torch.set_grad_enabled(training):
                     loss, output = self._forward(ticket, device)
                     upcoming = window.claim(window.upcoming())
@@ -95,7 +97,7 @@ class TrainPipeline:
                     due = len(weights) + 1 == self.accumulate or not upcoming.is_batch
                     self.stepped = training and due
                     if training:
-                        self._backward(loss, ticket, weights)
+                        self._backward(loss, weights)
                     if self.check_finite:
                         self._check(loss)
                     self._step(upcoming, weights)
@@ -104,11 +106,11 @@ class TrainPipeline:
         raise_faults()
 
     def _forward(self, ticket: Ticket, device: torch.device) -> tuple[Any, Any]:
-        self.batch, self.rows = ticket.loaded.batch, ticket.rows
-        self.global_rows = sum(ticket.rows_by_rank)
-        precision = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
+        self.batch, self.rows, self.global_rows = ticket.batch, ticket.rows, ticket.global_rows
+        precision = torch.autocast(device.type, self.autocast) if self.autocast else AS_IT_IS
+        early = picking_up(ticket.works, self.batch) if ticket.works else AS_IT_IS
         try:
-            with stage("forward"), picking_up(ticket.works, self.batch), precision:
+            with stage("forward"), early, precision:
                 result = _pair(self.model(self.batch))
         except Exception as error:
             if self._notes and not isinstance(error, SharedError):
@@ -117,50 +119,54 @@ class TrainPipeline:
         self.early = [forward.name for forward in ticket.works if forward.picked_up]
         return result
 
-    def _backward(self, loss: Tensor, ticket: Ticket, weights: list[int]) -> None:
-        for optimizer in () if weights else self.optimizers:
-            optimizer.zero_grad()
+    def _backward(self, loss: Tensor, weights: list[int]) -> None:
         # The batches to come are taken to weigh as much as the first; `_step` corrects that.
         weights.append(self.global_rows if self.by_rows else 1)
-        own = self.rows * len(ticket.rows_by_rank) if self.by_rows else 1
+        own = self.rows * (self._notes.ranks if self._notes else 1) if self.by_rows else 1
         share = own / (max(1, weights[0]) * self.accumulate)
-        reducing = self._replicas.deferred(self.stepped) if self._replicas else nullcontext()
+        reducing = self._replicas.deferred(self.stepped) if self._replicas else AS_IT_IS
         with stage("backward"), reducing:
             (loss if share == 1 else loss * share).backward()
 
     def _check(self, loss: Tensor) -> None:
-        total = float(loss.detach()) * self.rows if self.rows else 0.0
+        total = loss.item() * self.rows if self.rows else 0.0
         total = self._notes.send("a loss", total).total() if self._notes else total
         if not math.isfinite(total):
             raise NonFiniteLoss(f"the loss is {total}. Lower the learning rate, or clip gradients.")
 
     def _step(self, upcoming: Ticket, weights: list[int]) -> None:
         """Tables go first, so that an early lookup and the dense gradients travel meanwhile."""
-        due = {o: parameters_of(o) for o in self.optimizers if self.stepped}
         if self.stepped:
             correction = max(1, weights[0]) * self.accumulate / max(1, sum(weights))
             weights.clear()
             if correction != 1 or self.clip_norm:
                 self._await_gradients()
-            for parameter in chain(*due.values()) if correction != 1 else ():
+            for parameter in chain(*map(parameters_of, self.optimizers)) if correction != 1 else ():
                 if parameter.grad is not None:
                     parameter.grad.mul_(correction)
             if self.clip_norm:
                 self.grad_norm = clip_grad_norm_(self.model, self.clip_norm)
+        due = self.optimizers if self.stepped else ()
         tables = {table.weight for forward in upcoming.works for table in forward.tables}
-        for of_tables in (True, False):
-            for optimizer in (o for o in due if of_tables != tables.isdisjoint(due[o])):
-                self._await_gradients(due[optimizer])
-                with stage("step"):
-                    optimizer.step()
-            if of_tables:
-                _advance(upcoming, "after_tables")
+        first = [o for o in due if not tables.isdisjoint(parameters_of(o))] if tables else []
+        for optimizer in first:
+            self._step_one(optimizer)
+        _advance(upcoming, "after_tables")
+        for optimizer in due:
+            if optimizer not in first:
+                self._step_one(optimizer)
         self._await_gradients()
         for forward, work in upcoming.works.items():
             forward.settle(work)
 
-    def _await_gradients(self, of: Iterable[Tensor] | None = None) -> None:
-        if self._replicas and (of is None or not self._replicas.parameters.keys().isdisjoint(of)):
+    def _step_one(self, optimizer: Optimizer) -> None:
+        if self._replicas and self._replicas.parameters.keys() & parameters_of(optimizer):
+            self._await_gradients()
+        with stage("step"):
+            optimizer.step()
+
+    def _await_gradients(self) -> None:
+        if self._replicas:
             with stage("wait_for_gradients"):
                 self._replicas.finish()
 

@@ -1,5 +1,6 @@
 """What every sparse type shares: it is a few named tensors and a little static data."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -31,10 +32,16 @@ class Bundle:
             )
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
-        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        """As with a tensor, what is already there comes back as it is."""
+        if self._is_on(device if isinstance(device, torch.device) else torch.device(device)):
+            return self
+        return self._each(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def clone(self) -> Self:
+        return self._each(cloned)
 
     def pin_memory(self) -> Self:
-        return self._map(lambda part: part.pin_memory())
+        return self._each(lambda part: part.pin_memory())
 
     def record_stream(self, stream: torch.Stream) -> None:
         for part in self._flatten()[0]:
@@ -42,6 +49,24 @@ class Bundle:
 
     def size_in_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in pytree.tree_leaves(self))
+
+    def _is_on(self, device: torch.device) -> bool:
+        for name in self._tensor_names:
+            part = getattr(self, name)
+            if isinstance(part, Bundle):
+                if not part._is_on(device):
+                    return False
+            elif part is not None and getattr(part, "device", None) != device:
+                return False
+        return True
+
+    def _each(self, function: Callable[[Any], Any]) -> Self:
+        """`_map`, which also reaches into a dictionary of features."""
+
+        def call(part: Any) -> Any:
+            return {k: call(v) for k, v in part.items()} if type(part) is dict else function(part)
+
+        return self._map(call)
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
         parts, context = self._flatten()
@@ -66,6 +91,22 @@ class Bundle:
         for name, value in zip(cls._static_names, context[1], strict=True):
             setattr(bundle, name, value)
         return bundle
+
+
+def cloned(part: Any) -> Any:
+    """`part.clone()`, on this thread alone where it can be.
+
+    Called on a loading thread, torch would start a second team of OpenMP threads, which slows the
+    training thread's team by a tenth.
+    """
+    plain = type(part) is Tensor and part.is_cpu and part.layout == torch.strided
+    if not plain or part.is_nested or part.is_quantized or part.is_conj() or part.is_neg():
+        return part.clone()
+    if part.requires_grad or not part.is_contiguous():
+        return part.clone()
+    copy = torch.empty_like(part)
+    ctypes.memmove(copy.data_ptr(), part.data_ptr(), part.nbytes)
+    return copy
 
 
 def describe(tensor: Tensor) -> str:

@@ -350,6 +350,8 @@ class KeyedJaggedTensor(Bags):
     ) -> KeyedJaggedTensor:
         """Move to a device. `dtype` applies to the weights alone."""
         moved = super().to(device, non_blocking)
+        if moved is self and dtype is not None:
+            moved = self.with_values(self._values)
         if self._values.is_cpu and not moved._values.is_cpu:
             with suppress(SerrateError):  # Here this costs no wait. A fault is raised at lookup.
                 self.sync().require_valid()
@@ -357,6 +359,9 @@ class KeyedJaggedTensor(Bags):
         if dtype is not None and moved._weights is not None:
             moved._weights = moved._weights.to(dtype)
         return moved
+
+    def clone(self) -> KeyedJaggedTensor:
+        return self._synced_like(super().clone())
 
     def pin_memory(self) -> KeyedJaggedTensor:
         return self._synced_like(super().pin_memory())

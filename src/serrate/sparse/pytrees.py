@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from serrate.sparse.batch import Batch
-from serrate.sparse.bundle import Device
+from serrate.sparse.bundle import Device, cloned
 from serrate.sparse.jagged import JaggedTensor
 from serrate.sparse.keyed import KeyedTensor
 from serrate.sparse.keyed_jagged import KeyedJaggedTensor
@@ -20,17 +20,30 @@ T = TypeVar("T")
 
 
 def to_device(batch: T, device: Device, non_blocking: bool = False) -> T:
-    if type(batch) is Batch and str(device) == "cpu" and not torch.accelerator.is_available():
-        return batch  # It can be nowhere else, and a small step would notice its rebuilding.
     options = {"non_blocking": True} if non_blocking else {}  # A user's `to` may not take it.
     return _call(batch, "to", lambda part: part.to(device, **options))
 
 
 def clone(batch: T) -> T:
     """The same batch in memory of its own."""
-    cloned = _call(batch, "clone", lambda part: part.clone())
-    copied: T = pytree.tree_map_only(np.ndarray, np.copy, cloned)
-    return copied
+    return _call(batch, "clone", cloned, np.copy)
+
+
+def without_rows(batch: T) -> T:
+    """The batch cut to no rows. A tensor or an array of another length is taken to hold none."""
+    rows = count_rows(batch)
+
+    def cut(part: Any) -> Any:
+        if hasattr(part, "select_rows"):
+            return part.select_rows(slice(0))
+        if not isinstance(part, Tensor | np.ndarray) or not part.ndim or part.shape[0] != rows:
+            return part
+        if isinstance(part, Tensor) and part.is_nested:
+            values, offsets = part.values()[:0].clone(), torch.zeros(1, dtype=torch.int64)
+            return torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))
+        return clone(part[:0])
+
+    return _call(batch, "select_rows", cut, cut)
 
 
 def pin_memory(batch: T) -> T:
@@ -54,27 +67,33 @@ def record_stream(batch: object, stream: torch.Stream) -> None:
 
 def count_rows(batch: object) -> int:
     """The size of the first thing in a batch that has one; 1 if nothing does."""
-    return next(_sizes(batch), 1)
+    return len(batch) if isinstance(batch, Batch) else next(_sizes(batch), 1)
 
 
-def _call(tree: T, method: str, function: Callable[[Any], Any]) -> T:
-    """Map `function` over the outermost parts that have `method`."""
+def _call(
+    tree: T,
+    method: str,
+    function: Callable[[Any], Any],
+    on_arrays: Callable[[Any], Any] = lambda array: array,
+) -> T:
+    """Map `function` over the outermost parts that have `method`, and `on_arrays` over the rest."""
+    if hasattr(tree, method):
+        return cast(T, function(tree))
 
     def visit(part: Any) -> Any:
         if hasattr(part, method):
             return function(part)
+        if isinstance(part, Tensor | np.ndarray):
+            return on_arrays(part)
         if not dataclasses.is_dataclass(part) or isinstance(part, type):
             return part
         part = copy.copy(part)
         for field in dataclasses.fields(part):
-            object.__setattr__(part, field.name, _call(getattr(part, field.name), method, function))
+            child = _call(getattr(part, field.name), method, function, on_arrays)
+            object.__setattr__(part, field.name, child)
         return part
 
-    if hasattr(tree, method):
-        mapped: T = function(tree)
-    else:
-        mapped = pytree.tree_map(visit, tree, is_leaf=lambda part: hasattr(part, method))
-    return mapped
+    return cast(T, pytree.tree_map(visit, tree, is_leaf=lambda part: hasattr(part, method)))
 
 
 def _sizes(part: Any) -> Iterator[int]:

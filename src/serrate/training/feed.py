@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 
+from serrate.distributed import ranks
 from serrate.metrics import Meter
 from serrate.training.randomness import random_state, set_random_state
 
@@ -30,6 +31,7 @@ class Feed:
     `position` counts the batches that were used, since more than that may have been read. Batches
     with `seek(epoch, batch)` are sent straight there. Others are read again from the start, with
     the random state that the pass began with, so a shuffling DataLoader repeats its order.
+    Over several ranks, a pass is as long as the longest rank's.
     """
 
     def __init__(self, batches: Iterable[Any], meter: Meter) -> None:
@@ -41,9 +43,11 @@ class Feed:
         self._peeked: list[Any] = []
         self._start: dict[str, Any] | None = None
         try:
-            self.length: int | None = len(batches)  # type: ignore[arg-type]
+            length: int | None = len(batches)  # type: ignore[arg-type]
         except TypeError:  # A DataLoader has __len__ even if its data set has none.
-            self.length = None
+            length = None
+        self.lengths = ranks.gather(length)
+        self.length: int | None = None if None in self.lengths else max(self.lengths)
 
     def take(self, epoch: int, count: int | None) -> Iterable[Any]:
         """The next `count` batches, or all that are left."""
@@ -55,11 +59,8 @@ class Feed:
 
     def look_ahead(self) -> None:
         """Find out whether the pass is over, once every batch that was taken has been used."""
-        if self._listed is not None:
-            self.exhausted = self.position >= len(self._listed)
-        else:
-            self._peeked = [self._next()]
-            self.exhausted = self._peeked[0] is _END
+        over = self._peek() if self._listed is None else self.position >= len(self._listed)
+        self.exhausted = all(ranks.gather(over))
 
     def rewind(self) -> None:
         self.close()
@@ -82,6 +83,11 @@ class Feed:
         self._start = state["start"]
         self._set_generators(state["generators"])
 
+    def _peek(self) -> bool:
+        """Read the next batch now, and say whether there is none."""
+        self._peeked = [self._next()]
+        return self._peeked[0] is _END
+
     def _rest(self) -> Iterator[Any]:
         while (batch := self._next()) is not _END:
             yield batch
@@ -100,13 +106,13 @@ class Feed:
         if self._start is None:
             self._start = random_state() | {"generators": self._generator_states()}
             self._iterator = iter(self.batches)
-            self.look_ahead()  # A sampler draws its order now, and not on the loading thread.
+            self._peek()  # A sampler draws its order now, and not on the loading thread.
             return
         now = random_state()
         set_random_state(self._start)
         self._set_generators(self._start["generators"])
         self._iterator = islice(self.batches, self.position, None)
-        self.look_ahead()
+        self._peek()
         set_random_state(now)
 
     def _generators(self) -> list[torch.Generator]:

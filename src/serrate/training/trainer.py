@@ -32,7 +32,7 @@ class Trainer:
     `metrics` measures the outputs of each evaluation; by default, `Scored` outputs get AUC and log
     loss, or RMSE. Evaluation follows each epoch, and also every `evaluate_every` steps. Other
     options are `TrainPipeline`'s: `ahead`, `device`, `accumulate`, `clip_norm` and `autocast`.
-    In a process group every rank runs it, with the same hooks and as many batches.
+    In a process group every rank runs it, with the same hooks.
     """
 
     def __init__(
@@ -82,12 +82,13 @@ class Trainer:
             raise
         finally:
             task.train.close()
-            self.model.train(mode)
+            if self.model.training != mode:
+                self.model.train(mode)
         return task
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The loss and the metrics of the model as it is now, over all ranks. No hook is called."""
-        feed, mode = _new_feed(batches, self.metrics), self.model.training
+        feed, mode = self._new_feed(batches, self.metrics), self.model.training
         task = Task(self.model, (), (), feed, feed, epochs=1, training=False)
         try:
             self._start_phase(task, training=False)
@@ -107,12 +108,21 @@ class Trainer:
         if valid is not None:
             _check_batches("validation", valid, again=epochs > 1 or bool(self.evaluate_every))
         feeds = (
-            _new_feed(train, self.train_metrics),
-            None if valid is None else _new_feed(valid, self.metrics),
+            self._new_feed(train, self.train_metrics),
+            None if valid is None else self._new_feed(valid, self.metrics),
         )
         task = Task(self.model, self.optimizers, self.hooks, *feeds, epochs)
         task.accumulate = self.pipeline.accumulate
         return task
+
+    def _new_feed(self, batches: Iterable[Any], meter: Meter) -> Feed:
+        feed = Feed(batches, meter)
+        if len(set(feed.lengths)) > 1 and not replicas_of(self.model):
+            raise SerrateError(
+                f"the ranks hold {feed.lengths} batches. Give each as many, or call serrate.shard"
+                " on the model, even if it has no tables."
+            )
+        return feed
 
     def _next_phase(self, task: Task) -> bool:
         """Move on from where the task stands, which a checkpoint may have set. False at the end."""
@@ -145,7 +155,7 @@ class Trainer:
         left = None if phase.limit is None else phase.limit - phase.batches
         if task.training and _agree_on_stop(task):
             return
-        mark, waited = perf_counter(), 0.0
+        mark, waited, alone = perf_counter(), 0.0, ranks.world_size() == 1
         batches = feed.take(task.epoch if task.training else 0, left)
         try:
             with closing(self.pipeline.run(batches)) as results:
@@ -158,7 +168,7 @@ class Trainer:
                     _spend(task, perf_counter() - mark, waited)
                     yield
                     mark, waited = perf_counter(), 0.0
-                    if task.training and _agree_on_stop(task):
+                    if task.training and (task.stop_reason if alone else _agree_on_stop(task)):
                         feed.exhausted = feed.position == feed.length
                         return
         except NonFiniteLoss as error:
@@ -211,15 +221,6 @@ def _agree_on_stop(task: Task) -> bool:
     return task.stop_reason is not None
 
 
-def _new_feed(batches: Iterable[Any], meter: Meter) -> Feed:
-    feed = Feed(batches, meter)
-    if len(set(lengths := ranks.gather(feed.length))) > 1:
-        raise SerrateError(
-            f"the ranks hold {lengths} batches. Give each as many, using empty ones if need be."
-        )
-    return feed
-
-
 def _check_hooks(hooks: Sequence[Hook]) -> None:
     for hook in hooks:
         if not isinstance(hook, Hook):
@@ -231,8 +232,10 @@ def _check_hooks(hooks: Sequence[Hook]) -> None:
 
 def _warn_if_ranks_train_apart(model: nn.Module) -> None:
     """Not an error: a wrapper or a hook of the user's own may average the gradients."""
+    if ranks.world_size() == 1:
+        return
     wrapped = any(isinstance(part, DistributedDataParallel) for part in model.modules())
-    if ranks.world_size() > 1 and not (wrapped or replicas_of(model)):
+    if not (wrapped or replicas_of(model)):
         say(
             "warning: the model is not sharded, so each rank trains its own. Call serrate.shard on"
             " it before making the optimizer, even if it has no tables."

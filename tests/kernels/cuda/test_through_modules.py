@@ -193,6 +193,22 @@ def test_the_pipelines_streams_change_no_bit(device, ahead):
     assert_same_weights(piped, plain, rtol=0, atol=0)
 
 
+@on_a_card
+@pytest.mark.parametrize("place", [torch.Tensor.pin_memory, torch.Tensor.cuda])
+def test_a_source_may_refill_a_buffer_that_is_pinned_or_on_the_card(device, place):
+    class Extremes(torch.nn.Module):
+        def forward(self, batch):
+            return None, torch.stack(batch.aminmax())
+
+    def source():
+        buffer = place(torch.zeros(1 << 24))
+        for number in range(8):
+            yield buffer.fill_(number)
+
+    outputs = TrainPipeline(Extremes(), device=device).run(source())
+    assert [ends.tolist() for _, ends in outputs] == [[number] * 2 for number in range(8)]
+
+
 def test_a_pipelined_model_never_waits_for_the_device_between_its_first_and_last_steps(
     device, no_waiting
 ):
