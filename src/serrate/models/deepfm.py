@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
+from serrate.kernels.dense.interaction import factorization
 from serrate.kernels.dense.linear import linear
 from serrate.models.layers import MLP, Fields, Linear, join
 from serrate.sparse import KeyedJaggedTensor
@@ -53,14 +54,12 @@ class DeepFM(nn.Module):
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         pooled = self.fields(dense_features, sparse_features)
-        logits: Tensor = self.head(self.deep(join(pooled * self.gains, dense_features)))
-        if self.linear is not None:
-            logits = logits + self.linear(dense_features)
-        if not self.fields.size:
-            return logits
-        fields = pooled.unflatten(1, self.shape)
-        sums = fields.sum(1)
-        pairs = (sums * sums - (fields * fields).sum(1)) / 2
-        return (
-            logits + linear(sums, self.linear_terms, None) + linear(pairs, self.pair_weight, None)
-        )
+        logits: Tensor | float = 0.0 if self.linear is None else self.linear(dense_features)
+        if self.fields.size:
+            scaled, terms = factorization(
+                pooled.unflatten(1, self.shape), self.gains.view(self.shape)
+            )
+            weights = torch.cat([self.linear_terms, self.pair_weight], dim=1)
+            pooled, logits = scaled.flatten(1), logits + linear(terms, weights, None)
+        deep: Tensor = self.head(self.deep(join(pooled, dense_features)))
+        return deep + logits

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serrate.kernels.dense.buffers import new_floats
-from serrate.kernels.dense.interaction import dot_interaction
+from serrate.kernels.dense.interaction import dot_interaction, factorization
 from serrate.kernels.dense.jobs import run
 from serrate.kernels.dense.layer import Layer
 from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
@@ -160,6 +160,27 @@ def test_a_layer_and_its_gradients_equal_torchs(rows, inputs, outputs, relu):
 def test_the_interaction_and_its_gradients_equal_the_pairwise_products(rows, count, width):
     inputs = torch.randn(rows, width), torch.randn(rows, count, width)
     assert_same_with_gradients(dot_interaction, pairwise, *inputs)
+
+
+@pytest.mark.parametrize(("rows", "count", "width"), [(300, 7, 32), (129, 40, 13), (5, 3, 4)])
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_factorization_and_its_gradients_equal_the_sums_over_pairs(rows, count, width, twice):
+    gains, (first, second) = torch.rand(count, width), torch.triu_indices(count, count, 1)
+
+    def plain(fields, gains):
+        pairs = (fields[:, first] * fields[:, second]).sum(1)
+        return fields * gains, torch.cat([fields.sum(1), pairs], 1)
+
+    def joined(function):
+        def run(fields):
+            scaled, terms = function(fields, gains)
+            out = torch.cat([scaled.flatten(1), terms], 1)
+            return torch.autograd.grad(out, fields, out / 8, create_graph=True)[0] if twice else out
+
+        return run
+
+    fields = torch.randn(rows, count, width) / 4
+    assert_same_with_gradients(joined(factorization), joined(plain), fields)
 
 
 def test_second_derivatives_and_torch_func_work():

@@ -1,4 +1,4 @@
-"""DLRM's dot interaction, on our kernels wherever they apply."""
+"""How DLRM and DeepFM multiply their fields, on our kernels wherever they apply."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from serrate.kernels.dense.route import differentiates_on_kernels, runs_on_kernels
+
+_WIDEST = 256  # a factorization machine's sums are held in registers
 
 
 def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
@@ -46,6 +48,43 @@ class _DotInteraction(torch.autograd.Function):
         upper = upper.view(rows, count, count)
         result = (upper + upper.mT) @ vectors
         return result[:, 0] + gradient[:, :width], result[:, 1:]
+
+
+def factorization(fields: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+    """`fields` [B, F, D] times constant `gains` [F, D], and the terms [B, 2 D] of the fields alone.
+
+    For each column, those are its sum over the fields, and then over the products of their pairs.
+    """
+    if (
+        runs_on_kernels(4, fields, gains)
+        and gains.shape == fields.shape[1:]
+        and gains.shape[1] <= _WIDEST
+        and gains.dtype == fields.dtype == torch.float32
+        and not gains.requires_grad
+    ):
+        fused: tuple[Tensor, Tensor] = _Factorization.apply(fields.contiguous(), gains.contiguous())
+        return fused
+    sums = fields.sum(1)
+    return fields * gains, torch.cat([sums, (sums * sums - (fields * fields).sum(1)) / 2], dim=1)
+
+
+class _Factorization(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fields: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+        from serrate.kernels.dense.factors import factor_sums
+
+        ctx.save_for_backward(fields, gains)
+        return factor_sums(fields, gains)
+
+    @staticmethod
+    def backward(ctx: Any, scaled: Tensor, terms: Tensor) -> tuple[Tensor, None]:
+        from serrate.kernels.dense.factors import factor_sums_gradient
+
+        fields, gains = ctx.saved_tensors
+        if differentiates_on_kernels(*(tensors := (fields, gains, scaled, terms))):
+            return factor_sums_gradient(*(tensor.contiguous() for tensor in tensors)), None
+        sums, pairs = terms.unsqueeze(1).chunk(2, dim=2)
+        return scaled * gains + sums + pairs * (fields.sum(1, keepdim=True) - fields), None
 
 
 def _stack(dense: Tensor, fields: Tensor) -> Tensor:

@@ -69,4 +69,4 @@ def _chain(address: int, block: int, scratch: int) -> int:
 
 @cache
 def _compiled(kernel: Kernel) -> int:
-    return compile_kernel(kernel)
+    return compile_kernel(kernel, *(cell.cell_contents for cell in kernel.__closure__ or ()))
