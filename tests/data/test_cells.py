@@ -1,6 +1,7 @@
 """What a cell means, alone and in a column."""
 
 import math
+import re
 from datetime import UTC, datetime
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serrate.data.cells import PLAIN, BadCell, Notation, items_of, moment_of, number_of
+from serrate.data.cells import PLAIN, BadCell, Notation, items_of, moment_of, number_of, respell
 from serrate.data.columns import BadCells, as_cells, as_moments, as_numbers
 
 NOON = datetime(2024, 3, 25, 12, tzinfo=UTC).timestamp()
@@ -104,18 +105,31 @@ def key(text):
     return int(as_cells(pa.array([text], pa.string())).keys()[0])
 
 
-def test_keys_never_change():
-    def expected(text):
-        word = 0xCBF29CE484222325
-        for byte in text.encode():
-            word = (word ^ byte) * 0x100000001B3 % 2**64
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            word = (word ^ word >> shift) * factor % 2**64
-        return word ^ word >> 31
+def expected_key(text):
+    text = re.sub(r"^(-?[0-9]+)(\.0+|,0)$", r"\1", text.strip(" \u00a0"))
+    word = 0xCBF29CE484222325
+    for byte in (text.lower() if text.lower() in ("true", "false") else text).encode():
+        word = (word ^ byte) * 0x100000001B3 % 2**64
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        word = (word ^ word >> shift) * factor % 2**64
+    return word ^ word >> 31 if text else 0
 
+
+def test_keys_never_change():
     for text in ("a", "007", "68fd1e64", "10000169349117863715", "Côte d'Ivoire", "true"):
-        assert key(text) == expected(text)
+        assert key(text) == expected_key(text)
     assert key("") == key(" ") == key(None) == 0
+
+
+PIECES = st.sampled_from([*"0017.,- \u00a0éa", "TRUE", "False", "1e+16"])
+
+
+@settings(max_examples=200)
+@given(st.lists(st.lists(PIECES, max_size=10).map("".join), max_size=70))
+def test_a_key_does_not_depend_on_the_texts_around_it(texts):
+    keys, in_doubt = as_cells(pa.array(texts, pa.string())).keys_and_doubt()
+    assert keys.tolist() == list(map(expected_key, texts))
+    assert in_doubt or all(expected_key(respell(text)) == expected_key(text) for text in texts)
 
 
 def test_a_value_has_one_key_however_a_file_spells_it():

@@ -21,13 +21,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.encoder import Encoder
-from serrate.data.keys import Longs, kernel
+from serrate.data.keys import Longs, kernel, prefetch
 from serrate.data.loader import Loader
 from serrate.data.parsing import Targets
 from serrate.data.scaling import Singles
 from serrate.data.schema import Schema
 from serrate.data.vocabulary import Ints
 
+_FLUSHED_BYTES = 1 << 24
 _SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
 
 
@@ -63,7 +64,7 @@ class DatasetWriter:
     def __init__(self, folder: Path, schema: Schema) -> None:
         self.layout = Layout.of(schema)
         self._folder, self._record = folder, self.layout.record(schema)
-        self._items, self._flushing = [0] * len(schema.lists), Thread()
+        self._items, self._flushing, self._unflushed = [0] * len(schema.lists), Thread(), 0
 
     def write(
         self,
@@ -91,7 +92,9 @@ class DatasetWriter:
         trained = len(held) - np.count_nonzero(held)
         self._append("train.rows", rows[:trained])
         self._append("valid.rows", rows[trained:])
-        if not self._flushing.is_alive():  # So that the disk works while the rest is parsed.
+        self._unflushed += rows.nbytes
+        if self._unflushed > _FLUSHED_BYTES and not self._flushing.is_alive():
+            self._unflushed = 0  # The disk works while the rest is parsed.
             self._flushing = Thread(target=_flush, args=[(self._folder / "train.rows").open("ab")])
             self._flushing.start()
 
@@ -160,14 +163,20 @@ class Dataset:
 
     def take(self, positions: Longs) -> tuple[Arrays, Targets]:
         """Copies of the given rows."""
-        return self._finish(self._rows.take(positions))
+        if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
+            raise IndexError(f"The set has rows 0 to {len(self) - 1}. Ask for no others.")
+        rows = np.empty(len(positions), self._rows.dtype)
+        _gather(self._rows.view(np.int32), rows.itemsize // 4, positions, rows.view(np.int32))
+        return self._finish(rows)
 
     def _finish(self, rows: NDArray[np.void]) -> tuple[Arrays, Targets]:
         schema = self.encoder.schema
-        codes = rows["codes"].T[self._categories]
+        codes = np.empty((len(self._categories), len(rows)), np.int32)
+        numbers = np.empty((len(self._numbers), len(rows)), np.float32)
+        _transpose(rows["codes"], self._categories, codes)
+        _transpose(rows["numbers"].view(np.int32), self._numbers, numbers.view(np.int32))
         for column, category in zip(codes, schema.categories, strict=True):
             column[:] = self._map(category.table, column)
-        numbers = np.ascontiguousarray(rows["numbers"].T[self._numbers])
         lists = []
         for (at, items, weights), feature in zip(self._lists, schema.lists, strict=True):
             lengths = rows["lengths"][:, at].astype(np.int64)
@@ -196,9 +205,9 @@ def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _positions(features: Sequence[Any], names: list[str]) -> list[int]:
+def _positions(features: Sequence[Any], names: list[str]) -> Longs:
     position = {name: at for at, name in enumerate(names)}
-    return [position[feature.name] for feature in features]
+    return np.array([position[feature.name] for feature in features], np.int64)
 
 
 def _read_sample(path: Path, record: np.dtype[np.void], size: int) -> NDArray[np.void]:
@@ -218,6 +227,18 @@ def _read_sample(path: Path, record: np.dtype[np.void], size: int) -> NDArray[np
             file.seek(at * rows // len(runs) * record.itemsize)
             file.readinto(run.view(np.uint8).data)
     return runs.ravel()
+
+
+@kernel
+def _gather(words: Ints, width: int, positions: Longs, out: Ints) -> None:
+    """Rows of `width` words. Each is far from the last, so several are fetched at once."""
+    for row in range(len(positions)):
+        coming = positions[min(row + 8, len(positions) - 1)] * width
+        for at in range(0, min(width + 15, 64), 16):
+            prefetch(words, coming + at)
+        source, target = np.uint64(positions[row] * width), np.uint64(row * width)
+        for at in range(width):
+            out[target + np.uint64(at)] = words[source + np.uint64(at)]
 
 
 @kernel

@@ -59,9 +59,9 @@ class Delimited:
             data = block.data.replace(dialect.separator.encode(), STAND_IN.encode())
             block = block._replace(data=data)
         plain = not (self._is_quoted(block.data) or may_have_margins(block.data))
-        if plain and (cells := split_plain(block, len(dialect.names), self._delimiter)):
+        if plain and (split := split_plain(block, len(dialect.names), self._delimiter)):
             lines = block.first + np.arange(block.lines)
-            return Chunk({n: cells[at] for n, at in wanted.items()}, lines, place, dialect.notation)
+            return Chunk({n: split[at] for n, at in wanted.items()}, lines, place, dialect.notation)
         cells, lines, skipped = self._split_any(block)
         columns = {name: cells[at] for name, at in wanted.items()}
         if self._delimiter == STAND_IN:  # A quoted cell may hold the separator.

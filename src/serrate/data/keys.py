@@ -25,6 +25,7 @@ Offsets = NDArray[np.int32 | np.int64]
 AHEAD = 24  # How many cells ahead a kernel prefetches.
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_LEFT = np.uint64(1)  # Marks a text that is yet to be hashed. One with this key is hashed twice.
 
 # These kernels allocate nothing, and counting references to their arrays would double their time.
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
@@ -164,13 +165,11 @@ def canonical(data: Bytes, start: int, end: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _may_change(data: Bytes, start: int, end: int) -> bool:
-    """A quick test that spares most texts `canonical`."""
-    first, last = data[np.uint64(start)], data[np.uint64(end - 1)]
-    before = data[np.uint64(max(end - 2, start))]
+def _may_change(first: Any, before: Any, last: Any, size: int) -> Any:
+    """A quick test of the first byte and the last two, which spares most texts `canonical`."""
     edged = (first <= 0x20) | (last <= 0x20) | (first == 0xC2) | (last == 0xA0)
     zeros = (last == 0x30) & ((before == 0x30) | (before == 0x2E) | (before == 0x2C))
-    return bool(edged | zeros | ((end - start <= 5) & (last | 0x20 == 0x65)))
+    return edged | zeros | ((size <= 5) & ((last == 0x65) | (last == 0x45)))
 
 
 @inlined
@@ -178,27 +177,65 @@ def _is_blank(byte: int) -> bool:
     return byte <= 0x20 and (byte == 0x20 or byte == 0x09 or byte == 0x0D or byte == 0x0A)
 
 
+@inlined
+def word_at(data: Bytes, first: int) -> Any:
+    """Eight bytes as one little-endian word, which the compiler makes a single load."""
+    word = np.uint64(0)
+    for at in range(8):
+        word |= np.uint64(data[np.uint64(first) + np.uint64(at)]) << np.uint64(8 * at)
+    return word
+
+
 @kernel
 def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Keys) -> bool:
-    bits, exponent = np.uint64(0), False
+    """Texts of up to eight plain bytes are hashed side by side, and the others one at a time."""
+    last, in_doubt = len(data) - 8, False
+    for i in range(len(keys) if last >= 0 else 0):
+        prefetch(data, starts[np.uint64(min(i + 2 * AHEAD, len(keys) - 1))] + 4)
+        keys[i] = word_at(data, min(np.int64(starts[i]), last))
     for i in range(len(keys)):
-        prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
-        start, end, lower = np.int64(starts[i]), ends[i] - gap, 0
-        if start < end and _may_change(data, start, end):
-            start, end, lower = canonical(data, start, end)
-        word, at = _FNV_BASIS, start
-        exponent |= end - start > 4 and data[np.uint64(end - 3)] == 0x2B
-        while at + 8 <= end:  # Unrolled, for long ids. No text of this length changes case.
-            for step in range(8):
-                byte = np.uint64(data[np.uint64(at + step)])
-                word, bits = (word ^ byte) * _FNV_PRIME, bits | byte
-            at += 8
-        while at < end:
-            byte = np.uint64(data[np.uint64(at)] | lower)
-            word, bits = (word ^ byte) * _FNV_PRIME, bits | byte
-            at += 1
-        keys[i] = max(_mix(word), np.uint64(1)) if start < end else np.uint64(0)
-    return bool(exponent or bits >= 0x80)
+        key = _hash_short(keys[i], np.int64(ends[i]) - gap - np.int64(starts[i]))
+        keys[i] = key if starts[i] <= last else _LEFT
+    for i in range(len(keys)):
+        if keys[i] == _LEFT:
+            prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
+            keys[i], odd = _hash_any(data, np.int64(starts[i]), np.int64(ends[i]) - gap)
+            in_doubt |= odd
+    return in_doubt
+
+
+@inlined
+def _hash_short(text: Any, size: int) -> Any:
+    """The key of a word's first bytes, or `_LEFT`. It has no branch, so its loop is vectorised."""
+    word, byte = _FNV_BASIS, np.uint64(0xFF)
+    for at in range(8):
+        step = (word ^ (text >> np.uint64(8 * at) & byte)) * _FNV_PRIME
+        word = step if at < size else word
+    tail = text << np.uint64(8 * (8 - size) & 63)
+    first, last, before = text & byte, tail >> np.uint64(56), tail >> np.uint64(48) & byte
+    odd = (tail & np.uint64(0x8080808080808080) != 0) | (tail >> np.uint64(40) & byte == 0x2B)
+    plain = (size <= 8) & ~odd & ~_may_change(first, before, last, size)
+    key = max(_mix(word), np.uint64(1)) if plain else _LEFT
+    return key if size else np.uint64(0)
+
+
+@inlined
+def _hash_any(data: Bytes, start: int, end: int) -> tuple[Any, bool]:
+    """The key, and whether the text has a byte past ASCII or ends like an exponent."""
+    lower, size = 0, end - start
+    if size and _may_change(data[start], data[max(end - 2, start)], data[end - 1], size):
+        start, end, lower = canonical(data, start, end)
+    word, bits, at = _FNV_BASIS, np.uint64(0), start
+    while at + 8 <= end:  # Unrolled, for long ids. No text of this length changes case.
+        bits |= word_at(data, at)
+        for step in range(8):
+            word = (word ^ np.uint64(data[np.uint64(at + step)])) * _FNV_PRIME
+        at += 8
+    while at < end:
+        byte = np.uint64(data[np.uint64(at)] | lower)
+        word, bits, at = (word ^ byte) * _FNV_PRIME, bits | byte, at + 1
+    odd = bits & np.uint64(0x8080808080808080) != 0 or (end - start > 4 and data[end - 3] == 0x2B)
+    return max(_mix(word), np.uint64(1)) if start < end else np.uint64(0), bool(odd)
 
 
 @kernel

@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from serrate.data.keys import AHEAD, Bytes, Cells, Offsets, inlined, kernel, prefetch
+from serrate.data.keys import AHEAD, Bytes, Cells, Offsets, inlined, kernel, prefetch, word_at
 from serrate.data.textfiles import Block, as_bytes
 
 _POWERS = 10.0 ** np.arange(23)  # Those that a float64 holds exactly.
@@ -98,9 +98,7 @@ def _short_count(data: Bytes, start: int, end: int) -> Any:
 
     They are the high bytes of the word that stops at `end`. Each product joins neighbours.
     """
-    word = np.int64(0)
-    for at in range(8):
-        word |= np.int64(data[np.uint64(end - 8) + np.uint64(at)]) << 8 * at
+    word = np.int64(word_at(data, end - 8))
     others = 4 * (8 - (end - start))  # In two shifts, since one of 64 bits is undefined.
     word = (word ^ 0x3030303030303030) & (-1 << others << others)
     stray = (word | (word + 0x0606060606060606)) & ~0x0F0F0F0F0F0F0F0F

@@ -1,7 +1,9 @@
 """The one pass over the raw data: it gives each value a code, counts it, and writes the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,19 +85,25 @@ class Stage:
         names = [*self._schema.targets(), *self._schema.inputs()]
         also = [order.column] if order else []
         seen = 0
-        for chunk, (parsed, times) in parse_all(sources, names, work, reading, also):
-            if holdout is None:
-                held = np.ones(len(chunk), np.bool_)
-            elif times is None:
-                held = held_out(seen, len(chunk), holdout.share, holdout.seed)
-            else:
-                held = times >= holdout.start
-            self._add(parsed, held)
-            self.skipped += chunk.skipped
-            seen += len(chunk)
+        with ThreadPoolExecutor(1) as scribe:  # It writes one chunk while the next is counted.
+            writing = scribe.submit(lambda: None)
+            for chunk, (parsed, times) in parse_all(sources, names, work, reading, also):
+                if holdout is None:
+                    held = np.ones(len(chunk), np.bool_)
+                elif times is None:
+                    held = held_out(seen, len(chunk), holdout.share, holdout.seed)
+                else:
+                    held = times >= holdout.start
+                write = self._count(parsed, held)
+                writing.result()
+                writing = scribe.submit(write)
+                self.skipped += chunk.skipped
+                seen += len(chunk)
+            writing.result()
         return seen
 
-    def _add(self, parsed: Parsed, held: Mask) -> None:
+    def _count(self, parsed: Parsed, held: Mask) -> Callable[[], None]:
+        """Count a chunk's values, and give the job that writes its rows."""
         schema, training = self._schema, ~held
         assert parsed.targets is not None
         codes = np.zeros((len(schema.categories), len(held)), np.int32)
@@ -107,7 +115,6 @@ class Stage:
             counted = np.repeat(training, items.lengths)
             lists.append(Bags(self._code(feature.table, items.values, counted), *items[1:]))
             self.items[at] += counted.sum()
-        self.writer.write(held, codes, parsed.numbers, lists, parsed.targets)
 
         self._watch_numbers(parsed.numbers, training)
         labels = parsed.targets.labels[training].astype(np.float64)
@@ -115,6 +122,7 @@ class Stage:
         self.rows += len(labels)
         if self.rows - len(labels) < _UNIQUE_ROWS <= self.rows:
             self.row_ids = {c.name for c in schema.categories if self._is_row_id(c)}
+        return partial(self.writer.write, held, codes, parsed.numbers, lists, parsed.targets)
 
     def _code(self, table: str, values: Values, counted: Mask) -> Ints:
         if table in self._hashes:

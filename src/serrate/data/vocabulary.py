@@ -27,6 +27,7 @@ UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their 
 Ints = NDArray[np.int32]
 
 _ONE_SIGHTING = 1 << 32
+_SMALL_SLOTS = 1 << 16
 
 
 class Tally:
@@ -36,9 +37,9 @@ class Tally:
     """
 
     def __init__(self, known: Texts | None = None) -> None:
-        self._slots: Keys = np.zeros((1 << 10, 2), np.uint64)
+        self._slots: Keys = np.zeros((1 << 8, 2), np.uint64)
         self._data: Bytes = np.empty(0, np.uint8)
-        self._offsets: Longs = np.zeros(1, np.int64)
+        self._offsets: Longs = np.zeros(1 << 5, np.int64)
         self.size = 0
         if known:
             cells = known.cells()
@@ -47,11 +48,13 @@ class Tally:
 
     def add(self, cells: Cells, keys: Keys, counted: NDArray[np.bool_]) -> Ints:
         """The code of each text. Only those marked as `counted` add to their value's count."""
-        self._reserve(len(keys), int((cells.ends - cells.starts).sum()))
-        codes = np.empty(len(keys), np.int32)
-        store = (self._slots, self._data, self._offsets, self.size)
-        self.size = _count(*store, *cells, keys, counted, codes)
-        return codes
+        codes, done = np.empty(len(keys), np.int32), 0
+        while True:
+            store = (self._slots, self._data, self._offsets, self.size)
+            self.size, done = _count(*store, *cells, keys, counted, codes, done)
+            if done == len(keys):
+                return codes
+            self._grow(int(cells.ends[done] - cells.starts[done]))
 
     def texts(self, codes: Longs) -> Texts:
         data = self._data.view()
@@ -86,19 +89,20 @@ class Tally:
         rows[chosen + 1] = RESERVED + np.arange(len(chosen))
         return self.texts(chosen + 1), rows
 
-    def _reserve(self, values: int, size: int) -> None:
-        """Make room for the case that every coming value is new."""
-        if (self.size + values) * 4 > len(self._slots) * 3:
-            slots = np.zeros((_capacity(self.size + values), 2), np.uint64)
-            _move_slots(self._slots, slots)
-            self._slots = slots
+    def _grow(self, text: int) -> None:
+        """Make room for one more value, of so many bytes. The offsets limit the slots' load."""
         used = int(self._offsets[self.size])
-        if used + size > len(self._data):
-            old, self._data = self._data, np.empty(2 * (used + size), np.uint8)
+        if used + text > len(self._data):
+            old, self._data = self._data, np.empty(2 * (used + text) + 256, np.uint8)
             self._data[:used] = old[:used]
-        if self.size + values >= len(self._offsets):
-            bounds, self._offsets = self._offsets, np.empty(2 * (self.size + values) + 1, np.int64)
-            self._offsets[: self.size + 1] = bounds[: self.size + 1]
+        if self.size + 1 == len(self._offsets):
+            # A search that passes another key costs a wrong branch, so small tables stay sparse.
+            count = len(self._slots) * (4 if len(self._slots) < _SMALL_SLOTS else 2)
+            slots = np.zeros((count, 2), np.uint64)
+            _move_slots(self._slots, slots)
+            offsets = np.empty(count // 4 if count <= _SMALL_SLOTS else count * 3 // 4, np.int64)
+            offsets[: self.size + 1] = self._offsets
+            self._slots, self._offsets = slots, offsets
 
 
 class Index:
@@ -148,10 +152,13 @@ def _count(
     keys: Keys,
     counted: NDArray[np.bool_],
     codes: Ints,
-) -> int:
+    first: int,
+) -> tuple[int, int]:
+    """Count from `first` until a new value finds no room. Gives the size, and where it stopped."""
     mask, last = np.uint64(len(slots) - 1), len(keys) - 1
-    for i in range(len(keys)):
-        prefetch(slots, 2 * np.int64(keys[np.uint64(min(i + AHEAD, last))] & mask))
+    for row in range(first, len(keys)):
+        prefetch(slots, 2 * np.int64(keys[np.uint64(min(row + AHEAD, last))] & mask))
+        i = np.uint64(row)
         key, slot = keys[i], keys[i] & mask
         if key == 0:
             codes[i] = 0
@@ -161,6 +168,8 @@ def _count(
         if slots[slot, 0] == 0:
             start, end, lower = canonical(data, np.int64(starts[i]), ends[i] - gap)
             place = bounds[size] - start
+            if size + 1 == len(bounds) or place + end > len(stored):
+                return size, row
             for at in range(start, end):
                 stored[np.uint64(place + at)] = data[np.uint64(at)] | lower
             size += 1
@@ -169,7 +178,7 @@ def _count(
         codes[i] = word & np.uint64(_ONE_SIGHTING - 1)
         if word >> np.uint64(63) == 0:  # A count stops at 2^31.
             slots[slot, 1] = word + np.uint64(counted[i] * _ONE_SIGHTING)
-    return size
+    return size, len(keys)
 
 
 @kernel
