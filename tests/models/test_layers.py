@@ -1,11 +1,17 @@
-"""An MLP's layers run as one only where nothing could tell."""
+"""The shared layers give the same on the kernels as one operation at a time."""
+
+import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from serrate.kernels.dense.route import processor_features
 from serrate.models import MLP
+from serrate.models.adapted import CURVES, Curves
+
+HAS_KERNELS = {"avx2", "fma"} <= processor_features()
 
 
 def plain(mlp, x):
@@ -49,3 +55,20 @@ def test_dropout_is_the_same_with_and_without_a_hook():
         mlp._mlp[0].register_forward_hook(lambda *_: None)
     assert torch.equal(*outs)
     torch.testing.assert_close(mlp.eval()(x), plain(mlp, x))
+
+
+@pytest.mark.parametrize(("numbers", "bins"), [(13, 48), (101, 1), (1, 120)])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_curves_by_pieces_equal_the_sums_of_ramps(numbers, bins, create_graph):
+    torch.manual_seed(0)
+    curves, x = Curves(numbers, bins), 2 * torch.randn(400, numbers)
+    nn.init.normal_(curves.rises, std=0.1)
+    x[:bins, 0], x[-1] = curves.low, 30
+    exact, upstream = copy.deepcopy(curves).double(), torch.randn(400, numbers * CURVES)
+    with torch.autocast("cpu", torch.bfloat16, enabled=HAS_KERNELS):
+        out = curves(x)
+    expected = exact(x.double())
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-5)
+    found = torch.autograd.grad(out, [*curves.parameters()], upstream, create_graph=create_graph)
+    wanted = torch.autograd.grad(expected, [*exact.parameters()], upstream.double())
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-3, check_dtype=False)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from serrate.kernels.dense.route import runs_on_kernels
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
@@ -67,8 +68,30 @@ class Curves(nn.Module):
         self.rises = nn.Parameter(torch.zeros(numbers, bins, CURVES))
 
     def forward(self, numbers: Tensor) -> Tensor:
+        gradients_NRC = self.rises / (2 * (self.high - self.low)).unsqueeze(1)
+        if self._runs_on_kernels(numbers):
+            with torch.autocast("cpu", enabled=False):
+                return self._by_pieces(numbers, gradients_NRC)
         x_NB1 = numbers.T.unsqueeze(2)
         ramps_NBR = torch.minimum(torch.maximum(x_NB1, self.low), self.high) - self.centre
-        gradients_NRC = self.rises / (2 * (self.high - self.low)).unsqueeze(1)
         curves_NBC = x_NB1 * self.slopes + ramps_NBR @ gradients_NRC
         return curves_NBC.transpose(0, 1).flatten(1)
+
+    def _runs_on_kernels(self, numbers: Tensor) -> bool:
+        return (
+            runs_on_kernels(len(self.low) * CURVES, numbers, self.rises)
+            and numbers.shape[1:] == self.rises.shape[:1]
+            and numbers.dtype == self.rises.dtype == torch.float32
+            and not numbers.requires_grad
+        )
+
+    def _by_pieces(self, numbers: Tensor, gradients_NRC: Tensor) -> Tensor:
+        """The same, from the line on each piece: below the ramps, on each of them, and above."""
+        from serrate.kernels.dense.piecewise import piecewise
+
+        ramps = torch.arange(len(self.low), device="cpu")
+        past_PR = torch.arange(-1, len(ramps) + 1, device="cpu").unsqueeze(1) - ramps
+        levels_PR = self.high * (past_PR > 0) + self.low * (past_PR < 0) - self.centre
+        slopes_NPC = self.slopes + nn.functional.pad(gradients_NRC, (0, 0, 1, 1))
+        lines = torch.stack([levels_PR @ gradients_NRC, slopes_NPC], dim=2)
+        return piecewise(numbers, torch.cat([self.low, self.high[-1:]]), lines).flatten(1)
