@@ -3,7 +3,7 @@ import pytest
 from serrate.bench import trainer
 from serrate.testing import Workload
 
-TINY = [(Workload(2, 50, 4, 8), (4,), (4, 1))]
+TINY = [(Workload(2, 50, 4, 8), (4,), (4, 1), 3)]
 
 
 def test_each_trainer_gets_an_overhead_and_the_checkpoint_a_time():

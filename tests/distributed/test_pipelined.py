@@ -220,6 +220,15 @@ def test_a_forward_that_raises_on_one_rank_stops_the_other(world):
 
 
 @on_two
+def test_an_optimizer_that_raises_on_one_rank_stops_the_other(world):
+    model = sharded(new_model(), "row_wise")
+    optimizers = new_optimizers(model)
+    optimizers[1].register_step_pre_hook(lambda *_: 1 / (1 - dist.get_rank()) and None)
+    with pytest.raises(ZeroDivisionError if dist.get_rank() == 1 else ranks.RankFailed):
+        list(TrainPipeline(model, optimizers).run(mine(new_batches(1))))
+
+
+@on_two
 def test_a_rank_that_cannot_load_stops_the_other(world):
     def failing():
         yield from mine(new_batches(2))

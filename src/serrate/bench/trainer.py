@@ -24,11 +24,12 @@ from serrate.training import Hook, Trainer, hooks
 
 Learner = tuple[nn.Module, list[Optimizer]]
 Loop = Callable[[nn.Module, list[Optimizer], list[Batch]], None]
-# Each has the tables and ids, then DLRM's bottom and top MLPs.
-Case = tuple[Workload, Sequence[int], Sequence[int]]
+# Each has the tables and ids, DLRM's bottom and top MLPs, and its runs in a round: the shorter a
+# run, the more it varies.
+Case = tuple[Workload, Sequence[int], Sequence[int], int]
 CASES: Sequence[Case] = (
-    (Workload(26, 20_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1)),
-    (Workload(7, 4_000, 16, 4096, alpha=1.15), (16,), (128, 64, 1)),
+    (Workload(26, 20_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1), 3),
+    (Workload(7, 4_000, 16, 4096, alpha=1.15), (16,), (128, 64, 1), 15),
 )
 _BARE = "bare loop"
 _DENSE_FEATURES = 13
@@ -47,7 +48,7 @@ def race_trainer(rounds: int, cases: Sequence[Case] = CASES, steps: int = 20) ->
 
 
 def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> None:
-    workload, bottom, top = case
+    workload, bottom, top, turns = case
     torch.manual_seed(0)
     rows = workload.batch
     batches = [
@@ -66,7 +67,7 @@ def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> 
     # One model serves all, so that none is favoured by where its weights lie in memory.
     learner = _learner(first)
     runs = {name: partial(_run, loop, learner, batches) for name, loop in loops.items()}
-    timings = race(runs, rounds=rounds * 3, calls=1, warmup=1)
+    timings = race(runs, rounds=rounds * turns, calls=1, warmup=1)
     for name, timing in timings.items():
         ratio = np.median(np.divide(timing.seconds, timings[_BARE].seconds))
         figures = {} if name == _BARE else {"overhead %": 100 * (float(ratio) - 1)}

@@ -7,8 +7,8 @@ Between the CPUs of one host, shared memory carries the same bytes in place of t
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property, reduce
@@ -153,11 +153,17 @@ class Notes:
     def send(self, topic: str, number: float = 0) -> "Sent":
         return self.send_each(topic, [[number]] * self.ranks)
 
-    def give_up(self) -> None:
-        """Make the other ranks raise at their next note. This one waits for nothing."""
-        with suppress(RuntimeError):  # They may be gone.
-            self.send("an error")
-        self._unread.clear()
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """After an error in the block, the other ranks raise at their next note."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, SharedError):
+                with suppress(RuntimeError):  # They may be gone.
+                    self.send("an error")
+                self._unread.clear()
+            raise
 
     def read_until(self, last: "Sent") -> None:
         """In order, for a rank that has raised at one note never sends the next."""

@@ -17,7 +17,6 @@ from serrate.kernels.request import Request
 
 NUMBERS_A_LANE = 3  # in a note: its ids, its bags, and these flags
 _LENGTHS, _WEIGHTS, _RELAYED = 1, 2, 4
-ENDED, FAILED = -1, -2  # What a rank with no batch gives as its number of rows.
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Parameters that every rank holds whole, and the averaging of their gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,8 +52,11 @@ class Replicas:
             self._wanted = self._waiting = True
 
     @torch.no_grad()
-    def finish(self) -> None:
-        if self._pending is None:
+    def finish(self, needed: Iterable[Tensor] | None = None) -> None:
+        """Wait for the averages, unless none of the `needed` parameters has one."""
+        if self._pending is None or (
+            needed is not None and self.parameters.keys().isdisjoint(needed)
+        ):
             return
         (note, mean, parameters), self._pending = self._pending, None
         note.wait()

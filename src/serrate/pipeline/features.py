@@ -1,14 +1,12 @@
 """Finding a collection's features within a batch, and telling whether they have changed."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from serrate.sparse import JaggedTensor, KeyedJaggedTensor
-
-Path = tuple[Any, ...]
+from serrate.sparse import KeyedJaggedTensor
+from serrate.sparse.pytrees import Path, walk
 
 
 class Stamp:
@@ -37,32 +35,8 @@ def stamp_features(features: object, keys: Sequence[str]) -> Stamp | None:
 def find(batch: object, features: object, keys: Sequence[str]) -> Path | None:
     """The way from a batch to a part of it that holds the very tensors of `features`."""
     stamp = stamp_features(features, keys)
-    found = (path for path, part in _walk(batch, ()) if stamp_features(part, keys) == stamp)
+    found = (path for path, part in walk(batch) if stamp_features(part, keys) == stamp)
     return next(found, None) if stamp else None
-
-
-def follow(batch: object, path: Path) -> object:
-    for step in path:
-        batch = _children(batch).get(step)
-    return batch
-
-
-def _walk(part: object, path: Path) -> Iterator[tuple[Path, object]]:
-    yield path, part
-    if len(path) < 4:  # A user's batch may refer to its whole data set, or to itself.
-        for step, child in _children(part).items():
-            yield from _walk(child, (*path, step))
-
-
-def _children(part: object) -> Mapping[Any, object]:
-    if isinstance(part, Mapping):
-        return dict(part.items())
-    if isinstance(part, list | tuple):
-        return dict(enumerate(part))
-    if isinstance(part, Tensor | JaggedTensor | KeyedJaggedTensor):
-        return {}
-    slots = {name: getattr(part, name, None) for name in getattr(part, "__slots__", ())}
-    return slots | getattr(part, "__dict__", {})
 
 
 def _version(tensor: Tensor) -> object:

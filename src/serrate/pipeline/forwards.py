@@ -12,7 +12,8 @@ from serrate.distributed.collections import ShardedCollection
 from serrate.distributed.messages import Ids, Outbox
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
-from serrate.pipeline.features import Path, Stamp, find, follow, stamp_features
+from serrate.pipeline.features import Stamp, find, stamp_features
+from serrate.sparse.pytrees import Path, follow
 
 # A subclass's own forward might do anything to its features, so it runs on the spot.
 _KNOWN = [kind.forward for kind in (EmbeddingBagCollection, EmbeddingCollection, ShardedCollection)]

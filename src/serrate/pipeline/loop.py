@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from serrate.distributed.clipping import clip_grad_norm_
-from serrate.distributed.exchange import SharedError
 from serrate.distributed.optimizer_state import parameters_of
 from serrate.distributed.replicas import replicas_of
 from serrate.distributed.sharding import device_of
@@ -82,40 +81,44 @@ class TrainPipeline:
         known = (loader for loader in self._loaders.values() if loader.batches is batches)
         loader = self._loaders[self.model.training] = next(known, None) or Loader(batches, device)
         self._replicas = replicas = replicas_of(self.model)
-        self._notes = replicas.notes if replicas else None
+        self._notes = notes = replicas.notes if replicas else None
         forwards = forwards_for(self.model, self.ahead)
         weights: list[int] = []  # of the batches since the last step
-        with closing(Window(loader, forwards, self._notes, device)) as window:
+        with closing(Window(loader, forwards, notes, device)) as window:
             for ticket in window:
                 training = self.model.training and bool(self.optimizers)
                 for optimizer in self.optimizers if training and not weights else ():
                     optimizer.zero_grad()
-                with torch.set_grad_enabled(training):
+                with (
+                    torch.set_grad_enabled(training),
+                    notes.sharing_errors() if notes else AS_IT_IS,
+                ):
                     loss, output = self._forward(ticket, device)
                     upcoming = window.claim(window.upcoming())
-                    _advance(upcoming, "before_backward")
+                    upcoming.advance("before_backward")
                     due = len(weights) + 1 == self.accumulate or not upcoming.is_batch
                     self.stepped = training and due
                     if training:
                         self._backward(loss, weights)
+                    loss = loss.detach() if isinstance(loss, Tensor) else loss  # Frees its graph.
                     if self.check_finite:
                         self._check(loss)
                     self._step(upcoming, weights)
                 self.waited, window.waited = window.waited, 0.0
-                yield loss.detach() if isinstance(loss, Tensor) else loss, output
+                yield loss, output
         raise_faults()
 
-    def _forward(self, ticket: Ticket, device: torch.device) -> tuple[Any, Any]:
+    def _forward(self, ticket: Ticket, device: torch.device) -> Sequence[Any]:
         self.batch, self.rows, self.global_rows = ticket.batch, ticket.rows, ticket.global_rows
         precision = torch.autocast(device.type, self.autocast) if self.autocast else AS_IT_IS
         early = picking_up(ticket.works, self.batch) if ticket.works else AS_IT_IS
-        try:
-            with stage("forward"), early, precision:
-                result = _pair(self.model(self.batch))
-        except Exception as error:
-            if self._notes and not isinstance(error, SharedError):
-                self._notes.give_up()
-            raise
+        with stage("forward"), early, precision:
+            result = self.model(self.batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise SerrateError(
+                f"the model must return (loss, output), and returned a {type(result).__name__}."
+                " Wrap it in serrate.models.WithLoss, or return such a pair."
+            )
         self.early = [forward.name for forward in ticket.works if forward.picked_up]
         return result
 
@@ -149,39 +152,20 @@ class TrainPipeline:
         due = self.optimizers if self.stepped else ()
         tables = {table.weight for forward in upcoming.works for table in forward.tables}
         first = [o for o in due if not tables.isdisjoint(parameters_of(o))] if tables else []
-        for optimizer in first:
-            self._step_one(optimizer)
-        _advance(upcoming, "after_tables")
-        for optimizer in due:
-            if optimizer not in first:
-                self._step_one(optimizer)
+        self._step_each(first)
+        upcoming.advance("after_tables")
+        self._step_each([optimizer for optimizer in due if optimizer not in first])
         self._await_gradients()
         for forward, work in upcoming.works.items():
             forward.settle(work)
 
-    def _step_one(self, optimizer: Optimizer) -> None:
-        if self._replicas and self._replicas.parameters.keys() & parameters_of(optimizer):
-            self._await_gradients()
-        with stage("step"):
-            optimizer.step()
+    def _step_each(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._await_gradients(optimizer)
+            with stage("step"):
+                optimizer.step()
 
-    def _await_gradients(self) -> None:
+    def _await_gradients(self, optimizer: Optimizer | None = None) -> None:
         if self._replicas:
             with stage("wait_for_gradients"):
-                self._replicas.finish()
-
-
-def _advance(ticket: Ticket, moment: str) -> None:
-    for forward, work in ticket.works.items():
-        if forward.moment == moment and ticket.is_batch:
-            with stage("look_up_early"):
-                forward.advance(work)
-
-
-def _pair(result: Any) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise SerrateError(
-            f"the model must return (loss, output), and returned a {type(result).__name__}. Wrap it"
-            " in serrate.models.WithLoss, or return such a pair."
-        )
-    return result[0], result[1]
+                self._replicas.finish(optimizer and parameters_of(optimizer))

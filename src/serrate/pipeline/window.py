@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from serrate.distributed.exchange import Notes
-from serrate.distributed.messages import ENDED, FAILED, Sizes
-from serrate.distributed.stand_ins import share_stand_in
-from serrate.errors import SerrateError
+from serrate.distributed.messages import Sizes
+from serrate.distributed.turnout import Turnout, answer_for
 from serrate.pipeline.forwards import CopyForward, Work
 from serrate.pipeline.loader import Loaded, Loader, Side, stage
-from serrate.sparse.pytrees import clone, count_rows
+from serrate.sparse.pytrees import count_rows
 
 
 @dataclass
@@ -32,15 +31,20 @@ class Ticket:
     sizes: Sizes | None = None  # until they have arrived
     routed: torch.Event | None = None
 
+    def advance(self, moment: str) -> None:
+        for forward, work in self.works.items():
+            if forward.moment == moment and self.is_batch:
+                with stage("look_up_early"):
+                    forward.advance(work)
+
 
 class Window:
     def __init__(
         self, loader: Loader, forwards: list[CopyForward], notes: Notes | None, device: torch.device
     ) -> None:
-        self._loader, self._forwards, self._notes, self._device = loader, forwards, notes, device
+        self._loader, self._forwards, self._notes = loader, forwards, notes
         self._side, self._ahead, self.waited = Side(device), deque[Ticket](), 0.0
-        self._stand_in: Any = None
-        self._rows_by_rank: list[int] = []  # of the latest ticket whose sizes have arrived
+        self._turnout = Turnout(device)
         loader.resume()
 
     def __iter__(self) -> Iterator[Ticket]:
@@ -53,10 +57,7 @@ class Window:
             started = True
         if self._notes:
             self._notes.send("the end of the batches").wait()
-        if not isinstance(error := ticket.loaded.error, StopIteration | None):
-            raise error
-        if FAILED in self._rows_by_rank:
-            raise SerrateError(f"rank {self._rows_by_rank.index(FAILED)} could not load a batch.")
+        self._turnout.raise_failure(ticket.loaded.error)
 
     def upcoming(self, prepare: bool = True) -> Ticket:
         """The next ticket, with its ids sent, and if `prepare` the sizes of the one after it."""
@@ -65,7 +66,11 @@ class Window:
         ticket = self._ahead[0]
         if ticket.sizes:
             with stage("send_ids"), self._side.use():
-                self._send_ids(ticket, ticket.sizes)
+                (by_rank, sent), ticket.sizes = ticket.sizes.send_ids(), None
+                ticket.is_batch, ticket.global_rows = self._turnout.count(by_rank, ticket.batch)
+            for work in (work for work in ticket.works.values() if work.outbox):
+                work.ids = sent.pop(0)
+            ticket.batch = self._turnout.stand_in() if ticket.batch is None else ticket.batch
         if prepare and self._notes and len(self._ahead) == 1 and ticket.is_batch:
             self._announce()
         return ticket
@@ -86,7 +91,7 @@ class Window:
         with stage("wait_for_batch"):
             batch, copied, error = loaded = self._loader.take()
         self.waited += time.perf_counter() - start
-        batch, rows = (clone(self._stand_in), 0) if error else (batch, count_rows(batch))
+        batch, rows = (self._turnout.stand_in(), 0) if error else (batch, count_rows(batch))
         self._ahead.append(ticket := Ticket(loaded, batch, rows, rows, not error, {}))
         if self._forwards or copied:
             with stage("route"), self._side.use():
@@ -95,15 +100,4 @@ class Window:
                 ticket.routed = self._side.mark()
         if self._notes:
             outboxes = [work.outbox for work in ticket.works.values() if work.outbox]
-            end = ENDED if isinstance(error, StopIteration) else FAILED
-            ticket.sizes = Sizes(self._notes, outboxes, end if error else rows)
-
-    def _send_ids(self, ticket: Ticket, sizes: Sizes) -> None:
-        (by_rank, sent), ticket.sizes = sizes.send_ids(), None
-        for work in (work for work in ticket.works.values() if work.outbox):
-            work.ids = sent.pop(0)
-        self._rows_by_rank, ticket.global_rows = by_rank, sum(max(rows, 0) for rows in by_rank)
-        ticket.is_batch = max(by_rank) >= 0 and FAILED not in by_rank
-        if ticket.is_batch and ENDED in by_rank and self._stand_in is None:
-            self._stand_in = share_stand_in(ticket.batch, by_rank, self._device)
-            ticket.batch = clone(self._stand_in) if ticket.loaded.error else ticket.batch
+            ticket.sizes = Sizes(self._notes, outboxes, answer_for(rows, error))

@@ -1,4 +1,4 @@
-"""Moving and counting a batch of any kind: a Batch, a TensorDict, a pytree or a user's class."""
+"""Moving, counting and searching any batch: a Batch, a TensorDict, a pytree or a user's class."""
 
 import copy
 import dataclasses
@@ -17,6 +17,7 @@ from serrate.sparse.keyed import KeyedTensor
 from serrate.sparse.keyed_jagged import KeyedJaggedTensor
 
 T = TypeVar("T")
+Path = tuple[Any, ...]  # the keys, indices and attribute names that lead to a part of a batch
 
 
 def to_device(batch: T, device: Device, non_blocking: bool = False) -> T:
@@ -70,6 +71,31 @@ def count_rows(batch: object) -> int:
     return len(batch) if isinstance(batch, Batch) else next(_sizes(batch), 1)
 
 
+def walk(part: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    """A batch and its parts, each with the way to it."""
+    yield path, part
+    if len(path) < 4:  # A user's batch may refer to its whole data set, or to itself.
+        for step, child in _children(part).items():
+            yield from walk(child, (*path, step))
+
+
+def follow(batch: object, path: Path) -> object:
+    for step in path:
+        batch = _children(batch).get(step)
+    return batch
+
+
+def _children(part: object) -> Mapping[Any, object]:
+    if isinstance(part, Mapping):
+        return dict(part.items())
+    if isinstance(part, list | tuple):
+        return dict(enumerate(part))
+    if isinstance(part, Tensor | JaggedTensor | KeyedJaggedTensor):
+        return {}
+    slots = {name: getattr(part, name, None) for name in getattr(part, "__slots__", ())}
+    return slots | getattr(part, "__dict__", {})
+
+
 def _call(
     tree: T,
     method: str,
@@ -105,16 +131,12 @@ def _sizes(part: Any) -> Iterator[int]:
         yield part.values().shape[1 if part.key_dim() == 0 else 0]
     elif isinstance(part, Tensor) and part.dim():
         yield part.size(0)  # A nested tensor may have no shape.
-    elif isinstance(part, Tensor):
-        return
     elif getattr(part, "shape", None):
         yield part.shape[0]
-    elif isinstance(part, Mapping | list | tuple):
-        for child in part.values() if isinstance(part, Mapping) else part:
-            yield from _sizes(child)
-    elif isinstance(part, Sized) and not isinstance(part, str | bytes):
+    elif isinstance(part, Sized) and not isinstance(
+        part, Tensor | Mapping | list | tuple | str | bytes
+    ):
         yield len(part)
-    elif dataclasses.is_dataclass(part):
-        yield from _sizes([getattr(part, field.name, None) for field in dataclasses.fields(part)])
     else:
-        yield from _sizes(vars(part)) if hasattr(part, "__dict__") else ()
+        for child in _children(part).values():
+            yield from _sizes(child)
