@@ -28,7 +28,7 @@ from serrate.data.scaling import Singles
 from serrate.data.schema import Schema
 from serrate.data.vocabulary import Ints
 
-_FLUSHED_BYTES = 1 << 24
+_FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
 _SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
 
 
@@ -65,6 +65,7 @@ class DatasetWriter:
         self.layout = Layout.of(schema)
         self._folder, self._record = folder, self.layout.record(schema)
         self._items, self._flushing, self._unflushed = [0] * len(schema.lists), Thread(), 0
+        self._waiting = bytearray()
 
     def write(
         self,
@@ -90,13 +91,17 @@ class DatasetWriter:
             if bags.weights is not None:
                 self._append(f"{at}.weights", bags.weights)
         trained = len(held) - np.count_nonzero(held)
-        self._append("train.rows", rows[:trained])
+        self._waiting += rows[:trained].view(np.uint8).data
+        self._append_waiting(len(self._waiting) // _HUGE_PAGE * _HUGE_PAGE)
         self._append("valid.rows", rows[trained:])
         self._unflushed += rows.nbytes
         if self._unflushed > _FLUSHED_BYTES and not self._flushing.is_alive():
             self._unflushed = 0  # The disk works while the rest is parsed.
             self._flushing = Thread(target=_flush, args=[(self._folder / "train.rows").open("ab")])
             self._flushing.start()
+
+    def finish(self) -> None:
+        self._append_waiting(len(self._waiting))
 
     def write_map(self, vocabulary: int, rows: Ints) -> None:
         self._append(f"{vocabulary}.map", rows)
@@ -105,6 +110,12 @@ class DatasetWriter:
         """The numbers [N, B] of a sample of the training rows."""
         rows = _read_sample(self._folder / "train.rows", self._record, _SAMPLED_ROWS)
         return np.ascontiguousarray(rows["numbers"].T)
+
+    def _append_waiting(self, size: int) -> None:
+        """Linux caches a file that is written in whole huge pages as such, and can map it so. That
+        spares a shuffle nearly all its page faults and misses of the TLB."""
+        self._append("train.rows", np.frombuffer(self._waiting, np.uint8, size))
+        del self._waiting[:size]
 
     def _append(self, name: str, array: NDArray[Any]) -> None:
         with (self._folder / name).open("ab") as file:

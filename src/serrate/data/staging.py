@@ -100,6 +100,7 @@ class Stage:
                 self.skipped += chunk.skipped
                 seen += len(chunk)
             writing.result()
+        self.writer.finish()
         return seen
 
     def _count(self, parsed: Parsed, held: Mask) -> Callable[[], None]:
