@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from serrate.embedding import EmbeddingBagCollection
 from serrate.kernels.dense.interaction import factorization
 from serrate.kernels.dense.linear import linear
-from serrate.models.layers import MLP, Fields, Linear, join
+from serrate.models.layers import MLP, Fields, Linear, in_turn, join
 from serrate.sparse import KeyedJaggedTensor
 
 
@@ -61,5 +61,4 @@ class DeepFM(nn.Module):
             )
             weights = torch.cat([self.linear_terms, self.pair_weight], dim=1)
             pooled, logits = scaled.flatten(1), logits + linear(terms, weights, None)
-        deep: Tensor = self.head(self.deep(join(pooled, dense_features)))
-        return deep + logits
+        return in_turn(join(pooled, dense_features), self.deep, self.head) + logits

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
-from serrate.models.layers import MLP, Fields, Linear, Stack, join
+from serrate.models.layers import MLP, Fields, Linear, Stack, in_turn, join
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 
 
@@ -64,9 +64,8 @@ class DIN(nn.Module):
         interest_BD = _mean(seen_ND, rows_N, history.lengths())
         match_BD = target_BD * interest_BD
         others = self.fields(dense_features, sparse_features)
-        hidden = self.deep(join(target_BD, interest_BD, match_BD, others, dense_features))
-        logits: Tensor = self.head(hidden) + match_BD.sum(1, keepdim=True)
-        return logits
+        x = join(target_BD, interest_BD, match_BD, others, dense_features)
+        return in_turn(x, self.deep, self.head) + match_BD.sum(1, keepdim=True)
 
 
 def _rows(jagged: JaggedTensor) -> Tensor:

@@ -76,16 +76,19 @@ class MLP(nn.Module):
 
 
 class Stack(nn.Sequential):
-    """MLPs and linear layers in a row. The kernels run them as one, where nothing could tell."""
-
     def forward(self, input: Tensor) -> Tensor:
-        layers: list[Layer] = []
-        plain = not torch.compiler.is_compiling() and not _has_any_global_hook()
-        if plain and all(_flatten(part, layers) for part in self):
-            return run_layers(input, layers)
-        for part in self:
-            input = part(input)
-        return input
+        return in_turn(input, *self)
+
+
+def in_turn(x: Tensor, *modules: nn.Module) -> Tensor:
+    """Apply MLPs and linear layers. The kernels run them as one, where nothing could tell."""
+    layers: list[Layer] = []
+    plain = not torch.compiler.is_compiling() and not _has_any_global_hook()
+    if plain and all(_flatten(module, layers) for module in modules):
+        return run_layers(x, layers)
+    for module in modules:
+        x = module(x)
+    return x
 
 
 def _flatten(module: nn.Module, layers: list[Layer]) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from serrate.embedding import (
     DataType,
+    DynamicIds,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -40,6 +41,7 @@ class TableSpec:
     features: Sequence[str]
     pooling: Literal["mean", "sum"] = "mean"
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
+    dynamic: Mapping[str, Any] | None = None  # the arguments of `DynamicIds`
 
 
 @dataclass(frozen=True)
@@ -203,6 +205,7 @@ def _table_configs(
             "data_type": DataType[table.precision.upper()],
             "weight_init_min": -bound,
             "weight_init_max": bound,
+            "dynamic": DynamicIds(**table.dynamic) if table.dynamic else None,
         }
         if set(unpooled) & set(table.features):
             sequences.append(EmbeddingConfig(**shared))

@@ -29,9 +29,12 @@ def run(jobs: Sequence[Job], scratch: int = 0) -> None:
 
 
 def block_rows(rows: int) -> int:
-    """The rows in a block, such that threads get as many each; 0 if some would get none."""
+    """The rows in a block, such that threads get as many each; 0 if each would get too few.
+
+    Every block copies all the weights, which a few rows would not repay.
+    """
     threads = torch.get_num_threads()
-    if rows < GROUP * threads:
+    if rows < 2 * GROUP * threads:
         return 0
     blocks = math.ceil(rows / BLOCK / threads) * threads
     return math.ceil(rows / blocks / GROUP) * GROUP

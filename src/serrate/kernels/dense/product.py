@@ -68,8 +68,8 @@ def _share(rows: int, columns: int, block: int, threads: int) -> tuple[int, int,
     """The number of parts, and their rows and columns, at which the last thread ends soonest."""
 
     def cuts(size: int, most: int) -> list[int]:
-        least = math.ceil(size / most)
-        return [math.ceil(size / count / LANES) * LANES for count in range(least, least + threads)]
+        counts = range(math.ceil(size / most), math.ceil(size / most) + threads)
+        return sorted({math.ceil(size / count / LANES) * LANES for count in counts}, reverse=True)
 
     def time(plan: tuple[int, int, int]) -> int:
         parts, down, across = plan
