@@ -103,7 +103,7 @@ class DatasetWriter:
     def finish(self) -> None:
         self._append_waiting(len(self._waiting))
 
-    def write_map(self, vocabulary: int, rows: Ints) -> None:
+    def write_map(self, vocabulary: int, rows: Ints | Longs) -> None:
         self._append(f"{vocabulary}.map", rows)
 
     def sample_numbers(self) -> Singles:
@@ -130,9 +130,9 @@ class Dataset:
         self._path = folder / f"{split}.rows"
         self._rows = _mapped(self._path, layout.record(schema))
         self._maps = {
-            vocabulary.table: _mapped(folder / f"{at}.map", np.int32)
-            for at, vocabulary in enumerate(schema.vocabularies)
-            if not vocabulary.hash
+            v.table: _mapped(folder / f"{at}.map", np.int64 if v.dynamic else np.int32)
+            for at, v in enumerate(schema.vocabularies)
+            if v.coded
         }
         self._categories = _positions(schema.categories, layout.categories)
         self._numbers = _positions(schema.numbers, layout.numbers)
@@ -186,8 +186,7 @@ class Dataset:
         numbers = np.empty((len(self._numbers), len(rows)), np.float32)
         _transpose(rows["codes"], self._categories, codes)
         _transpose(rows["numbers"].view(np.int32), self._numbers, numbers.view(np.int32))
-        for column, category in zip(codes, schema.categories, strict=True):
-            column[:] = self._map(category.table, column)
+        categories = [self._map(c.table, codes[at]) for at, c in enumerate(schema.categories)]
         lists = []
         for (at, items, weights), feature in zip(self._lists, schema.lists, strict=True):
             lengths = rows["lengths"][:, at].astype(np.int64)
@@ -200,7 +199,7 @@ class Dataset:
             rows["weight"][:, 0].copy() if schema.weight else None,
             rows["group"][:, 0].copy() if schema.group else None,
         )
-        return Arrays.join(*self.encoder.complete(codes, numbers), lists), targets
+        return Arrays.join(*self.encoder.complete(categories, numbers), lists), targets
 
     def _map(self, table: str, codes: Ints) -> NDArray[Any]:
         """A hashed table has no map: its codes are its rows."""

@@ -72,7 +72,9 @@ class Encoder:
         readers: dict[str, list[str]] = {}
         for feature in self.sparse:
             readers.setdefault(feature.table, []).append(feature.name)
-        self.tables = [Table(t, RESERVED + sizes[t], tuple(names)) for t, names in readers.items()]
+        rows = {table: RESERVED + size for table, size in sizes.items()}
+        rows |= {v.table: v.dynamic for v in schema.vocabularies if v.dynamic}
+        self.tables = [Table(t, rows[t], tuple(names)) for t, names in readers.items()]
 
         searched = [c.table for c in schema.categories] + [f.table for f in schema.lists]
         self._searched = np.array([position[table] for table in searched], np.int64)
@@ -104,11 +106,12 @@ class Encoder:
         keys = np.concatenate([np.empty(0, np.uint64), *(column.keys for column in columns)])
         return self._finish(keys, [items[1:] for items in parsed.lists], parsed.numbers)
 
-    def complete(self, categories: NDArray[np.integer], numbers: Singles) -> tuple[Singles, Longs]:
+    def complete(self, categories: Longs | list[Longs], numbers: Singles) -> tuple[Singles, Longs]:
         """From the categories' rows [C, B] and the numbers [N, B]: the dense values, and the ids of
         all the features but the lists."""
         ids = np.empty((len(self.keys) - len(self.schema.lists), numbers.shape[1]), np.int64)
-        ids[: len(categories)] = categories
+        if len(categories):
+            ids[: len(categories)] = categories
         dense = self._scaler.apply(numbers, ids[len(categories) :])
         for at, sources in enumerate(self._crossed, -len(self._crossed)):
             key = np.zeros(ids.shape[1], np.uint64)

@@ -37,6 +37,9 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
         stage.writer.write_map(at, rows)
         return vocabulary.table, texts
 
+    for at, v in enumerate(schema.vocabularies):
+        if v.hash and v.coded:
+            stage.writer.write_map(at, stage.tallies.pop(v.table).hashed(v.hash))
     counted = {at: v for at, v in enumerate(schema.vocabularies) if not v.hash}
     for vocabulary in counted.values():
         plan.notes += _look_alikes(vocabulary.table, stage.tallies[vocabulary.table])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,8 +27,9 @@ from serrate.data.sources import Source, natural_order, title_of
 from serrate.errors import SerrateError
 
 _CROSS_ROWS = 100_000
+_RAW_IDS = 1 << 62
 _PARTS: list[Part] = ["time", "hour", "weekday"]
-_VOCABULARY_KEYS = ("min_count", "max_values", "hash")
+_VOCABULARY_KEYS = ("min_count", "max_values", "hash", "dynamic", "eviction")
 _LIST_KEYS = ("separator", "ordered", "max_length", "weights", "weight_separator")
 _KEYS = {
     "categorical": {"table", *_VOCABULARY_KEYS},
@@ -230,7 +232,7 @@ class _Planner:
         self._schema.numbers.append(number)
 
     def _add_vocabularies(self) -> None:
-        given: dict[str, dict[str, int]] = {}
+        given: dict[str, dict[str, Any]] = {}
         readers: list[Category | List] = [*self._schema.categories, *self._schema.lists]
         for feature in readers:
             values = given.setdefault(feature.table, {})
@@ -243,14 +245,15 @@ class _Planner:
                     )
         for table, values in given.items():
             if "hash" in values and len(values) > 1:
+                other = min(set(values) - {"hash"})
+                raise SerrateError(f"Table {table!r} is hashed, so it has no {other}. Drop one.")
+            if ("max_values" if "dynamic" in values else "eviction") in values:
                 raise SerrateError(
-                    f"Table {table!r} is hashed, so it has no min_count or max_values. Drop one."
+                    f"Table {table!r} takes either max_values, or dynamic and eviction. Drop one."
                 )
-            min_count = values.get("min_count", self._data.min_count)
-            max_values = values.get("max_values", self._data.max_values)
-            self._schema.vocabularies.append(
-                Vocabulary(table, min_count, max_values, values.get("hash"))
-            )
+            usual = self._data.model_dump(include={"min_count", "max_values"})
+            usual |= {"hash": _RAW_IDS} if "dynamic" in values else {}
+            self._schema.vocabularies.append(Vocabulary(table, **usual | values))
 
     def _add_cross(self, name: str, settings: FeatureSettings) -> None:
         _check_keys(name, settings, "cross")

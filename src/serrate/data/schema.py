@@ -13,12 +13,22 @@ Part = Literal["time", "hour", "weekday", "day", "month"]
 
 @dataclass
 class Vocabulary:
-    """How a table gives rows to texts: those seen often enough, or all by a hash."""
+    """How a table gives rows to texts: those seen often enough, or all by a hash.
+
+    With `dynamic`, the hash gives raw ids, and the model's table maps them to so many rows.
+    """
 
     table: str
     min_count: int = 1
     max_values: int | None = None
     hash: int | None = None
+    dynamic: int | None = None
+    eviction: Literal["lru", "lfu"] = "lru"
+
+    @property
+    def coded(self) -> bool:
+        """Whether the cache holds a code for each value, and a map from codes to ids."""
+        return bool(self.dynamic or not self.hash)
 
 
 @dataclass

@@ -70,6 +70,8 @@ class FeatureSettings(BaseModel):
     min_count: int | None = Field(default=None, ge=1)
     max_values: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
     hash: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
+    dynamic: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
+    eviction: Literal["lru", "lfu"] | None = None
     # Lists
     separator: str | None = Field(default=None, min_length=1)
     ordered: bool | None = None

@@ -62,11 +62,9 @@ class Stage:
     def __init__(self, plan: Plan, known: dict[str, Texts], writer: DatasetWriter) -> None:
         self._schema = schema = plan.schema
         self.writer = writer
-        self._hashes = {v.table: v.hash for v in schema.vocabularies if v.hash}
+        self._hashes = {v.table: v.hash for v in schema.vocabularies if v.hash and not v.coded}
         self._required = plan.required
-        self.tallies = {
-            v.table: Tally(known.get(v.table)) for v in schema.vocabularies if not v.hash
-        }
+        self.tallies = {v.table: Tally(known.get(v.table)) for v in schema.vocabularies if v.coded}
         self.row_ids: set[str] = set()
         self.rows, self.skipped = 0, Skipped()
         self.items = np.zeros(len(schema.lists), np.int64)
@@ -127,7 +125,7 @@ class Stage:
 
     def _code(self, table: str, values: Values, counted: Mask) -> Ints:
         if table in self._hashes:
-            return hashed_rows(values.keys, self._hashes[table])
+            return hashed_rows(values.keys, self._hashes[table]).astype(np.int32)
         return self.tallies[table].add(*values, counted)
 
     def _watch_numbers(self, numbers: Singles, training: Mask) -> None:

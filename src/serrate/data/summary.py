@@ -80,14 +80,16 @@ def describe_columns(
     gaps = train.occurrences(MISSING)[0] + (train.lengths.reshape(-1, rows) == 0).sum(axis=1)
     missing = dict(zip(encoder.keys, (gaps / rows).tolist(), strict=True))
     schema, tables = encoder.schema, {table.name: table for table in encoder.tables}
-    hashed = {vocabulary.table for vocabulary in schema.vocabularies if vocabulary.hash}
+    kinds = {
+        v.table: "dynamic ids" if v.dynamic else "hashed" for v in schema.vocabularies if v.hash
+    }
     found = {name: ColumnSummary(name, "left out", why) for name, why in plan.left_out.items()}
     if schema.weight:
         found[schema.weight] = ColumnSummary(schema.weight, "weight")
 
     def add(column: str, role: str, feature: str, table: str | None, details: list[str]) -> None:
         others = [name for name in tables[table].features if name != feature] if table else []
-        details += ["hashed"] * (table in hashed)
+        details += [kinds[table]] if table in kinds else []
         details += [f"shares a table with {', '.join(others)}"] * bool(others)
         details += ["also the group"] * (column == schema.group)
         facts = tables[table].rows if table else 0, missing.get(feature, 0), unknown.get(feature, 0)

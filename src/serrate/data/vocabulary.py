@@ -72,6 +72,10 @@ class Tally:
         _list_slots(self._slots, keys, counts)
         return keys, counts
 
+    def hashed(self, size: int) -> Longs:
+        """The row of every code in a hashed table."""
+        return hashed_rows(np.append(np.uint64(0), self._counts()[0]), size)
+
     def select(self, min_count: int, max_values: int | None) -> tuple[Texts, Ints]:
         """The values that earn a row, in row order, and the row of every code.
 
@@ -131,8 +135,8 @@ class Index:
         return rows
 
 
-def hashed_rows(keys: Keys, size: int) -> Ints:
-    return np.where(keys == 0, MISSING, RESERVED + keys % np.uint64(size)).astype(np.int32)
+def hashed_rows(keys: Keys, size: int) -> Longs:
+    return np.where(keys == 0, MISSING, RESERVED + (keys % np.uint64(size)).view(np.int64))
 
 
 def _capacity(values: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from serrate import optim
+from serrate import embedding, optim
 from serrate.data.encoder import Encoder
 from serrate.distributed import ranks, shard
 from serrate.errors import SerrateError
@@ -41,13 +41,17 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
     for name in recipe.tables:
         if name not in names:
             raise SerrateError(f"[tables.{name}] names no table. {suggest(name, names)}")
+    dynamic = {
+        v.table: {"eviction": v.eviction, "admit_after": v.min_count}
+        for v in encoder.schema.vocabularies
+        if v.dynamic
+    }
     tables = []
     for table in encoder.tables:
         own = recipe.tables.get(table.name, Table())
+        shape = table.name, table.rows, own.width or model.width, table.features
         settings = own.pooling or model.pooling, own.precision or model.precision
-        tables.append(
-            TableSpec(table.name, table.rows, own.width or model.width, table.features, *settings)
-        )
+        tables.append(TableSpec(*shape, *settings, dynamic.get(table.name)))
     return ModelSpec(
         model.name,
         tables,
@@ -63,12 +67,23 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
 def make_model(recipe: Recipe, spec: ModelSpec, device: torch.device) -> nn.Module:
     """This rank's part of the model, whose first weights are the same for any number of ranks."""
     torch.manual_seed(recipe.training.seed)
+    model, folder = build_model(spec, "meta"), recipe.training.cache_folder
+    # A cache is a way to train, so the stored model knows nothing of it.
+    for config in (m.config for m in model.modules() if isinstance(m, embedding.table.Table)):
+        if rows := recipe.tables.get(config.name, Table()).cache_rows:
+            if device.type == "cpu" and not folder:
+                raise SerrateError(
+                    f"[tables.{config.name}] has cache_rows, which on a CPU saves no memory unless"
+                    " the table is in a file. Add cache_folder under [training]."
+                )
+            config.cache = embedding.RowCache(rows, folder)
     model = shard(
-        build_model(spec, "meta"),
+        model,
         sharding={name: table.sharding for name, table in recipe.tables.items() if table.sharding},
         device=device,
         optimizer=_optimizer_name(recipe.optimizer.tables, "optimizer.tables"),
         batch_size=recipe.training.batch_size,
+        cache_folder=folder,
     )
     torch.manual_seed(recipe.training.seed + ranks.rank())  # Each rank has its own dropout masks.
     return model

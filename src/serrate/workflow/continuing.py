@@ -76,7 +76,10 @@ class EarlierRun:
 
 def _fixed(recipe: Recipe) -> dict[str, Any]:
     """The settings that shape the stored state, by dotted name."""
-    free: dict[str, Any] = {"data": _OF_THE_FILES, "tables": {"__all__": {"sharding"}}}
+    free: dict[str, Any] = {
+        "data": _OF_THE_FILES,
+        "tables": {"__all__": {"sharding", "cache_rows"}},
+    }
     return _flat(recipe.model_dump(include=_FIXED, exclude=free, exclude_none=True), "")
 
 

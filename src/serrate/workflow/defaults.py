@@ -88,13 +88,15 @@ def _training(
         epochs = _within(100 / steps, 3, 60)
     elif fixed_length:
         epochs, patience = 40, 0
+    # An average is a second copy of each table, and in memory.
+    cached = recipe.training.cache_folder or any(t.cache_rows for t in recipe.tables.values())
     return {
         "seed": recipe.training.seed,
         "batch_size": batch_size,
         "epochs": epochs,
         "metric": "loss",
         "patience": patience,
-        "average": round(1 - 1 / _within(0.7 * steps, 30, 1000), 4),
+        "average": 0.0 if cached else round(1 - 1 / _within(0.7 * steps, 30, 1000), 4),
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
+from serrate.data.limits import MAX_TABLE_ROWS
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.errors import SerrateError
 
@@ -49,6 +50,7 @@ class Table(Section):
     pooling: Pooling | None = None
     precision: TablePrecision | None = None
     sharding: str | None = None
+    cache_rows: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
 
 
 class Training(Section):
@@ -64,6 +66,7 @@ class Training(Section):
     clip_norm: PositiveFloat | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
     ahead: Literal["copy", "ids", "rows", "lookup", "stale_lookup"] = "ids"
+    cache_folder: str | None = Field(default=None, min_length=1)
 
 
 class Optimizers(Section):
