@@ -9,6 +9,7 @@ from torch import nn
 
 from serrate import Batch, DynamicIds, TrainPipeline, optim
 from serrate.distributed import ranks
+from serrate.distributed.placement import KINDS
 from serrate.embedding import RowCache
 from serrate.errors import SerrateError
 
@@ -48,6 +49,16 @@ def test_exact_modes_equal_the_plain_loop_to_the_bit_and_one_process_to_rounding
         assert losses == expected, ahead
         assert pipeline.early == ([] if ahead == "copy" else ["bags", "sequences"])
         assert_identical(model, plain)
+
+
+@pytest.mark.parametrize("world", [4])
+def test_every_kind_on_two_hosts_of_two_ranks_equals_one_process(world):
+    batches = new_batches(3)
+    expected = trained(new_model(), batches)
+    for kind in KINDS:
+        model = sharded(new_model(), kind)
+        piped(model, mine(batches), "lookup")
+        assert_close(model, expected)
 
 
 @every_kind

@@ -283,6 +283,16 @@ class Mean:
         return torch.cat(_finish(shared, self._channel, means, self._sizes))
 
 
+def tally(*votes: int) -> list[int]:
+    """`ranks.add_up` for what is asked after every step, where a meeting in gloo would show."""
+    own = torch.tensor(votes, dtype=torch.int64, device="cpu")
+    if not (shared := _links.get(dist.group.WORLD)):
+        return ranks.add_up(own).tolist()
+    parts = shared.start(len(_CHANNELS), [own] * len(shared.peers))
+    shared.finish(len(_CHANNELS), parts, ranks.PATIENCE.total_seconds())
+    return list(map(sum, zip(*map(Tensor.tolist, parts), strict=True)))
+
+
 def sum_over_ranks(tensor: Tensor, channel: Channel = "rows") -> Tensor:
     """The sum of the tensors of all ranks, or of some; each of them must call this."""
     total = tensor.clone(memory_format=torch.contiguous_format)

@@ -15,6 +15,8 @@ from serrate.errors import SerrateError
 
 T = TypeVar("T")
 
+PATIENCE = timedelta(days=1)  # for a rank that is encoding data or writing files
+
 _patient_groups: "WeakKeyDictionary[Any, dist.ProcessGroup]" = WeakKeyDictionary()
 
 
@@ -90,11 +92,8 @@ def on_first_rank(function: Callable[[], T]) -> T:
 
 
 def _patient_group() -> dist.ProcessGroup:
-    """A group that outwaits a rank that is encoding data or writing files.
-
-    It still fails at once when a process dies, because that closes its connections.
-    """
+    """It still fails at once when a process dies, because that closes its connections."""
     if dist.group.WORLD not in _patient_groups:
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        group = dist.new_group(backend="gloo", timeout=PATIENCE)
         _patient_groups[dist.group.WORLD] = group
     return _patient_groups[dist.group.WORLD]

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from serrate.distributed import ranks
+from serrate.distributed.exchange import tally
 from serrate.distributed.replicas import replicas_of
 from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
@@ -216,7 +217,7 @@ def _end_phase(task: Task, quiet: bool = True) -> None:
 
 
 def _agree_on_stop(task: Task) -> bool:
-    if ranks.world_size() > 1 and ranks.add_up(torch.tensor([int(bool(task.stop_reason))])):
+    if ranks.world_size() > 1 and any(tally(bool(task.stop_reason))):
         task.stop_reason = next(filter(None, ranks.gather(task.stop_reason)))
     return task.stop_reason is not None
 

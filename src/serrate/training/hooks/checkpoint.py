@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from serrate.distributed import ranks
+from serrate.distributed.exchange import tally
 from serrate.errors import SerrateError
 from serrate.storage import remove_drafts
 from serrate.training import checkpoints
@@ -130,8 +129,7 @@ class Checkpoint(Hook):
         due = bool(due) or (self.every_seconds is not None and waited >= self.every_seconds)
         received = self._signals.received
         if ranks.world_size() > 1:  # Clocks and signals differ between ranks.
-            votes = torch.tensor([due, received, received > 0], dtype=torch.int64)
-            due, total, signalled = ranks.add_up(votes).tolist()
+            due, total, signalled = tally(due, received, received > 0)
             received = signalled and (received or total // signalled)
         if due or received:
             path = self._save(task)
