@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -232,3 +233,22 @@ def test_a_table_that_outgrew_its_state_is_refused():
     next(tables.parameters()).data = torch.zeros(80, 4)
     with pytest.raises(SerrateError, match=r"state of shape \(40,\).*make a new optimizer"):
         train(tables, optimizer, [1])
+
+
+@pytest.mark.parametrize("kind", ["pre", "post"])
+@pytest.mark.parametrize("for_all", [False, True])
+def test_hooks_and_the_profiler_see_each_step_once(kind, for_all):
+    weight, seen = torch.nn.Parameter(torch.zeros(())), []
+    optimizer, weight.grad = serrate.optim.SGD([weight], lr=1), -torch.ones(())
+    register = getattr(optimizer, f"register_step_{kind}_hook")
+    if for_all:
+        register = getattr(
+            sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{kind}_hook"
+        )
+    with register(lambda *_: seen.append(weight.item())):
+        optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert optimizer.step(closure=lambda: 7) == 7
+    assert seen == [kind == "post"] and weight.item() == 3
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 1

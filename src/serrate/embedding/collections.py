@@ -56,7 +56,8 @@ class Collection(nn.Module):
         self.add_module(self._holder, holder)
 
     def tables(self) -> list[Table]:
-        return list(getattr(self, self._holder).values())
+        holder: Any = self._modules[self._holder]
+        return list(holder._modules.values())
 
     @property
     def device(self) -> torch.device:

@@ -27,9 +27,15 @@ _admitting = threading.RLock()  # Two threads that changed one map would break i
 class IndirectReads:
     """Stands in for the back end in one lookup, whose `request` it has turned into rows."""
 
-    def __init__(self, tables: Sequence[Table], request: Request, skipped: Tensor | None) -> None:
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        weights: Sequence[Tensor],
+        request: Request,
+        skipped: Tensor | None,
+    ) -> None:
         with _admitting if any(table.training for table in tables) else nullcontext():
-            self.tables, self.request = tables, to_rows(tables, request, skipped)
+            self.tables, self.request = tables, to_rows(tables, weights, request, skipped)
         self._backend = backend_for(request.ids.device)
         self._caches = [table.cache for table in tables]
         if torch.is_grad_enabled():
@@ -52,37 +58,40 @@ class IndirectReads:
 
 
 def to_rows(
-    tables: Sequence[Table], request: Request, skipped: Tensor | None, admit: bool = True
+    tables: Sequence[Table],
+    weights: Sequence[Tensor],
+    request: Request,
+    skipped: Tensor | None,
+    admit: bool = True,
 ) -> Request:
     """The request in its tables' own rows, with -1 for a raw id that has none here.
 
     It is checked first, so a bad one changes no map.
     """
-    check_request([table.readable() for table in tables], request)
+    readable, indexes, limits, admits, shards = [], [], [], [], []
+    for number, (table, weight) in enumerate(zip(tables, weights, strict=True)):
+        id_map, rows = table.id_map, table.config.num_embeddings
+        readable.append(weight if table.cache is None else table.readable())
+        indexes.append(id_map.index() if id_map else None)
+        limits.append(-1 if id_map else rows)
+        admits.append(admit and id_map is not None and table.training and weight.requires_grad)
+        if id_map and id_map.config.num_embeddings != rows:
+            shards.append((number, table))
+    check_request(readable, request)
     request = _unshared(request)
-    here, maps = request.on_host(), [table.id_map for table in tables]
-    pairs = list(zip(tables, maps, strict=True))
-    limits = [-1 if id_map else table.num_embeddings for table, id_map in pairs]
-    admits = [admit and m is not None and t.training and t.weight.requires_grad for t, m in pairs]
-    indexes = [id_map.index() if id_map else None for id_map in maps]
+    here = request.on_host()
     translation = Translation(here, indexes, limits, admits)
     if translation.outside and skipped is None:
         _refuse_fixed_ids(here, limits)
     if skipped is not None:
         skipped += translation.outside
 
-    evictions = []
-    for index, records, evicted, _ in translation.assign():
-        if evicted and (id_map := maps[index]):
-            reused = records if evicted == len(records) else records[records[:, 3] != 0]
-            evictions.append((tables[index], id_map, reused))
-    if evictions:
-        renew(evictions)
-    for index, (table, id_map) in enumerate(pairs):
-        if id_map and id_map.config.num_embeddings != table.config.num_embeddings:
-            for rows in here._replace(ids=translation.rows).spans_of(index):
-                rows -= table.origin[0]
-                rows.masked_fill_((rows < 0) | (rows >= table.num_embeddings), -1)
+    if moved := [moves for moves in translation.assign() if moves.evicted]:
+        renew(tables, weights, moved)
+    for number, table in shards:
+        for span in here._replace(ids=translation.rows).spans_of(number):
+            span -= table.origin[0]
+            span.masked_fill_((span < 0) | (span >= table.num_embeddings), -1)
     return request._replace(ids=translation.rows.to(request.ids.device))
 
 
@@ -94,7 +103,8 @@ def prefetch(tables: Sequence[Table], request: Request) -> None:
         offsets = None if request.offsets is None else request.offsets.long().contiguous()
         request = Request(request.layout, request.ids.long().contiguous(), offsets, None)
         with suppress(SerrateError):  # The lookup itself will say what is wrong.
-            fetch_early(caches, to_rows(tables, request, request.ids.new_zeros(()), admit=False))
+            weights, skipped = [table.weight for table in tables], request.ids.new_zeros(())
+            fetch_early(caches, to_rows(tables, weights, request, skipped, admit=False))
 
 
 def _refuse_fixed_ids(request: Request, limits: Sequence[int]) -> None:

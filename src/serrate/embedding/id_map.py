@@ -26,6 +26,7 @@ class IdMap(nn.Module):
     seed: Tensor
     waiting: Tensor
     sightings: Tensor
+    draws: tuple[int, float, float]  # of reused rows: seed, low and span, as of the last `index`
 
     def __init__(self, config: TableConfig, seed: int = 0) -> None:
         super().__init__()
@@ -72,6 +73,8 @@ class IdMap(nn.Module):
                 waiting = Index(self.waiting, self.clock)
                 index.admit_after(self.settings.admit_after, waiting, self.sightings)
             self._index = self._stamp(), index
+            low, high = self.config.get_weight_init_min(), self.config.get_weight_init_max()
+            self.draws = int(self.seed), low, high - low
         return self._index[1]
 
     def extra_repr(self) -> str:
@@ -90,7 +93,10 @@ class IdMap(nn.Module):
 
     def _stamp(self) -> object:
         buffers: Any = self._buffers.values()
-        return [(b.data_ptr(), b.is_inference() or b._version) for b in buffers]
+        try:
+            return [(buffer.data_ptr(), buffer._version) for buffer in buffers]
+        except RuntimeError:  # Those made in inference mode have no version.
+            return [(b.data_ptr(), b.is_inference() or b._version) for b in buffers]
 
 
 class SortedIds(nn.Module):

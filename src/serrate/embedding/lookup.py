@@ -16,6 +16,7 @@ from serrate.kernels.faults import check_request
 from serrate.kernels.request import Layout, Piece, Request
 from serrate.kernels.untraced import untraced
 
+_will_run = torch._C._will_engine_execute_node
 _INTEGERS = {getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
 
 
@@ -50,17 +51,13 @@ def look_up(
         )
         return eager
     weights = [table.weight for table in tables]
-    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-
-    def private(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        # The step comes later, and the caller may have reused its buffers by then.
-        return tensor.to(dtype, copy=trains).contiguous()
-
+    trains = torch.is_grad_enabled() and True in [weight.requires_grad for weight in weights]
+    # The step comes later, and the caller may have reused its buffers by then.
     request = Request(
         layout,
-        ids.long().contiguous() if indirect else private(ids, torch.int64),
-        None if offsets is None else private(offsets, torch.int64),
-        None if id_weights is None else private(id_weights, torch.float32),
+        _plain(ids, torch.int64, trains and not indirect),
+        None if offsets is None else _plain(offsets, torch.int64, trains),
+        None if id_weights is None else _plain(id_weights, torch.float32, trains),
     )
     if torch.compiler.is_compiling():
         return look_up_traced(tables, request, skipped)
@@ -68,7 +65,7 @@ def look_up(
     if indirect:
         from serrate.embedding.growing import IndirectReads
 
-        kernels = reads = IndirectReads(tables, request, skipped)
+        kernels = reads = IndirectReads(tables, weights, request, skipped)
         request = reads.request
     else:
         check_request(weights, request)
@@ -76,6 +73,12 @@ def look_up(
         return kernels.lookup(weights, request, skipped)
     output: Tensor = _Lookup.apply((tables, kernels, request, skipped), request.weights, *weights)
     return output
+
+
+def _plain(tensor: Tensor, dtype: torch.dtype, copy: bool) -> Tensor:
+    if tensor.dtype != dtype:
+        return tensor.to(dtype).contiguous()
+    return (tensor.clone() if copy else tensor).contiguous()
 
 
 class Reads(Protocol):
@@ -119,15 +122,14 @@ class _Lookup(torch.autograd.Function):
         for index, (table, weight) in enumerate(zip(ctx.tables, ctx.weights, strict=True)):
             if not needs[2 + index]:
                 continue
-            piece = Piece(request, gradient, index)
             try:
-                if not torch._C._will_engine_execute_node(edges[index][0]):
+                if not _will_run(edges[index][0]):
                     continue  # backward(inputs=...) left this table out
                 wanted_now = not table.owned or not weight.is_leaf or weight._backward_hooks
             except RuntimeError:  # torch.autograd.grad() wants it returned, and `.grad` untouched
                 wanted_now = True
             if wanted_now:
-                results[2 + index] = dense_gradient(weight, [piece])
+                results[2 + index] = dense_gradient(weight, [Piece(request, gradient, index)])
             else:
-                defer(weight, piece, table.shard_sum)
+                defer(weight, Piece(request, gradient, index), table.shard_sum)
         return tuple(results)

@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from serrate.embedding.gradient import RowGradient
 from serrate.embedding.id_map import IdMap
 from serrate.embedding.table import Table
+from serrate.kernels.cpu.maps.index import Moves
 from serrate.kernels.cpu.maps.rows import Fill, Records, fill_rows
 from serrate.kernels.request import Request
 
@@ -29,45 +30,40 @@ READERS: weakref.WeakSet[Reader] = weakref.WeakSet()
 _UNRESET: weakref.WeakKeyDictionary[Table, Tensor] = weakref.WeakKeyDictionary()
 
 
-@torch.no_grad()
-def renew(evictions: Sequence[tuple[Table, IdMap, Records]]) -> None:
-    """Give rows fresh weights and state, and drop the gradients that their old ids are owed."""
-    fills, weights, readers = [], [], list(READERS)
-    for table, id_map, whole in evictions:
-        weight, state, (first_row, column) = table.weight, table.row_state(), table.origin
-        records = whole
-        if table.num_embeddings != id_map.config.num_embeddings:
-            records = whole - np.array([first_row, 0, 0, 0])
-            records = records[(records[:, 0] >= 0) & (records[:, 0] < table.num_embeddings)]
+def renew(tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Moves]) -> None:
+    """Give evicted rows fresh weights and state, and drop the gradients owed to their old ids."""
+    fills, renewed, readers = [], [], list(READERS)
+    for number, whole, evicted, _ in moved:
+        table, weight = tables[number], weights[number]
+        id_map, (first_row, column), size = table.id_map, table.origin, table.config.num_embeddings
+        assert id_map
+        records = whole = whole if evicted == len(whole) else whole[whole[:, 3] != 0]
+        mine: Any = slice(None)
+        if size != id_map.config.num_embeddings:
+            mine = np.flatnonzero((whole[:, 0] >= first_row) & (whole[:, 0] < first_row + size))
+            records = whole[mine] - np.array([first_row, 0, 0, 0])
         if weight.grad is not None or readers or table.listeners or not table.owned:
             _let_go(table, _rows(table, records), readers)
-        weights.append(weight)
-        direct = weight.is_cpu and weight.dtype == torch.float32 and table.cache is None
+        renewed.append((table, weight, records))
+        direct = table.cache is None and weight.is_cpu and weight.dtype is torch.float32
         if direct and id_map.config.init_fn is None:
-            fills.append(_fresh(id_map, records, weight, column))
-            fills += [Fill(records, tensor) for tensor in state.values()]
+            fills.append(Fill(records, weight, column, *id_map.draws, *table.row_state().values()))
         else:
-            values = _fresh_values(id_map, whole)[:, column : column + table.embedding_dim]
-            mine = (whole[:, 0] >= first_row) & (whole[:, 0] < first_row + table.num_embeddings)
-            rows = torch.from_numpy(records[:, 0]).to(table.device)
-            table.restart_rows(rows, values[torch.from_numpy(mine)])
+            values = _fresh_values(id_map, whole)[mine, column : column + table.embedding_dim]
+            table.restart_rows(torch.from_numpy(records[:, 0]).to(table.device), values)
     fill_rows(fills)
-    torch.autograd.graph.increment_version(weights)
-    for table, _, whole in evictions:
+    torch.autograd.graph.increment_version([weight for _, weight, _ in renewed])
+    for table, _, records in renewed:
         for listener in table.reset_listeners:
-            rows = _rows(table, whole) - table.origin[0]
-            listener(rows[(rows >= 0) & (rows < table.num_embeddings)])
+            with torch.no_grad():
+                listener(_rows(table, records))
 
 
 def _rows(table: Table, records: Records) -> Tensor:
     return torch.from_numpy(np.sort(records[:, 0])).to(table.device)
 
 
-def _fresh(id_map: IdMap, records: Records, target: Tensor, column: int) -> Fill:
-    low, high = id_map.config.get_weight_init_min(), id_map.config.get_weight_init_max()
-    return Fill(records, target, int(id_map.seed), column, low, high - low)
-
-
+@torch.no_grad()
 def _fresh_values(id_map: IdMap, records: Records) -> Tensor:
     """Whole rows, one a record. They draw nothing from the global generator."""
     config = id_map.config
@@ -75,7 +71,7 @@ def _fresh_values(id_map: IdMap, records: Records) -> Tensor:
     if config.init_fn is None:
         numbered = records.copy()
         numbered[:, 0] = np.arange(len(records))
-        fill_rows([_fresh(id_map, numbered, values, 0)])
+        fill_rows([Fill(numbered, values, 0, *id_map.draws)])
         return values
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((int(id_map.seed), int(id_map.clock))) % 2**32)
@@ -83,6 +79,7 @@ def _fresh_values(id_map: IdMap, records: Records) -> Tensor:
     return values
 
 
+@torch.no_grad()
 def _let_go(table: Table, rows: Tensor, readers: Sequence[Reader]) -> None:
     for listener in table.listeners:
         listener(rows)

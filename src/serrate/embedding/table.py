@@ -6,7 +6,7 @@ import copy
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ class Table(nn.Module):
     @property
     def id_map(self) -> IdMap | None:
         """A submodule, if the table has dynamic ids."""
-        return cast("IdMap | None", self._modules.get("id_map"))
+        return self._modules.get("id_map")  # type: ignore[return-value]
 
     @property
     def device(self) -> torch.device:
@@ -211,9 +211,9 @@ class Table(nn.Module):
 
     def _state(self) -> dict[str, Any]:
         owner = self._owners[-1]() if self._owners else None
-        if owner is None or not self.weight.requires_grad:
+        if owner is None or not (weight := self.weight).requires_grad:
             return {}
-        return owner.state_of(self.weight)
+        return owner.state_of(weight)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

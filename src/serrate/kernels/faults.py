@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.request import Request, id_range, row_bytes
+from serrate.kernels.request import Request, id_range
 
 _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
 _FLOATS = {torch.float32, torch.float16, torch.bfloat16}
@@ -16,7 +16,7 @@ def check_request(tables: Sequence[Tensor], request: Request) -> None:
     """Check all that needs no pass over the data. Kernels rely on this."""
     layout, ids, offsets, weights = request
     device = ids.device
-    bags = len(ids) if offsets is None else len(offsets) - 1
+    bags = ids.numel() if offsets is None else offsets.shape[0] - 1
     if ids.ndim != 1 or bags < layout.bag_count:
         raise SerrateError(
             f"values must be one flat tensor of ids in {layout.bag_count} bags, but their shape is"
@@ -27,20 +27,21 @@ def check_request(tables: Sequence[Tensor], request: Request) -> None:
             f"there must be one weight an id, but there are {len(ids)} ids, and weights of shape"
             f" {tuple(weights.shape)}. {_REBUILD}"
         )
-    if any(part is not None and part.device != device for part in (offsets, weights)):
-        raise SerrateError("the features' tensors are on different devices. Move them with .to().")
-    unreal = device.type == "meta"
-    for table, name, width, bits in zip(
-        tables, layout.table_names, layout.widths, layout.bits, strict=True
-    ):
+    for part in (offsets, weights):
+        if part is not None and part.device != device:
+            raise SerrateError(
+                "the features' tensors are on different devices. Move them with .to()."
+            )
+    unreal = ids.is_meta
+    for table, (name, bits, columns) in zip(tables, layout.forms, strict=True):
         if table.device != device or unreal:
             fix = "Call shard(model) or to_empty()" if table.is_meta else "Move one with .to()"
             raise SerrateError(
                 f"table {name!r} is on {table.device}, and the features on {device}. {fix}."
             )
-        columns = row_bytes(width, bits) if bits else width
-        typed = table.dtype == torch.uint8 if bits else table.dtype in _FLOATS
-        if not typed or table.ndim != 2 or table.size(1) != columns or not table.is_contiguous():
+        typed = table.dtype is torch.uint8 if bits else table.dtype in _FLOATS
+        shape = table.shape
+        if not typed or len(shape) != 2 or shape[1] != columns or not table.is_contiguous():
             raise SerrateError(
                 f"table {name!r} needs a contiguous {'uint8' if bits else '32- or 16-bit float'}"
                 f" weight with {columns} columns, but has {table.dtype} of shape"

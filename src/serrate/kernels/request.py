@@ -47,6 +47,16 @@ class Layout:
         return tuple(map(tuple, found))
 
     @cached_property
+    def forms(self) -> tuple[tuple[str, int, int], ...]:
+        """For each table, its name, its bits, and the columns of its weight."""
+        tables = zip(self.table_names, self.bits, self.widths, strict=True)
+        return tuple((name, b, row_bytes(width, b) if b else width) for name, b, width in tables)
+
+    @cached_property
+    def widest(self) -> int:
+        return max(self.widths, default=0)
+
+    @cached_property
     def bag_count(self) -> int:
         """How many bags a request must hold at the least."""
         return max((slot.first + slot.bags for slot in self.slots), default=0)

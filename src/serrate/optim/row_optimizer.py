@@ -7,7 +7,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import (
+    Optimizer,
+    ParamsT,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table, live_tables
@@ -62,7 +67,18 @@ class RowOptimizer(Optimizer):
                 elif parameter.grad is not None:
                     parameter.grad.detach().zero_()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """`step(closure=None)`. Torch's wrapper, for hooks, costs more than a small update."""
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        if hooks or args or kwargs or torch._C._autograd._profiler_enabled():
+            return self._watched_step(*args, **kwargs)
+        return self._step()
+
+    vars(step)["hooked"] = True  # or torch would wrap it
+
+    @Optimizer.profile_hook_step
+    def _watched_step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._step()
@@ -124,41 +140,49 @@ class RowOptimizer(Optimizer):
                 self._tables[table.weight] = table
 
     @untraced
-    @torch.no_grad()
     def _step(self) -> None:
-        for group in self.param_groups:
-            # Parameters that share a device and a step count share a launch.
-            tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]] = defaultdict(list)
-            dense: dict[tuple[torch.device, int], list[Dense]] = defaultdict(list)
-            changed = []
-            for parameter in group["params"]:
-                gradient = parameter.grad
-                if gradient is None or not parameter.requires_grad:
-                    continue
-                state, table = self.state_of(parameter), self._tables.get(parameter)
-                step = state["step"] = state["step"] + 1
-                if table is not None and table.cache is not None:
-                    table.cache.follow(state)
-                moments = state.get(self.first_name), state.get(self.second_name)
-                _check_moments(parameter, moments)
-                changed.append(parameter)
-                if table is None:
-                    entry = Dense(parameter, gradient.to_dense(), *moments)
-                    dense[parameter.device, step].append(entry)
-                else:
-                    seed = (state.get("seed", table.seed) << 31) + step
-                    pieces = as_row_gradient(gradient).pieces()
-                    target = Target(parameter, pieces, *moments, seed)
-                    if table.cache is not None:  # Until it is localized, only the shape is read.
-                        shape = table.readable().new_empty(()).expand(parameter.shape)
-                        target = target._replace(weight=shape)
-                    tables[target.weight.device, step].append((table, target))
-            for (device, step), pairs in tables.items():
-                _step_tables(device, pairs, self.rule, _settings(group, step))
-            for (device, step), entries in dense.items():
-                rule = RULES[self.rule].dense
-                backend_for(device).update_dense(entries, rule, _settings(group, step))
-            torch.autograd.graph.increment_version(changed)
+        with torch.set_grad_enabled(False):
+            for group in self.param_groups:
+                self._step_group(group)
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        # Parameters that share a device and a step count share a launch.
+        tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]] = defaultdict(list)
+        dense: dict[tuple[torch.device, int], list[Dense]] = defaultdict(list)
+        changed, first_name, second_name = [], self.first_name, self.second_name
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is None or not parameter.requires_grad:
+                continue
+            state = self.state[parameter] or self.state_of(parameter)
+            table, device = self._tables.get(parameter), parameter.device
+            step = state["step"] = state["step"] + 1
+            if table is not None and table.cache is not None:
+                table.cache.follow(state)
+            first, second = state.get(first_name), state.get(second_name)
+            for moment in (first, second):
+                # Kernels are handed addresses, and would write past state that no longer fits.
+                if moment is not None and (
+                    moment.shape != parameter.shape[: moment.ndim] or moment.device != device
+                ):
+                    raise _misfit(parameter, moment)
+            changed.append(parameter)
+            if table is None:
+                dense[device, step].append(Dense(parameter, gradient.to_dense(), first, second))
+                continue
+            weight, seed = parameter, (state.get("seed", table.seed) << 31) + step
+            if table.cache is not None:  # Until it is localized, only the shape is read.
+                weight = table.readable().new_empty(()).expand(parameter.shape)
+                device = weight.device
+            target = Target(weight, as_row_gradient(gradient).pieces(), first, second, seed)
+            tables[device, step].append((table, target))
+        for (device, step), pairs in tables.items():
+            _step_tables(device, pairs, self.rule, _settings(group, step))
+        for (device, step), entries in dense.items():
+            backend_for(device).update_dense(
+                entries, RULES[self.rule].dense, _settings(group, step)
+            )
+        torch.autograd.graph.increment_version(changed)
 
     def _moment_shapes(self, parameter: Tensor) -> dict[str, Sequence[int]]:
         rule = RULES[self.rule if parameter in self._tables else RULES[self.rule].dense]
@@ -210,17 +234,12 @@ def _step_tables(
     backend.update(together, rule, settings)
 
 
-def _check_moments(parameter: Tensor, moments: Sequence[Tensor | None]) -> None:
-    """Kernels are handed addresses, and would write past state that no longer fits."""
-    for moment in moments:
-        if moment is None:
-            continue
-        if moment.shape != parameter.shape[: moment.ndim] or moment.device != parameter.device:
-            raise SerrateError(
-                f"a parameter of shape {tuple(parameter.shape)} on {parameter.device} has optimizer"
-                f" state of shape {tuple(moment.shape)} on {moment.device}. After moving or"
-                " resizing a model, make a new optimizer."
-            )
+def _misfit(parameter: Tensor, moment: Tensor) -> SerrateError:
+    return SerrateError(
+        f"a parameter of shape {tuple(parameter.shape)} on {parameter.device} has optimizer state"
+        f" of shape {tuple(moment.shape)} on {moment.device}. After moving or resizing a model,"
+        " make a new optimizer."
+    )
 
 
 def _settings(group: dict[str, Any], step: int) -> Settings:

@@ -7,6 +7,7 @@ the runs to the job's `finish` kernel. A row's gradients are added in the order 
 from __future__ import annotations
 
 import math
+import struct
 from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -33,6 +34,7 @@ JOB = np.dtype(
     + _words("rows", "width", "sources", "sources_end", "id_count", "bag_count", "finish")
     + [("arguments", "i8", 6)]
 )
+_pack = struct.Struct(f"{JOB.itemsize // 8}q").pack
 SOURCE = np.dtype(
     _words("first", "bags", "mean", "start", "stride", "gradient", "ids", "offsets", "weights")
 )
@@ -44,6 +46,7 @@ DIGIT_BITS = 11  # at the most: 2,048 counters stay in the first-level cache
 FIXED_SCRATCH = 256 + 2 * 8 * 2**DIGIT_BITS
 PACK_FROM = 4  # reads of each gradient row, from which copying them side by side pays
 OVERHEAD = 32  # an id costs about as much to sort as this many values cost to move
+Slots = list[list[tuple[int, "array[int]"]]]
 
 
 class Grouping:
@@ -53,22 +56,25 @@ class Grouping:
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self.sources = array("q")
+        self.sources = sources = array("q")
         # For each target: its shape, where its sources lie, and how many ids and bags they hold.
         self.sizes: list[tuple[int, int, int, int, int, int]] = []
-        described: dict[tuple[int, int], tuple[array[int], list[int]]] = {}
+        described: dict[tuple[int, int], tuple[Slots, array[int], list[int]]] = {}
+        start = 0
         for target in targets:
-            start, ids, bags = len(self.sources), 0, 0
+            ids = bags = 0
             for request, gradient, table in target.pieces:
-                key, layout = (id(request), id(gradient)), request.layout
+                key = id(request), id(gradient)
                 if key not in described:
                     described[key] = _describe(request, gradient)
-                addresses, counts = described[key]
-                for slot, words in _slots_by_table(layout)[table]:
-                    self.sources += words + addresses
-                    ids, bags = ids + counts[slot], bags + words[1]
-            rows, width = target.weight.shape
-            self.sizes.append((rows, width, start * 8, len(self.sources) * 8, ids, bags))
+                slots, addresses, bounds = described[key]
+                for at, words in slots[table]:
+                    sources += words
+                    sources += addresses
+                    ids, bags = ids + bounds[at + 1] - bounds[at], bags + words[1]
+            (rows, width), end = target.weight.shape, len(sources) * 8
+            self.sizes.append((rows, width, start, end, ids, bags))
+            start = end
 
     def run(self, finishes: Sequence[tuple[int, ...]], split: bool) -> None:
         """Launch, given each target's `finish` and `arguments`.
@@ -80,37 +86,38 @@ class Grouping:
         threads = thread_count(total) if split else 1
         # Every part reads all of its table's ids, so tables are split only as balance needs.
         share = total / (3 * threads) if threads > 1 else math.inf
-        queue: list[tuple[int, int, tuple[int, ...]]] = []
+        queue: list[tuple[int, int, bytes]] = []
         scratch = 0
         for sizes, cost, finish in zip(self.sizes, costs, finishes, strict=True):
             rows, width, start, end, ids, bags = sizes
             parts = 1 if cost < share else min(round(cost / share), 2 * threads)
-            packed = bags * width * 4 if ids >= PACK_FROM * parts * bags else 0
-            scratch = max(scratch, ids * 36 + bags * 12 + packed)
-            job = kernel, parts, rows, width, base + start, base + end, ids, bags, *finish
+            needed = ids * 36 + bags * (12 + width * 4 * (ids >= PACK_FROM * parts * bags))
+            if needed > scratch:
+                scratch = needed
+            job = _pack(kernel, parts, rows, width, base + start, base + end, ids, bags, *finish)
             queue.append(((cost // parts).bit_length(), len(queue), job))
         # The largest go first. Among tables of a size the last does, as its rows are still cached.
-        jobs = np.array([job for _, _, job in sorted(queue, reverse=True)], np.int64)
-        launch(jobs, total, FIXED_SCRATCH + scratch + 256)
+        packed = b"".join([job for _, _, job in sorted(queue, reverse=True)])
+        launch(np.frombuffer(bytearray(packed), JOB), total, FIXED_SCRATCH + scratch + 256)
 
 
-def _describe(request: Request, gradient: Tensor) -> tuple[array[int], list[int]]:
-    """The addresses that end a SOURCE, and each slot's number of ids."""
+def _describe(request: Request, gradient: Tensor) -> tuple[Slots, array[int], list[int]]:
+    """Each table's slots, the addresses that end a SOURCE, and where slots' ids start and end."""
     layout, ids, offsets, weights = request
-    addresses = array("q", map(address_of, (gradient, ids, offsets, weights)))
-    bounds = _bounds(layout) if offsets is None else offsets.numpy().take(_bounds(layout))
-    return addresses, (bounds[1] - bounds[0]).tolist()
+    slots, bags = _slots_and_bounds(layout)
+    addresses = gradient.data_ptr(), ids.data_ptr(), address_of(offsets), address_of(weights)
+    return (
+        slots,
+        array("q", addresses),
+        (bags if offsets is None else offsets.numpy()[bags]).tolist(),
+    )
 
 
 @lru_cache(maxsize=256)
-def _bounds(layout: Layout) -> NDArray[np.int64]:
-    return np.array([(s.first, s.first + s.bags) for s in layout.slots], np.int64).reshape(-1, 2).T
-
-
-@lru_cache(maxsize=256)
-def _slots_by_table(layout: Layout) -> list[list[tuple[int, array[int]]]]:
-    """Each slot's index, and the words that start its SOURCE."""
-    return [[(i, array("q", layout.slots[i][1:])) for i in slots] for slots in layout.slots_of]
+def _slots_and_bounds(layout: Layout) -> tuple[Slots, NDArray[np.int64]]:
+    """Each slot's place among the bounds, with the words that start its SOURCE; and the bounds."""
+    slots = [[(2 * i, array("q", layout.slots[i][1:])) for i in own] for own in layout.slots_of]
+    return slots, np.array([(s.first, s.first + s.bags) for s in layout.slots], np.int64).ravel()
 
 
 @register_jitable

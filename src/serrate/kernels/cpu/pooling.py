@@ -29,22 +29,23 @@ from serrate.kernels.cpu.vectors import WIDEST, dot
 from serrate.kernels.faults import check_ids, check_offsets
 from serrate.kernels.request import Layout, Request, row_bytes
 
-_FIXED = ("first", "bags", "mean", "start", "stride")  # as in the slot
-_GATHERED = ("table", "rows", "ids", "id_count", "offsets", "weights", "output", "result")
+_FIXED = ("first", "bags", "mean", "start", "stride", "table", "rows")  # the slot's, then more
+_GATHERED = ("ids", "id_count", "offsets", "weights", "output", "result")
 JOB = job_type(" ".join(_FIXED + _GATHERED))
 BROKEN = 1 << 40  # what broken offsets add to the count of bad ids
+_CPU = torch.device("cpu")
 LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
 
 
 def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
     layout, ids, offsets, _ = request
-    if max(layout.widths, default=0) > WIDEST:
+    if layout.widest > WIDEST:
         return reference.lookup(tables, request, skipped)
     if offsets is not None:
         bounds = offsets.numpy()
-        if bounds[0] != 0 or bounds[-1] != len(ids):
+        if bounds[0] != 0 or bounds[-1] != ids.numel():
             check_offsets(request)
-    output = ids.new_empty(layout.shape, dtype=torch.float32)
+    output = torch.empty(layout.shape, dtype=torch.float32, device=_CPU)
     faults = _run(_pool_kernel, tables, request, output, output)
     if faults >= BROKEN:
         check_offsets(request)
@@ -57,7 +58,7 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
 
 
 def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Tensor) -> Tensor:
-    if max(request.layout.widths, default=0) > WIDEST:
+    if request.layout.widest > WIDEST:
         return reference.id_weight_gradient(tables, request, gradient)
     # Slots that read the same ids would race, so each further reader goes in a later launch.
     result = gradient.new_zeros(len(request.ids))
@@ -74,16 +75,13 @@ def _run(
     result: Tensor,
 ) -> int:
     layout, ids, offsets, weights = request
-    size = output.numel() + len(ids) * max(layout.widths, default=0)
-    dtypes = tuple([table.dtype for table in tables])
-    template, table_of = _template(kernel, layout, dtypes, thread_count(size))
-    words = template.copy()
-    gathered = words[:, -len(_GATHERED) :]
-    gathered[:, 0] = np.array([table.data_ptr() for table in tables], np.int64)[table_of]
-    gathered[:, 1] = np.array([table.shape[0] for table in tables], np.int64)[table_of]
-    gathered[:, 2:] = (
+    count = ids.numel()
+    size = output.numel() + count * layout.widest
+    found = tuple([(table.dtype, table.data_ptr(), table.shape[0]) for table in tables])
+    words = _template(kernel, layout, found, thread_count(size)).copy()
+    words[:, -len(_GATHERED) :] = (
         ids.data_ptr(),
-        len(ids),
+        count,
         address_of(offsets),
         address_of(weights),
         output.data_ptr(),
@@ -94,16 +92,19 @@ def _run(
 
 @lru_cache(maxsize=256)
 def _template(
-    kernel: Callable[[int, int], int], layout: Layout, dtypes: tuple[torch.dtype, ...], threads: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A job a slot, with all that does not change from batch to batch; and each one's table."""
-    words = np.zeros((len(layout.slots), JOB.itemsize // 8), np.int64)
-    least = LEAST_BAGS if len(layout.slots) >= threads else 1
-    for job, (table, *fixed) in zip(words, layout.slots, strict=True):
-        form = layout.bits[table] or FORMS[dtypes[table]]
+    kernel: Callable[[int, int], int],
+    layout: Layout,
+    tables: tuple[tuple[torch.dtype, int, int], ...],
+    threads: int,
+) -> NDArray[np.int64]:
+    """A job a slot, given each table's type, address and rows. The batch's own part is zeros."""
+    least, jobs = LEAST_BAGS if len(layout.slots) >= threads else 1, []
+    for table, *fixed in layout.slots:
+        dtype, *memory = tables[table]
+        form = layout.bits[table] or FORMS[dtype]
         parts = 1 if threads == 1 else min(-(-fixed[1] // least), 2 * threads)
-        job[: -len(_GATHERED)] = kernel(layout.widths[table], form), parts, *fixed
-    return words, np.array([slot.table for slot in layout.slots], np.int64)
+        jobs += [kernel(layout.widths[table], form), parts, *fixed, *memory, *[0] * len(_GATHERED)]
+    return np.array(jobs, np.int64).reshape(-1, JOB.itemsize // 8)
 
 
 @lru_cache(maxsize=256)

@@ -36,7 +36,10 @@ def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
     finishes = [
         (
             _step_kernel(rule, width, FORMS[weight.dtype]),
-            *map(address_of, (weight, first, second, row_ids)),
+            weight.data_ptr(),
+            0 if first is None else first.data_ptr(),
+            0 if second is None else second.data_ptr(),
+            0 if row_ids is None else row_ids.data_ptr(),
             seed,
             shared,
         )

@@ -1,5 +1,6 @@
 """Filling and copying scattered rows on the host."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch, thread_count
+from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
 
@@ -46,21 +47,26 @@ class Swap(NamedTuple):
 
 
 _SWAP = job_type("moves count size cache home dirty_since " + " ".join(Logged._fields))
-_FILL = job_type("moves count width target seed column", "low span")
+_FILL = job_type(
+    "moves count width target column seed first first_width second second_width", "low span"
+)
 
 
 class Fill(NamedTuple):
     """Set each moved row of a float32 tensor to values uniform from `low` to `low + span`.
 
-    They are a function of the seed, the row's id and the column, counted from `column`.
+    They are a function of the seed, the row's id and the column, counted from `column`. The same
+    rows of the optimizer's float32 state, `first` and `second`, become zeros.
     """
 
     records: Records
     target: Tensor
-    seed: int = 0
-    column: int = 0
-    low: float = 0.0
-    span: float = 0.0
+    column: int
+    seed: int
+    low: float
+    span: float
+    first: Tensor | None = None
+    second: Tensor | None = None
 
 
 def reads(places: NDArray[np.int64], ids: NDArray[np.int64]) -> Records:
@@ -92,15 +98,20 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
 
 def fill_rows(fills: Sequence[Fill]) -> None:
     fields = [
-        (_address(records), len(records), target.stride(0), target.data_ptr(), *rest)
-        for records, target, *rest in fills
+        (
+            *(_address(records), len(records), target.shape[1], target.data_ptr(), column, seed),
+            *((0, 0) if first is None else (first.data_ptr(), first.stride()[0])),
+            *((0, 0) if second is None else (second.data_ptr(), second.stride()[0])),
+            *(low, span),
+        )
+        for records, target, column, seed, low, span, first, second in fills
     ]
     _launch(_fill_kernel(), _FILL, fields, False)
 
 
 def _address(records: Records) -> int:
-    assert records.flags.c_contiguous and records.dtype == np.int64
-    return address(records)
+    assert records.flags.c_contiguous and records.itemsize == 8
+    return ctypes.addressof(ctypes.c_char.from_buffer(records.data)) if len(records) else 0
 
 
 def _launch(
@@ -187,8 +198,12 @@ def _fill_kernel() -> int:
         low, step = np.float32(job.low), np.float32(job.span / (1 << 24))
         ahead = AHEAD if width > 32 else 4 * AHEAD
         for move in range(job.count * part // job.parts, end):
-            for line in range(0, min(width * 4, 512), 64):
-                prefetch(job.target + moves[4 * min(move + ahead, end - 1)] * width * 4 + line, 64)
+            coming = moves[4 * min(move + ahead, end - 1)]
+            _prefetch_row(job.target + coming * width * 4, width * 4)
+            for state, size in ((job.first, job.first_width), (job.second, job.second_width)):
+                _prefetch_row(state + coming * size * 4, size * 4)
+                for at in range(moves[4 * move] * size, (moves[4 * move] + 1) * size):
+                    pointer(state, np.float32)[at] = 0
             row = pointer(job.target + moves[4 * move] * width * 4, np.float32)
             hashed = scramble(moves[4 * move + 1] ^ job.seed)
             start, twist = np.uint32(hashed + job.column * 0x9E3779B9), np.uint32(hashed >> 32)
