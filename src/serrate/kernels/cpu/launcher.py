@@ -41,8 +41,9 @@ def compile_kernel(kernel: Callable[[int, int, int], int], *variant: object) -> 
     `variant` must tell apart every closure made from the same text.
     """
     compiler = numba.cfunc("int64(int64, int64, int64)", cache=True, error_model="numpy")
-    _KERNELS.append(compiler(_named(kernel, *variant)))
-    return int(_KERNELS[-1].address)
+    compiled = compiler(_named(kernel, *variant))
+    _KERNELS.append(compiled)
+    return int(compiled.address)
 
 
 def launch(jobs: NDArray[Any], size: float, scratch_bytes: int = 0) -> int:
