@@ -47,6 +47,15 @@ def test_a_changed_layer_is_called_as_it_is():
     assert mlp(x).shape == (200, 3)
 
 
+def test_any_module_can_stand_for_a_linear_layer_and_a_hook_sees_it_before_relu():
+    mlp, x, seen = MLP(40, [60, 50]), torch.randn(200, 40), []
+    first = mlp._mlp[0]._linear
+    first.register_forward_hook(lambda _, __, out: seen.append(out))
+    mlp._mlp[1]._linear = nn.Linear(60, 50)
+    torch.testing.assert_close(mlp(x), plain(mlp, x))
+    torch.testing.assert_close(seen, [x @ first.weight.T + first.bias])
+
+
 def test_dropout_is_the_same_with_and_without_a_hook():
     mlp, x, outs = MLP(64, [64, 64], dropout=0.3), torch.randn(200, 64), []
     for _ in range(2):

@@ -168,6 +168,14 @@ def test_a_model_keeps_its_scores_compiled_quantized_and_under_autocast(name):
     torch.testing.assert_close(narrow, expected, rtol=0.01, atol=0.05)
 
 
+def test_dlrms_dense_layers_can_be_in_bfloat16():
+    model = DLRM(EmbeddingBagCollection(Workload(12, 20, 16, 200).configs()), 3, [16], [32, 1])
+    dense, pooled = torch.randn(200, 16) / 4, torch.randn(200, 12 * 16) / 4
+    expected = model.over_arch(model.inter_arch(dense, pooled))
+    found = model.over_arch.bfloat16()(model.inter_arch(dense.bfloat16(), pooled.bfloat16()))
+    torch.testing.assert_close(found, expected.bfloat16(), rtol=0.02, atol=0.02)
+
+
 @pytest.mark.parametrize("name", sorted(set(MODELS) - {"din"}))
 def test_a_model_needs_only_numbers_or_only_ids(name):
     batch = batch_of(70)

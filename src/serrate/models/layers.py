@@ -18,10 +18,10 @@ Device = torch.device | str | None
 
 
 class Linear(nn.Linear):
-    """`nn.Linear` on the fast CPU kernels, which can apply ReLU and dropout in the same pass."""
+    """`nn.Linear` on the fast CPU kernels."""
 
-    def forward(self, input: Tensor, relu: bool = False, dropout: float = 0.0) -> Tensor:
-        return linear(input, self.weight, self.bias, relu, dropout)
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class Perceptron(nn.Module):
@@ -36,16 +36,21 @@ class Perceptron(nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        if self.norm is None:
-            fused: Tensor = self._linear(x, relu=True, dropout=dropout)
-            return fused
+        if layer := self.as_layer():
+            return run_layers(x, [layer])
         x, norm = self._linear(x), self.norm
-        if self.training and x.shape[0] < 2:  # Too few rows to have a variance of their own.
+        if norm is not None and self.training and x.shape[0] < 2:  # Too few rows for a variance.
             x = F.batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-        else:
+        elif norm is not None:
             x = norm(x)
-        return relu_dropout(x, dropout)
+        return relu_dropout(x, self.dropout if self.training else 0.0)
+
+    def as_layer(self) -> Layer | None:
+        """All of it as one step for the kernels, unless a part has to be called."""
+        inner = self._linear
+        if self.norm is not None or type(inner) is not Linear or _is_watched(inner):
+            return None
+        return Layer(inner.weight, inner.bias, True, self.dropout if self.training else 0.0)
 
 
 class MLP(nn.Module):
@@ -83,8 +88,7 @@ class Stack(nn.Sequential):
 def in_turn(x: Tensor, *modules: nn.Module) -> Tensor:
     """Apply MLPs and linear layers. The kernels run them as one, where nothing could tell."""
     layers: list[Layer] = []
-    plain = not torch.compiler.is_compiling() and not _has_any_global_hook()
-    if plain and all(_flatten(module, layers) for module in modules):
+    if all(_flatten(module, layers) for module in modules):
         return run_layers(x, layers)
     for module in modules:
         x = module(x)
@@ -92,19 +96,31 @@ def in_turn(x: Tensor, *modules: nn.Module) -> Tensor:
 
 
 def _flatten(module: nn.Module, layers: list[Layer]) -> bool:
-    """Append the module's layers, unless it must be called: it has hooks, or is not quite ours."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    if hooked or module._backward_hooks or module._backward_pre_hooks:
+    """Append the module's layers, unless it must be called: it is watched, or not quite ours."""
+    if _is_watched(module):
         return False
     if type(module) is Linear:
         layers.append(Layer(module.weight, module.bias))
         return True
-    if type(module) is Perceptron and module.norm is None and _flatten(module._linear, layers):
-        layers[-1] = Layer(*layers[-1][:2], True, module.dropout if module.training else 0.0)
+    if type(module) is Perceptron and (layer := module.as_layer()):
+        layers.append(layer)
         return True
     if type(module) is MLP:
         return _flatten(module._mlp, layers)
     return type(module) is Stack and all(_flatten(part, layers) for part in module)
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether a compiler, a hook or a replaced `forward` would miss a call that was left out."""
+    return bool(
+        torch.compiler.is_compiling()
+        or _has_any_global_hook()
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+    )
 
 
 class CrossNet(nn.Module):

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.interaction import dot_interaction, factorization
 from serrate.kernels.dense.jobs import run
 from serrate.kernels.dense.layer import Layer
 from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
+from serrate.kernels.dense.piecewise import piecewise
 from serrate.kernels.dense.product import SCRATCH, product_job
 from serrate.kernels.dense.route import processor_features
 
@@ -213,6 +215,81 @@ def test_second_derivatives_and_torch_func_work():
     x, weight = torch.randn(100, 226), inputs[2]
     found = torch.func.grad(lambda w: linear(x, w, None).sum())(weight)
     torch.testing.assert_close(found, x.sum(0).expand(40, 226), rtol=1e-4, atol=1e-4)
+
+
+def curve_of(lines):
+    x, edges = torch.linspace(-2, 2, 210).view(70, 3), torch.tensor([-1.0, 0.5])
+    if lines.dtype == torch.float32:
+        return piecewise(x, edges, lines)
+    intercept, slope = lines[torch.arange(3), (x >= -1).long() + (x >= 0.5)].unbind(2)
+    return intercept + slope * x.unsqueeze(2)
+
+
+GAINS = torch.linspace(0, 1, 320).view(20, 16)
+# In float64 each of these runs on torch's operations.
+OPERATIONS = {
+    "layers": (in_layers([True, False])[0], (99, 64), (50, 64), (50,), (9, 50), (9,)),
+    "relu": (lambda x: relu_dropout(x, 1e-12), (600, 64)),
+    "interaction": (dot_interaction, (70, 16), (70, 20, 16)),
+    "factorization": (lambda fields: factorization(fields, GAINS)[1], (300, 20, 16)),
+    "piecewise": (curve_of, (3, 3, 2, 8)),
+}
+
+
+def operation(name):
+    function, *shapes = OPERATIONS[name]
+    return function, [(torch.randn(shape) / 4).requires_grad_() for shape in shapes]
+
+
+@on_kernels
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_saved_tensors_may_come_back_in_another_layout(name):
+    function, inputs = operation(name)
+
+    def turned(tensor):
+        return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
+
+    def hooked(*given):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, turned):
+            return function(*given)
+
+    assert_same_with_gradients(hooked, function, *inputs)
+
+
+@on_kernels
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_gradient_may_be_batched_or_zeros_with_no_memory(name):
+    function, inputs = operation(name)
+    out = function(*inputs)
+    upstream = torch.randn(2, *out.shape)
+    batched = torch.autograd.grad(out, inputs, upstream, retain_graph=True, is_grads_batched=True)
+    alone = torch.autograd.grad(out, inputs, upstream[1], retain_graph=True)
+    torch.testing.assert_close([part[1] for part in batched], alone, rtol=1e-4, atol=1e-4)
+    assert not any(part.any() for part in torch.autograd.grad(out.sgn().sum(), inputs))
+
+
+@pytest.mark.parametrize("name", ["layers", "relu", "interaction", "factorization"])
+@pytest.mark.parametrize("recording", [False, True])
+def test_forward_mode_carries_its_tangent(name, recording):
+    function, inputs = operation(name)
+    tangents = [torch.randn_like(tensor) for tensor in inputs]
+    with forward_ad.dual_level(), torch.set_grad_enabled(recording):
+        found = forward_ad.unpack_dual(function(*map(forward_ad.make_dual, inputs, tangents)))
+    exact = (tuple(tensor.double() for tensor in given) for given in (inputs, tangents))
+    expected = torch.autograd.functional.jvp(function, *exact)
+    torch.testing.assert_close(tuple(found), expected, rtol=1e-4, atol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_are_finite_exactly_where_torchs_are(create_graph):
+    tensors = [tensor.requires_grad_() for tensor in input_and_layers(150, 30, 70)]
+    tensors[0].data[3, 5], upstream = torch.nan, torch.randn(150, 70)
+    upstream[3, 7] = upstream[9] = torch.inf
+    found, expected = (
+        torch.autograd.grad(function(*tensors), tensors[2], upstream, create_graph=create_graph)
+        for function in in_layers([True])
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def test_mismatched_shapes_raise_before_any_kernel_runs():

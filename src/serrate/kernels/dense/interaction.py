@@ -20,7 +20,7 @@ def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
 
         run = _DotInteraction.apply if torch.is_grad_enabled() else dot_pairs
         fused: Tensor = run(dense.float().contiguous(), fields.float().contiguous())
-        return fused
+        return fused.to(torch.result_type(dense, fields))
     vectors = _stack(dense, fields)
     products = torch.bmm(vectors, vectors.mT).flatten(1)
     return torch.cat([dense, products.index_select(1, _pair_positions(vectors))], dim=1)

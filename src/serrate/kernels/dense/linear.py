@@ -81,9 +81,8 @@ class _Layers(torch.autograd.Function):
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         layers, values = _layers(saved, ctx.settings), saved[2 * len(ctx.settings) :]
         tensors = [tensor for tensor in saved if tensor is not None]
-        if differentiates_on_kernels(gradient, *tensors) and all(
-            map(Tensor.is_contiguous, tensors)
-        ):
+        packed = all(map(Tensor.is_contiguous, tensors))  # A hook may give back any layout.
+        if packed and differentiates_on_kernels(gradient, *tensors):
             return None, *passes.backward(gradient.contiguous(), values, layers, wanted, ctx.narrow)
         found = _differentiable_backward(gradient, values, layers)
         return None, *(part if want else None for part, want in zip(found, wanted, strict=True))
@@ -127,15 +126,12 @@ class _ReluDropout(torch.autograd.Function):
         (out,) = ctx.saved_tensors
         if not differentiates_on_kernels(gradient, out):
             return _gated(gradient, out, ctx.dropout), None
-        gradient, out, gated = (
-            gradient.contiguous(),
-            out.contiguous(),
-            buffers.new_floats(*out.shape),
-        )
-        job, _sums = activation.gate_job(gradient, out, ctx.dropout, gated)
+        gradient, out = gradient.contiguous(), out.contiguous()
+        gated = buffers.new_floats(*out.shape)
+        job, _sums = activation.gate_job(gradient, out, ctx.dropout, gated)  # Kept until it ran.
         jobs.run([job])
         return gated, None
 
 
 def _gated(x: Tensor, out: Tensor, dropout: float) -> Tensor:
-    return x * (out > 0) / (1 - dropout)
+    return torch.where(out <= 0, 0, x) / (1 - dropout)

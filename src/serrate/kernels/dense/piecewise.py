@@ -21,11 +21,11 @@ JOB = job_type("x edges lines values rows numbers pieces")
 
 
 def piecewise(x: Tensor, edges: Tensor, lines: Tensor) -> Tensor:
-    """`[B, N, C]` for constants `x` [B, N], all in float32.
+    """`[B, N, C]` in float32, for constants `x` [B, N].
 
     `lines` [N, pieces, 2, C] holds intercepts and slopes, and the sorted `edges` part the pieces.
     """
-    values: Tensor = _Piecewise.apply(x.contiguous(), edges.contiguous(), lines.contiguous())
+    values: Tensor = _Piecewise.apply(*(t.float().contiguous() for t in (x, edges, lines)))
     return values
 
 
@@ -39,17 +39,15 @@ class _Piecewise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        (x, edges), (_, numbers, width) = ctx.saved_tensors, gradient.shape
-        if not differentiates_on_kernels(gradient, x, edges):
-            pieces = torch.bucketize(x, edges, right=True)
-            chosen = torch.nn.functional.one_hot(pieces, len(edges) + 1).to(x.dtype)
-            factors = torch.stack([torch.ones_like(x), x], dim=2)
-            return None, None, torch.einsum("bnp,bnf,bnc->npfc", chosen, factors, gradient)
-        lines = gradient.new_zeros(numbers, len(edges) + 1, 2, width)
-        _run(
-            _kernels(width)[1], math.ceil(numbers / NUMBERS), x, edges, lines, gradient.contiguous()
-        )
-        return None, None, lines
+        gradient, x, edges = (tensor.contiguous() for tensor in (gradient, *ctx.saved_tensors))
+        _, numbers, width = gradient.shape
+        lines = x.new_zeros(numbers, len(edges) + 1, 2, width)
+        if differentiates_on_kernels(gradient, x, edges):
+            _run(_kernels(width)[1], math.ceil(numbers / NUMBERS), x, edges, lines, gradient)
+            return None, None, lines
+        places = torch.arange(numbers, device="cpu"), torch.bucketize(x, edges, right=True)
+        terms = torch.stack([gradient, gradient * x.unsqueeze(2)], dim=2)
+        return None, None, lines.index_put(places, terms, accumulate=True)
 
 
 def _run(kernel: Kernel, parts: int, x: Tensor, edges: Tensor, *others: Tensor) -> None:

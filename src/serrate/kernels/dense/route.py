@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 # Multiply-adds below which torch is as quick. Scoring a few rows thus never loads these kernels.
 _LEAST_WORK = 1 << 18
@@ -22,8 +23,12 @@ def runs_on_kernels(uses: float, *tensors: Tensor) -> bool:
 
 def differentiates_on_kernels(*tensors: Tensor) -> bool:
     """Not if this backward pass is itself to be differentiated, mapped or traced."""
-    exact = all(tensor.dtype == torch.float32 for tensor in tensors)
-    return exact and not torch.is_grad_enabled() and _are_plain(*tensors)
+    return (
+        not torch.is_grad_enabled()
+        and _are_plain(*tensors)
+        # The gradient of a step such as `sgn` is zeros with no memory behind them.
+        and all(t.dtype == torch.float32 and not t._is_zerotensor() for t in tensors)
+    )
 
 
 def torch_multiplies(*tensors: Tensor) -> bool:
@@ -64,6 +69,7 @@ def _are_plain(*tensors: Tensor) -> bool:
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
+        and forward_ad._current_level < 0
         and all(
             type(tensor) in (Tensor, nn.Parameter)
             and tensor.is_cpu
