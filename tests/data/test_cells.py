@@ -31,6 +31,10 @@ NOON = datetime(2024, 3, 25, 12, tzinfo=UTC).timestamp()
         "(3.5)": -3.5,
         "3.5-": -3.5,
         "\uff14\uff0e\uff15": 4.5,
+        "12,5 %": 0.125,
+        "1:02:03.5": 3723.5,
+        "2 days 00:00:07": 172_807,
+        "-1 day, 23:59:00": -60,
         "TRUE": 1,
         "N/A": math.nan,
         "?": math.nan,
@@ -41,7 +45,7 @@ def test_numbers_are_read_as_people_write_them(text, number):
 
 
 @pytest.mark.parametrize(
-    "text", ["1,234", "1,234 €", "1_000", "12 kg", "5%", "1.2.3", "0x10", ".", "$"]
+    "text", ["1,234", "1,234 €", "1_000", "12 kg", "%", "7:30", "1.2.3", "0x10", ".", "$"]
 )
 def test_what_is_not_surely_a_number_is_refused(text):
     with pytest.raises(BadCells) as bad:

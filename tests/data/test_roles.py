@@ -1,5 +1,7 @@
 """What each column is taken for, with no word from the user but the label."""
 
+from datetime import timedelta
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -142,3 +144,22 @@ def test_public_data_needs_only_its_label(file, label, rows, numeric, left_out, 
     found = {name: role for name, role in roles(prepared).items() if role != "categorical"}
     expected = dict.fromkeys(numeric, "numeric") | dict.fromkeys(left_out, "left out")
     assert found == expected | {label: "label"}
+
+
+def test_shares_and_durations_are_numbers_and_what_is_left_is_pointed_out(fit):
+    random, words = np.random.default_rng(0), ["red", "hat", "for", "big", "men", "sale", "shoe"]
+    rows = [
+        {
+            "off": f"{at % 4 * 100}%",
+            "stay": str(timedelta(seconds=at % 7 * 30_000)),
+            "clock": f"{at % 23}:{at % 60:02}",
+            "query": " ".join(random.choice(words, 4)),
+            "y": int(at % 100 == 0),
+        }
+        for at in range(1000)
+    ]
+    prepared = fit(rows, rows[:500], label="y")
+    off, stay = prepared.encoder.schema.numbers
+    assert (off.knots, stay.knots) == ([0, 1, 2, 3], [*range(0, 210_000, 30_000)])
+    for note in ("looks like times", "looks like free text", "only 5.0 of the validation rows"):
+        assert note in str(prepared.summary)

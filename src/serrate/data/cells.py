@@ -42,6 +42,7 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = re.compile(
     r"([-+]?[1-9]\d{0,2}([., '\u00a0\u202f])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d*))?"
 )
+_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _WIDE = re.compile("[\uff01-\uff5e]")  # As East Asian keyboards type digits and marks.
 _NEGATIVE = re.compile(r"\((\d[\d.,]*)\)|(\d[\d.,]*)-")  # As accountants write them.
 _DECORATION = str.maketrans("\u2212", "-", "$€£¥")
@@ -124,6 +125,11 @@ def number_of(value: Any, notation: Notation = PLAIN) -> float:
         return math.nan
     if text in TRUTHS:
         return TRUTHS[text]
+    if span := _DURATION.fullmatch(text):
+        days, hours, minutes, seconds = map(float, span.groups("0"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    whole = 100 if text.endswith("%") else 1
+    text = text.removesuffix("%").rstrip()
     if negative := _NEGATIVE.fullmatch(text):
         text = f"-{negative[1] or negative[2]}"
     if either := _EITHER_MARK.fullmatch(text):
@@ -138,7 +144,7 @@ def number_of(value: Any, notation: Notation = PLAIN) -> float:
         text = f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
     try:
         if "_" not in text:  # Python alone reads 1_000.
-            return float(text.replace(",", "."))
+            return float(text.replace(",", ".")) / whole
     except ValueError:
         pass
     raise BadCell(

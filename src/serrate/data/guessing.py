@@ -45,7 +45,7 @@ _DATE = re.compile(
 )
 _FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
 _SERIAL_REMARK = "looks like a spreadsheet's dates; if so, give it the role timestamp in a recipe"
-_WITH_UNIT = re.compile(r"-?[\d.,]+( ?%| [^\W\d]{1,3})")
+_WITH_UNIT = re.compile(r"-?[\d.,]+ [^\W\d]{1,3}")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def guess_role(
     if is_list(kind):
         return _guess_list(typed.flatten(), "|")
     if pa.types.is_nested(kind):
-        return Guess("ignore", remark=f"{kind} is not a type that can be read")
+        return Guess("ignore", remark="nested fields are not read; save each as a column")
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return Guess("timestamp")
     texts = join_texts(parts)
@@ -94,6 +94,10 @@ def guess_role(
         return Guess("categorical", remark="looks like dates; give their form with --date-format")
     if len(common) > 10 and _share(common, _WITH_UNIT.pattern) > 0.2:
         return Guess("categorical", remark="looks like numbers with units; remove them")
+    if len(common) > 100 and _share(common, r"\d+:[0-5]\d") >= _MOST:
+        return Guess("categorical", remark="looks like times; as H:MM:SS they are read as numbers")
+    if _share(common, r"\S+ \S+ \S.*") > 0.2 and len(texts.unique()) > max(len(texts) / 2, 50):
+        return Guess("categorical", remark='looks like free text; separator = " " makes it a list')
     return Guess("categorical")
 
 
@@ -201,6 +205,8 @@ def _guess_list(items: pa.Array, separator: str) -> Guess:
 def _is_numeric(words: str, common: list[str], numbers: Floats, target: Floats | None) -> bool:
     known = np.isfinite(numbers)
     values = numbers[known]
+    if _share(common, ".*[%:].*") > 0.5:
+        return True
     last = words.rpartition(" ")[2]
     spelled_as_ids = _share(common, r"0\d+|\d+e\d+|(?i:true|false)")
     if spelled_as_ids or _is_named_as_id(words):

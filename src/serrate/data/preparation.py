@@ -27,6 +27,7 @@ from serrate.data.summary import (
     describe_columns,
     describe_files,
     find_leaks,
+    find_rare_labels,
     unknown_rates,
 )
 from serrate.errors import SerrateError
@@ -134,12 +135,13 @@ def _build(
     sample, targets = trained.sample(_DESCRIBED_ROWS)
     encoder.schema.unknown_rates = unknown_rates(encoder, sample)
     encoder.save(folder)
+    warnings = [*find_leaks(encoder, sample, targets), *find_rare_labels(encoder, len(held))]
     summary = Summary(
         describe_files([*train, *valid]),
         len(trained),
         len(held),
         describe_columns(plan, encoder, sample, held.sample(_DESCRIBED_ROWS)[0] if held else None),
-        [*stage.skipped.notes(), *plan.notes, *find_leaks(encoder, sample, targets)],
+        [*stage.skipped.notes(), *plan.notes, *warnings],
     )
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     record = {"summary": asdict(summary), "layout": asdict(writer.layout), "sizes": sizes}

@@ -144,6 +144,19 @@ def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
     return warnings
 
 
+def find_rare_labels(encoder: Encoder, valid_rows: int) -> list[str]:
+    """A small set is plain to see, but a rare class in a large one is not."""
+    rare = {
+        y.name: valid_rows * min(y.mean, 1 - y.mean) for y in encoder.labels if y.kind == "binary"
+    }
+    return [
+        f"Warning: expect only {rows:.1f} of the validation rows in the rarer class of {name!r}, so"
+        " the metrics and the choice of epoch are rough. Give --valid more, or raise `holdout`."
+        for name, rows in rare.items()
+        if rows < min(10, valid_rows / 20)
+    ]
+
+
 def _ids_leak(ids: np.ndarray, truth: np.ndarray) -> bool:
     """Whether each id's mean label in one half of the rows foretells the other half."""
     codes = np.unique(ids, return_inverse=True)[1] if ids.max() > 8 * len(ids) else ids
