@@ -1,5 +1,7 @@
 import copy
+import errno
 import io
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
@@ -282,6 +284,22 @@ def test_a_folder_that_cannot_hold_the_table_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SerrateError, match="needs a file of 32,000 bytes"):
         Run(RowCache(16, tmp_path / "file"))
+
+
+def test_a_step_refused_for_want_of_room_can_be_taken_later(monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run, requests = Run(RowCache(16, tmp_path)), SMALL.requests(9)
+    for parameter in run.tables.parameters():
+        run.optimizer.state_of(parameter)
+    run.backward(requests[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", full, raising=False)
+        with pytest.raises(SerrateError, match="No space left on device"):
+            run.step()
+    run.step()
+    assert_identical(run.train(requests[1:]), Run().train(requests))
 
 
 def test_its_optimizer_still_steps_it_after_a_conversion():

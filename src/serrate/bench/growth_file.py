@@ -102,7 +102,7 @@ class CacheRace:
         race_turns(contenders, gradient, self.rounds)
         cache.lookups = cache.fetched = 0
         plain, cached = race_turns(contenders, gradient, self.rounds, self.third).values()
-        touched = self.traffic.ids(self.third)[0]
+        touched = self.traffic.ids(self.third)[0].unique()
         rows = [{"rows": _table_of(each).read_rows(touched)} for each in contenders.values()]
         assert_same_weights(*rows, rtol=0, atol=0)
         if self.baseline is None:

@@ -149,14 +149,14 @@ class RowOptimizer(Optimizer):
         # Parameters that share a device and a step count share a launch.
         tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]] = defaultdict(list)
         dense: dict[tuple[torch.device, int], list[Dense]] = defaultdict(list)
-        changed, first_name, second_name = [], self.first_name, self.second_name
+        changed, states, first_name, second_name = [], [], self.first_name, self.second_name
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None or not parameter.requires_grad:
                 continue
             state = self.state[parameter] or self.state_of(parameter)
             table, device = self._tables.get(parameter), parameter.device
-            step = state["step"] = state["step"] + 1
+            step = state["step"] + 1
             if table is not None and table.cache is not None:
                 table.cache.follow(state)
             first, second = state.get(first_name), state.get(second_name)
@@ -167,6 +167,7 @@ class RowOptimizer(Optimizer):
                 ):
                     raise _misfit(parameter, moment)
             changed.append(parameter)
+            states.append(state)
             if table is None:
                 dense[device, step].append(Dense(parameter, gradient.to_dense(), first, second))
                 continue
@@ -176,6 +177,8 @@ class RowOptimizer(Optimizer):
                 device = weight.device
             target = Target(weight, as_row_gradient(gradient).pieces(), first, second, seed)
             tables[device, step].append((table, target))
+        for state in states:  # Only now, so that a step that is refused does not count.
+            state["step"] += 1
         for (device, step), pairs in tables.items():
             _step_tables(device, pairs, self.rule, _settings(group, step))
         for (device, step), entries in dense.items():
