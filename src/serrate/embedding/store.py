@@ -66,10 +66,10 @@ class Store:
                 copy[chunk[coming, 0].to(copy.device)] = buffer[coming].to(copy.device)
 
     def expect(self, scattered: bool) -> None:
-        self._scattered = scattered
         for home in self.homes:
-            if home.file:
+            if home.file and scattered != self._scattered:
                 home.file.expect(scattered)
+        self._scattered = scattered
 
     def _swap(
         self,

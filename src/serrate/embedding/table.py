@@ -211,7 +211,8 @@ class Table(nn.Module):
 
     def _state(self) -> dict[str, Any]:
         owner = self._owners[-1]() if self._owners else None
-        if owner is None or not (weight := self.weight).requires_grad:
+        weight = self._parameters.get("weight")
+        if owner is None or weight is None or not weight.requires_grad:
             return {}
         return owner.state_of(weight)
 

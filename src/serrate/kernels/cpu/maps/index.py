@@ -124,6 +124,8 @@ class Translation:
 
     def assign(self) -> list[Moves]:
         """Note each id's use, and admit new ones."""
+        if not self._admits.any():
+            return []
         searches, starts = self._searches, self._starts
         counts = searches[:, 3]
         if self._bounds is not None:

@@ -1,6 +1,7 @@
 """Filling and copying scattered rows on the host."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -117,9 +118,17 @@ def _address(records: Records) -> int:
 def _launch(
     kernel: int, job: np.dtype[np.void], fields: Sequence[tuple[float, ...]], alone: bool
 ) -> int:
-    size = 0 if alone else sum(count * (width + 64) for _, count, width, *_ in fields)
+    size = 0 if alone else sum([each[1] * (each[2] + 64) for each in fields])  # count and width
     parts = -(-2 * thread_count(size) // max(len(fields), 1))
-    return launch(np.array([(kernel, parts, *rest) for rest in fields], job), size)
+    pack = _packing(job).pack
+    packed = bytearray().join([pack(kernel, parts, *each) for each in fields])
+    return launch(np.frombuffer(packed, job), size)
+
+
+@cache
+def _packing(job: np.dtype[np.void]) -> struct.Struct:
+    """Several times as quick as NumPy at making records."""
+    return struct.Struct("".join("d" if kind.endswith("f8") else "q" for _, kind, *_ in job.descr))
 
 
 @cache
