@@ -168,4 +168,4 @@ class TrainPipeline:
     def _await_gradients(self, optimizer: Optimizer | None = None) -> None:
         if self._replicas:
             with stage("wait_for_gradients"):
-                self._replicas.finish(optimizer and parameters_of(optimizer))
+                self._replicas.finish(parameters_of(optimizer) if optimizer else None)
