@@ -65,7 +65,7 @@ class DatasetWriter:
         self.layout = Layout.of(schema)
         self._folder, self._record = folder, self.layout.record(schema)
         self._items, self._flushing, self._unflushed = [0] * len(schema.lists), Thread(), 0
-        self._waiting = bytearray()
+        self._buffer, self._waiting = np.empty(0, np.uint8), 0  # It starts with unwritten bytes.
 
     def write(
         self,
@@ -77,7 +77,10 @@ class DatasetWriter:
     ) -> None:
         """Append rows, given as codes [C, B] and numbers [N, B]. The `held` ones validate."""
         order = np.argsort(held, kind="stable")
-        rows = np.empty(len(held), self._record)
+        end = self._waiting + len(held) * self._record.itemsize
+        if end > len(self._buffer):
+            self._buffer = np.resize(self._buffer, end + _HUGE_PAGE)
+        rows = self._buffer[self._waiting : end].view(self._record)
         _transpose(codes, order, rows["codes"])
         _transpose(numbers.view(np.int32), order, rows["numbers"].view(np.int32))
         for field, values in zip(("labels", "weight", "group"), targets, strict=True):
@@ -91,9 +94,9 @@ class DatasetWriter:
             if bags.weights is not None:
                 self._append(f"{at}.weights", bags.weights)
         trained = len(held) - np.count_nonzero(held)
-        self._waiting += rows[:trained].view(np.uint8).data
-        self._append_waiting(len(self._waiting) // _HUGE_PAGE * _HUGE_PAGE)
         self._append("valid.rows", rows[trained:])
+        self._waiting += rows[:trained].nbytes
+        self._append_waiting(self._waiting // _HUGE_PAGE * _HUGE_PAGE)
         self._unflushed += rows.nbytes
         if self._unflushed > _FLUSHED_BYTES and not self._flushing.is_alive():
             self._unflushed = 0  # The disk works while the rest is parsed.
@@ -101,7 +104,7 @@ class DatasetWriter:
             self._flushing.start()
 
     def finish(self) -> None:
-        self._append_waiting(len(self._waiting))
+        self._append_waiting(self._waiting)
 
     def write_map(self, vocabulary: int, rows: Ints | Longs) -> None:
         self._append(f"{vocabulary}.map", rows)
@@ -114,8 +117,9 @@ class DatasetWriter:
     def _append_waiting(self, size: int) -> None:
         """Linux caches a file that is written in whole huge pages as such, and can map it so. That
         spares a shuffle nearly all its page faults and misses of the TLB."""
-        self._append("train.rows", np.frombuffer(self._waiting, np.uint8, size))
-        del self._waiting[:size]
+        self._append("train.rows", self._buffer[:size])
+        self._waiting -= size
+        self._buffer[: self._waiting] = self._buffer[size : size + self._waiting]
 
     def _append(self, name: str, array: NDArray[Any]) -> None:
         with (self._folder / name).open("ab") as file:

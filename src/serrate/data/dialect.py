@@ -203,7 +203,7 @@ def _usual_width(rows: Rows) -> int:
 
 def _row_with(names: Collection[str], rows: Rows) -> int | None:
     wanted = set(map(fold, names))
-    for at, row in enumerate(rows if wanted else ()):
+    for at, row in enumerate(rows if any(wanted) else ()):
         if _filled(row[1:]) and wanted <= set(map(fold, row)):
             return at
     return None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from serrate.data.sampling import HEAD_ROWS, count_labels, read_filled, read_hea
 from serrate.data.schema import Category, Cross, Label, List, Number, Part, Schema, Vocabulary
 from serrate.data.settings import DataSettings, FeatureSettings, Role
 from serrate.data.sources import Source, natural_order, title_of
+from serrate.data.threads import in_order
 from serrate.errors import SerrateError
 
 _CROSS_ROWS = 100_000
@@ -94,8 +96,12 @@ class _Planner:
         empty = [name for name in used if all(p.null_count == len(p) for p in samples[name])]
         if sum(map(len, head)) == HEAD_ROWS:
             samples |= {name: parts for name, parts in read_filled(sources, empty).items() if parts}
-        for name in sorted(used, key=natural_order):  # So that column order changes nothing.
-            self._add_column(name, samples[name], None if name in empty else target)
+        used.sort(key=natural_order)  # So that column order changes nothing.
+        jobs = (
+            partial(self._choose_role, n, samples[n], None if n in empty else target) for n in used
+        )
+        for name, guess in zip(used, in_order(jobs), strict=True):
+            self._add_column(name, guess)
         self._add_vocabularies()
         for name, settings in features.items():
             if settings.cross:
@@ -155,12 +161,10 @@ class _Planner:
             name, counts, settings.positive or shared, settings.task or self._data.task
         )
 
-    def _add_column(self, name: str, sample: list[pa.Array], target: Floats | None) -> None:
+    def _add_column(self, name: str, guess: Guess) -> None:
         plan, settings = self.plan, self._settings.get(name, FeatureSettings())
-        shared = any(s.table and find_column(s.table, [name]) for s in self._settings.values())
-        guess = self._choose_role(name, settings, shared, sample, target)
         _check_keys(name, settings, guess.role)
-        if shared or name in self._settings:
+        if self._is_shared(name) or name in self._settings:
             plan.required.add(name)
         if guess.role == "ignore":
             plan.left_out[name] = guess.remark
@@ -182,15 +186,12 @@ class _Planner:
                 plan.required.update([number.name] if settings.parts else [])
                 self._add_number(number, settings)
 
-    def _choose_role(
-        self,
-        name: str,
-        settings: FeatureSettings,
-        shared: bool,
-        sample: list[pa.Array],
-        target: Floats | None,
-    ) -> Guess:
+    def _is_shared(self, name: str) -> bool:
+        return any(s.table and find_column(s.table, [name]) for s in self._settings.values())
+
+    def _choose_role(self, name: str, sample: list[pa.Array], target: Floats | None) -> Guess:
         """The role that the settings give or imply, or else the one that the sample suggests."""
+        settings, shared = self._settings.get(name, FeatureSettings()), self._is_shared(name)
         keys = set(settings.model_dump(exclude_none=True))
         fitting: list[Role] = [
             r for r in ("categorical", "list", "numeric", "timestamp") if keys <= _KEYS[r]
