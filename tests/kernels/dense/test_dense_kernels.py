@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
-from serrate.kernels.dense.buffers import new_floats
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.dense.interaction import dot_interaction, factorization
 from serrate.kernels.dense.jobs import run
 from serrate.kernels.dense.layer import Layer

@@ -35,12 +35,15 @@ def record(_: Any, address: Any, dtype: Any) -> Any:
 
 def prefetch_distance(size: int) -> int:
     """How many rows of `size` bytes to keep in flight."""
-    return min(max(8192 // size, 4), 32)
+    return min(max(16384 // size, 4), 64)
 
 
 @intrinsic(prefer_literal=True)
 def prefetch(_: Any, address: Any, size: Any) -> Any:
-    """Start fetching `size` bytes, a constant. Any address is harmless."""
+    """Start fetching `size` bytes, a constant. Any address is harmless.
+
+    They go to the second-level cache, which can have more misses in flight than the first.
+    """
     if not isinstance(size, types.IntegerLiteral):
         return None
     # Unless its size keeps it within aligned lines, a row may reach into one more.
@@ -53,7 +56,7 @@ def prefetch(_: Any, address: Any, size: Any) -> Any:
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for step in steps:
             line = builder.inttoptr(builder.add(args[0], I64(step)), I8.as_pointer())
-            builder.call(hint, [line, I32(0), I32(3), I32(1)])
+            builder.call(hint, [line, I32(0), I32(2), I32(1)])
 
     return types.void(types.int64, size), emit
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.kernels import reference
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.cpu.formats import (
     FORMS,
     float_bytes,
@@ -33,7 +34,6 @@ _FIXED = ("first", "bags", "mean", "start", "stride", "table", "rows")  # the sl
 _GATHERED = ("ids", "id_count", "offsets", "weights", "output", "result")
 JOB = job_type(" ".join(_FIXED + _GATHERED))
 BROKEN = 1 << 40  # what broken offsets add to the count of bad ids
-_CPU = torch.device("cpu")
 LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
 
 
@@ -45,7 +45,7 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
         bounds = offsets.numpy()
         if bounds[0] != 0 or bounds[-1] != ids.numel():
             check_offsets(request)
-    output = torch.empty(layout.shape, dtype=torch.float32, device=_CPU)
+    output = new_floats(*layout.shape)
     faults = _run(_pool_kernel, tables, request, output, output)
     if faults >= BROKEN:
         check_offsets(request)
@@ -139,7 +139,7 @@ def _row_size(width: int, form: int) -> int:
 @cache
 def _pool_kernel(width: int, form: int) -> int:
     size = _row_size(width, form)
-    ahead, quantized = prefetch_distance(size), form <= 8
+    ahead, quantized, output_size = prefetch_distance(size), form <= 8, 4 * width
 
     def pool(address: int, part: int, scratch: int) -> int:
         job = record(address, JOB)
@@ -174,7 +174,7 @@ def _pool_kernel(width: int, form: int) -> int:
                 pooled = pooled + biases
             if mean and length > 1:
                 pooled = pooled / length
-            prefetch(output + 8 * stride, 1)
+            prefetch(output + 8 * stride, output_size)
             store(output, pooled)
             output += stride
         return faults

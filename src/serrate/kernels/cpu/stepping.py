@@ -148,7 +148,7 @@ def _step_kernel(rule: str, width: int, form: int) -> int:
                 continue
             row, end, g = rows[run], ends[run], zeros(width)
             while place < end:
-                prefetch(gradients[keys[min(place + 16, last)] & mask], first_size)
+                prefetch(gradients[keys[min(place + 32, last)] & mask], first_size)
                 term = keys[place] & mask
                 g = g + load(gradients[term], width) * factors[term]
                 place += 1

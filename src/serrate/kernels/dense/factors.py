@@ -9,11 +9,11 @@ from functools import cache
 
 from torch import Tensor
 
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import record
 from serrate.kernels.cpu.vectors import zeros
-from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import Kernel, job, run
 
 SAMPLES = 128  # in a part

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.dense.layer import Layer
 from serrate.kernels.dense.route import (
     autocasts_to_bfloat16,
@@ -121,13 +122,13 @@ class _ReluDropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        from serrate.kernels.dense import activation, buffers, jobs
+        from serrate.kernels.dense import activation, jobs
 
         (out,) = ctx.saved_tensors
         if not differentiates_on_kernels(gradient, out):
             return _gated(gradient, out, ctx.dropout), None
         gradient, out = gradient.contiguous(), out.contiguous()
-        gated = buffers.new_floats(*out.shape)
+        gated = new_floats(*out.shape)
         job, _sums = activation.gate_job(gradient, out, ctx.dropout, gated)  # Kept until it ran.
         jobs.run([job])
         return gated, None

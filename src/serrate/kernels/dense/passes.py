@@ -10,8 +10,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.dense.activation import gate_job, relu_dropout_job
-from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import Job, block_rows, run, run_chain
 from serrate.kernels.dense.layer import Layer
 from serrate.kernels.dense.product import SCRATCH, product_job

@@ -9,10 +9,10 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
-from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import Kernel, job, run
 from serrate.kernels.dense.route import differentiates_on_kernels
 

@@ -15,9 +15,9 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.buffers import new_floats
 from serrate.kernels.cpu.launcher import address_of, job_type
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
-from serrate.kernels.dense.buffers import new_floats
 from serrate.kernels.dense.jobs import BLOCK, Job, job
 from serrate.kernels.dense.lanes import HAS_PAIRS, LANES
 from serrate.kernels.dense.packing import Block, pack, prefetch_piece

@@ -17,6 +17,7 @@ from serrate.kernels.memory import CACHE_LINE
 
 _SMALLEST, _LARGEST = 1 << 15, 1 << 24  # values in a block worth keeping
 _KEPT = 1 << 24  # values kept in the free blocks of each size
+_CPU = torch.device("cpu")
 
 _free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
 _lent: dict[int, tuple[NDArray[np.float32], object]] = {}  # by the id of the view's weak reference
@@ -26,7 +27,7 @@ def new_floats(*shape: int) -> Tensor:
     """An uninitialised float32 tensor, whose memory comes back once its last view is gone."""
     count = math.prod(shape)
     if not _SMALLEST < count <= _LARGEST:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+        return torch.empty(shape, dtype=torch.float32, device=_CPU)
     size = 1 << (count - 1).bit_length()  # Few sizes; pages past `count` stay untouched.
     try:
         block = _free[size].pop()
