@@ -20,7 +20,7 @@ from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
-from serrate.kernels.cpu.pointers import call, pointer, record
+from serrate.kernels.cpu.pointers import call, pointer, prefetch, record
 from serrate.kernels.request import Layout, Request, Target
 
 
@@ -167,6 +167,8 @@ def _group_kernel() -> int:
                 gradient = original
                 if packs:  # Rows that lie a power of two apart would crowd a few cache sets.
                     gradient, packed = packed, packed + size
+                    for at in range(0, size, 64):
+                        prefetch(original + 16 * stride + at, 1)
                     for at in range(0, size - 31, 32):
                         store(gradient + at, load(original + at, 8))
                     for at in range(size & -32, size, 4):
