@@ -97,6 +97,15 @@ def test_rows_of_any_width_reach_their_columns_and_their_gradients_come_back(wor
     assert_close(tables, expected)
 
 
+@on_two
+def test_a_gradient_of_zeros_that_has_no_memory_changes_no_row(world):
+    tables = ramp(8, "table_wise")
+    optimizer = optim.SGD(tables.parameters(), lr=1)
+    tables(bags_of(a=[[1, 6], [2]])).values().sgn().sum().backward()
+    optimizer.step()
+    assert whole(tables)["embedding_bags.a.weight"][:, 0].tolist() == list(range(8))
+
+
 @every_kind
 @on_two
 def test_one_user_row_serves_three_items(world, kind):

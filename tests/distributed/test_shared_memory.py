@@ -1,6 +1,7 @@
 """Exchanges through shared memory, and through gloo wherever that cannot be had."""
 
 import errno
+import mmap
 import os
 import time
 from pathlib import Path
@@ -36,7 +37,7 @@ def swap(link, parts, channel=0, seconds=300):
 
 def memory_files():
     files = [file for file in Path("/proc/self/fd").iterdir() if file.exists()]
-    return {file.stat().st_ino: file.stat().st_size for file in files if is_ours(file)}
+    return {file.stat().st_ino: file.stat().st_blocks * 512 for file in files if is_ours(file)}
 
 
 def is_ours(file):
@@ -71,6 +72,25 @@ def test_messages_that_are_held_stay_intact_and_the_others_memory_is_used_again(
         for rank, part in enumerate(parts):
             assert torch.equal(part, message(number, rank, me))
     assert max(size for file, size in memory_files().items() if file not in before) < 4e6
+
+
+@on_two
+def test_messages_that_pile_up_cost_few_descriptors_under_a_timeout_of_a_year(world):
+    link, before = link_ranks(), len(os.listdir("/proc/self/fd"))
+    held = [swap(link, [torch.ones(1)] * 2, seconds=365 * 86400) for _ in range(200)]
+    assert len(os.listdir("/proc/self/fd")) - before < len(held) / 10
+
+
+@on_two
+def test_losses_that_are_kept_with_their_graphs_keep_no_shared_memory(world):
+    model, link = sharded(new_model(), "table_wise"), link_ranks()
+    (batch,), before, losses = mine(new_batches(1)), memory_files(), []
+    with patch.object(exchange, "link", lambda: link):
+        for _ in range(50):
+            losses.append(model(batch)[0])
+            losses[-1].backward()
+    grown = [size - before[file] for file, size in memory_files().items()]
+    assert 0 < max(grown) < len(losses) * mmap.PAGESIZE
 
 
 def refuse(*_):

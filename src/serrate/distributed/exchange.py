@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property, reduce
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -98,28 +98,6 @@ class Transfer:
         return _finish(self._link, self._channel, self._parts, self._receiving)
 
 
-def exchange_written(
-    write: Callable[[Sequence[Tensor]], None], sending: Sequence[int], receiving: Sequence[int]
-) -> Tensor:
-    """An all-to-all of the float32 that `write` puts in host memory, in a tensor for each rank."""
-    if not (shared := link()):
-        flat = torch.empty(sum(sending), dtype=torch.float32, device="cpu")
-        write(flat.split_with_sizes(sending))
-        return Transfer(flat, sending, receiving, "rows").wait()
-    received = torch.empty(sum(receiving), dtype=torch.float32, device="cpu")
-    places, channel = received.split_with_sizes(receiving), _CHANNELS.index("rows")
-    parts = [
-        peer.room(count, torch.float32) if peer else place
-        for peer, count, place in zip(shared.peers, sending, places, strict=True)
-    ]
-    write(parts)
-    parts = _finish(shared, channel, shared.start(channel, parts), receiving)
-    for part, place in zip(parts, places, strict=True):
-        if part is not place:
-            place.copy_(part)
-    return received
-
-
 def _finish(link: Link, channel: int, parts: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
     link.finish(channel, parts, _timeout().total_seconds())
     if [part.shape[0] for part in parts] != list(sizes):
@@ -203,7 +181,6 @@ class RowTransfer:
     """An all-to-all of looked-up rows, whose backward pass sends their gradients home.
 
     With a 16-bit `dtype`, gradients travel as bfloat16: most of them would underflow float16.
-    Their sender multiplies them by `gradient_scale`, and they leave once `meet` has returned.
     """
 
     def __init__(
@@ -215,43 +192,67 @@ class RowTransfer:
         gradient_scale: float = 1.0,
         meet: Callable[[], object] = lambda: None,
     ) -> None:
-        self.sent, self.sending, self.receiving = flat, sending, receiving
-        self._scale, self._meet = gradient_scale, meet
-        self._dtype = dtype if dtype == torch.float32 else torch.bfloat16  # of the gradients
+        gradient_dtype = dtype if dtype == torch.float32 else torch.bfloat16
+        self.sent = flat
+        self.way_home = WayHome(receiving, sending, gradient_dtype, gradient_scale, meet)
         self._transfer = Transfer(flat.detach().to(dtype), sending, receiving, "rows")
 
     def wait(self) -> Tensor:
-        rows: Tensor = _Received.apply(self.sent, [self._transfer.wait()], self._return)
+        rows: Tensor = _Received.apply(self.sent, [self._transfer.wait()], self.way_home)
         return rows
 
     def parts(self) -> list[Tensor]:
-        """Each rank's rows, outside autograd. Their gradients are for `return_written`."""
+        """Each rank's rows, outside autograd. Their gradients are for `way_home`."""
         return self._transfer.parts()
 
-    def return_written(self, write: Callable[[Sequence[Tensor], float], None]) -> Tensor:
-        """The gradient of `sent`, where `write` fills in that of each part, times a scale."""
-        self._meet()
-        return exchange_written(
-            lambda parts: write(parts, self._scale), self.receiving, self.sending
-        )
 
-    def _return(self, gradient: Tensor) -> Tensor:
-        self._meet()
-        scaled = (gradient * self._scale).to(self._dtype)
-        return Transfer(scaled, self.receiving, self.sending, "rows").wait().float()
+class WayHome(NamedTuple):
+    """For the gradients of received rows, which leave times `scale` once `meet` has returned.
+
+    Autograd holds this for as long as the user keeps a loss, so it must refer to no rows.
+    """
+
+    sending: Sequence[int]
+    receiving: Sequence[int]
+    dtype: torch.dtype
+    scale: float
+    meet: Callable[[], object]
+
+    def send(self, gradient: Tensor) -> Tensor:
+        self.meet()
+        scaled = (gradient * self.scale).to(self.dtype)
+        return Transfer(scaled, self.sending, self.receiving, "rows").wait().float()
+
+    def send_written(self, write: Callable[[Sequence[Tensor]], None]) -> Tensor:
+        """The same for the scaled float32 that `write` puts in a host tensor for each rank."""
+        self.meet()
+        if not (shared := link()):
+            flat = torch.empty(sum(self.sending), dtype=torch.float32, device="cpu")
+            write(flat.split_with_sizes(self.sending))
+            return Transfer(flat, self.sending, self.receiving, "rows").wait()
+        received = torch.empty(sum(self.receiving), dtype=torch.float32, device="cpu")
+        places, channel = received.split_with_sizes(self.receiving), _CHANNELS.index("rows")
+        parts = [
+            peer.room(count, torch.float32) if peer else place
+            for peer, count, place in zip(shared.peers, self.sending, places, strict=True)
+        ]
+        write(parts)
+        parts = _finish(shared, channel, shared.start(channel, parts), self.receiving)
+        for part, place in zip(parts, places, strict=True):
+            if part is not place:
+                place.copy_(part)
+        return received
 
 
 class _Received(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, sent: Tensor, received: list[Tensor], send_home: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.send_home = send_home
+    def forward(ctx: Any, sent: Tensor, received: list[Tensor], way_home: WayHome) -> Tensor:
+        ctx.way_home = way_home
         return received[0].float()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.send_home(gradient), None, None
+        return ctx.way_home.send(gradient), None, None
 
 
 class Mean:

@@ -24,21 +24,25 @@ def join(
     batch: int,
 ) -> Tensor:
     """`[batch, total width]`, from float32 answers that have `batch` rows each."""
-    blocks = [*coming[1], *(block for _, blocks in copied for block in blocks)]
-    layout = coming[0], blocks, len(coming[1]), list(accumulate(widths, initial=0)), batch
-    joined: Tensor = _Joined.apply(layout, coming[0].sent, *(flat for flat, _ in copied))
+    transfer, travelling = coming
+    blocks = [*travelling, *(block for _, blocks in copied for block in blocks)]
+    layout = transfer.way_home, blocks, len(travelling), list(accumulate(widths, initial=0)), batch
+    flats = [flat for flat, _ in copied]
+    joined: Tensor = _Joined.apply(layout, transfer.parts(), transfer.sent, *flats)
     return joined
 
 
 class _Joined(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: Any, sent: Tensor, *copied: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, layout: Any, parts: list[Tensor], sent: Tensor, *copied: Tensor
+    ) -> Tensor:
         from serrate.kernels.cpu.blocks import copy_blocks
 
         ctx.layout, ctx.sizes = layout, [len(flat) for flat in copied]
-        transfer, blocks, _, columns, batch = layout
-        flats, joined = [*transfer.parts(), *copied], sent.new_empty(batch, columns[-1])
-        places = _places(flats, joined, blocks, columns)
+        _, blocks, _, columns, batch = layout
+        joined = sent.new_empty(batch, columns[-1])
+        places = _places([*parts, *copied], joined, blocks, columns)
         copy_blocks([(*narrow, *wide, narrow[1]) for narrow, wide in places], batch)
         return joined
 
@@ -48,18 +52,20 @@ class _Joined(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from serrate.kernels.cpu.blocks import copy_blocks
 
-        transfer, blocks, travelling, columns, batch = ctx.layout
-        joined, copied = gradient.contiguous(), list(map(gradient.new_empty, ctx.sizes))
+        way_home, blocks, travelling, columns, batch = ctx.layout
+        # Zeros that torch knows of beforehand, such as the gradient of `sgn`, have no memory.
+        joined = (gradient.clone() if gradient._is_zerotensor() else gradient).contiguous()
+        copied = list(map(joined.new_empty, ctx.sizes))
 
-        def write(parts: Sequence[Tensor], scale: float) -> None:
+        def write(parts: Sequence[Tensor]) -> None:
             places = _places([*parts, *copied], joined, blocks, columns)
             copies = [(*wide, *narrow, narrow[1]) for narrow, wide in places]
-            copy_blocks(copies, batch, travelling, scale)
+            copy_blocks(copies, batch, travelling, way_home.scale)
 
-        if ctx.needs_input_grad[1]:
-            return None, transfer.return_written(write), *copied
-        write(list(map(gradient.new_empty, transfer.receiving)), 1.0)
-        return None, None, *copied
+        if ctx.needs_input_grad[2]:
+            return None, None, way_home.send_written(write), *copied
+        write(list(map(joined.new_empty, way_home.sending)))
+        return None, None, None, *copied
 
 
 def _places(
@@ -70,7 +76,7 @@ def _places(
     start = end = 0
     base, stride = joined.data_ptr(), 4 * columns[-1]
     for output, column, rows, width in blocks:
-        if rows and width:
+        if rows:
             start, end = next(runs) if start == end else (start, end)
             yield (start, 4 * width), (base + 4 * (columns[output] + column), stride)
             start += 4 * rows * width

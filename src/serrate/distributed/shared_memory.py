@@ -25,6 +25,7 @@ from serrate.distributed.cluster import host_name
 _NOTICE = struct.Struct("3q")  # a message's channel, offset and size
 _RETURNED = -1  # In place of a channel: the writer may use the block at this offset again.
 _MOST_RETURNED = 128  # with one message, for only a write of up to 4 kB is sure to arrive whole
+_LONGEST_POLL = 2**31 - 1  # milliseconds, or 24 days
 
 
 class Arena:
@@ -41,7 +42,8 @@ class Arena:
         if self._free[size]:
             return self._free[size].pop()
         offset, self._end = self._end, self._end + size
-        os.ftruncate(self._file, self._end)
+        # Untouched pages cost nothing, and each new size costs a mapping and its descriptor.
+        os.ftruncate(self._file, 1 << self._end.bit_length())
         self._sizes[offset] = size
         return offset
 
@@ -91,7 +93,7 @@ class Peer:
     def receive(self, channel: int, dtype: torch.dtype, seconds: float) -> Tensor:
         """The channel's next message. Its block goes back when nothing refers to it."""
         while not self._arrived[channel]:
-            if not self._poll.poll(seconds * 1000):
+            if not self._poll.poll(min(seconds * 1000, _LONGEST_POLL)):
                 raise self._lost(f"sent nothing for {seconds:g} seconds")
             if not (notices := os.read(self._reader, 1024 * _NOTICE.size)):
                 raise self._lost("has ended")
