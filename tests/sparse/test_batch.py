@@ -27,6 +27,13 @@ def test_a_data_loader_collates_rows_that_can_then_be_selected():
     assert picked.weights is None
 
 
+def test_a_batch_is_cloned_within_one_compiled_graph():
+    copy = torch.compile(lambda batch: batch.clone(), fullgraph=True, backend="eager")(ROWS[2])
+    copy.sparse_features.values().add_(1)
+    assert copy.sparse_features.values().tolist() == [8, 9]
+    assert ROWS[2].sparse_features.values().tolist() == [7, 8]
+
+
 def test_labels_in_only_some_batches_are_refused():
     with pytest.raises(SerrateError, match="only some batches have labels"):
         Batch.collate([ROWS[0], Batch(ROWS[1].dense_features, ROWS[1].sparse_features)])

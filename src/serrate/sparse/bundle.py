@@ -100,9 +100,9 @@ def cloned(part: Any) -> Any:
     training thread's team by a tenth.
     """
     plain = type(part) is Tensor and part.is_cpu and part.layout == torch.strided
-    if not plain or part.is_nested or part.is_quantized or part.is_conj() or part.is_neg():
+    if not plain or torch.compiler.is_compiling() or part.is_nested or part.is_quantized:
         return part.clone()
-    if part.requires_grad or not part.is_contiguous():
+    if part.requires_grad or part.is_conj() or part.is_neg() or not part.is_contiguous():
         return part.clone()
     copy = torch.empty_like(part)
     ctypes.memmove(copy.data_ptr(), part.data_ptr(), part.nbytes)
