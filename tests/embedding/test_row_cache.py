@@ -286,18 +286,22 @@ def test_a_folder_that_cannot_hold_the_table_is_refused(tmp_path):
         Run(RowCache(16, tmp_path / "file"))
 
 
-def test_a_step_refused_for_want_of_room_can_be_taken_later(monkeypatch, tmp_path):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("files_that_fit", range(6))  # two moments and a log, for each table
+def test_a_step_refused_for_want_of_room_can_be_taken_later(files_that_fit, monkeypatch, tmp_path):
+    def reserve(descriptor, *_):
+        files.append(descriptor)
+        if len(files) > files_that_fit:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    run, requests = Run(RowCache(16, tmp_path)), SMALL.requests(9)
-    for parameter in run.tables.parameters():
-        run.optimizer.state_of(parameter)
+    run, requests, files = Run(RowCache(16, tmp_path)), SMALL.requests(9), []
     run.backward(requests[0])
     with monkeypatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", full, raising=False)
-        with pytest.raises(SerrateError, match="No space left on device"):
+        patch.setattr(os, "posix_fallocate", reserve, raising=False)
+        with pytest.raises(SerrateError, match="No space left on device") as refusal:
             run.step()
+    with pytest.raises(OSError):  # The file is closed, even while its error is held.
+        os.fstat(files[-1])
+    del refusal
     run.step()
     assert_identical(run.train(requests[1:]), Run().train(requests))
 

@@ -235,11 +235,50 @@ def test_a_table_that_outgrew_its_state_is_refused():
         train(tables, optimizer, [1])
 
 
+@pytest.mark.parametrize(
+    "alter", [torch.Tensor.half, lambda s: s.T.contiguous().T, lambda s: s[:, 0].clone()]
+)
+def test_state_that_a_kernel_would_misread_is_refused(alter):
+    tables = EmbeddingBagCollection(LOAD.configs())
+    optimizer = Adagrad(tables.parameters())
+    train(tables, optimizer, [0])
+    state = optimizer.state[next(tables.parameters())]
+    state["sum"] = alter(state["sum"])
+    with pytest.raises(SerrateError, match="has optimizer state"):
+        train(tables, optimizer, [1])
+
+
+def test_a_step_refused_in_its_last_group_changes_nothing():
+    weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    optimizer = Adam([{"params": [weight]} for weight in weights])
+    sum(weights).sum().backward()
+    weights[1].data = torch.zeros(900)
+    with pytest.raises(SerrateError, match=r"has a gradient of shape \(2,\)"):
+        optimizer.step()
+    assert not weights[0].any() and optimizer.state[weights[0]]["step"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_table_that_is_listed_twice_takes_two_steps_in_turn_as_in_torch():
+    tables, plain = zero_table(), nn.Parameter(torch.zeros(3, 4))
+    (weight,) = tables.parameters()
+    optimizers = Adam([weight, weight]), torch.optim.Adam([plain, plain])
+    (tables(ONE_ID).values().sum() + plain[1].sum()).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(weight, plain)
+
+
+class Subclass(SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 @pytest.mark.parametrize("kind", ["pre", "post"])
-@pytest.mark.parametrize("for_all", [False, True])
-def test_hooks_and_the_profiler_see_each_step_once(kind, for_all):
+@pytest.mark.parametrize(("make", "for_all"), [(SGD, False), (SGD, True), (Subclass, False)])
+def test_hooks_and_the_profiler_see_each_step_once(kind, make, for_all):
     weight, seen = torch.nn.Parameter(torch.zeros(())), []
-    optimizer, weight.grad = serrate.optim.SGD([weight], lr=1), -torch.ones(())
+    optimizer, weight.grad = make([weight], lr=1), -torch.ones(())
     register = getattr(optimizer, f"register_step_{kind}_hook")
     if for_all:
         register = getattr(
@@ -251,4 +290,5 @@ def test_hooks_and_the_profiler_see_each_step_once(kind, for_all):
         optimizer.step()
     assert optimizer.step(closure=lambda: 7) == 7
     assert seen == [kind == "post"] and weight.item() == 3
-    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 1
+    names = [event.name for event in profile.events()]
+    assert names.count(f"Optimizer.step#{make.__name__}.step") == 1

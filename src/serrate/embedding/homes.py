@@ -7,7 +7,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +25,14 @@ class ScratchFile:
     def __init__(self, folder: str | os.PathLike[str], size: int) -> None:
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            self.handle = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            weakref.finalize(self, self.handle.close)
-            # A disk that filled later, under a mapping, would kill the process with no message.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(self.handle.fileno(), 0, size)
-            self.handle.truncate(size)
-            self.mapping = mmap.mmap(self.handle.fileno(), size)
+            with ExitStack() as stack:  # A refused file gives back the room that it did get.
+                self.handle = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+                # A disk that filled later, under a mapping, would kill the process with no message.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(self.handle.fileno(), 0, size)
+                self.handle.truncate(size)
+                self.mapping = mmap.mmap(self.handle.fileno(), size)
+                weakref.finalize(self, stack.pop_all().close)
         except OSError as error:
             raise SerrateError(
                 f"a row cache needs a file of {size:,} bytes in {folder}: {error.strerror}. Choose"

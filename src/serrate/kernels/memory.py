@@ -19,3 +19,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     raw = np.empty(size + CACHE_LINE, np.uint8)
     aligned = raw[-raw.ctypes.data % CACHE_LINE :][:size]
     return torch.frombuffer(aligned, dtype=dtype).view(tuple(shape)).detach()
+
+
+def plain_floats(tensor: Tensor) -> bool:
+    """Whether a kernel may take its address as that of float32 values, side by side."""
+    return tensor.dtype is torch.float32 and tensor.is_contiguous()

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 from inspect import unwrap
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table, live_tables
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
-from serrate.kernels.memory import allocate
+from serrate.kernels.memory import allocate, plain_floats
 from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
@@ -27,6 +28,14 @@ from serrate.kernels.untraced import untraced
 # torch wraps these so that the first call imports its compiler, which takes seconds.
 _add_param_group = unwrap(Optimizer.add_param_group)
 _load_state_dict = unwrap(Optimizer.load_state_dict)
+
+
+class _Plan(NamedTuple):
+    """One group's step. Parameters that share a device and a step count share a launch."""
+
+    tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]]
+    dense: dict[tuple[torch.device, int], list[Dense]]
+    changed: list[Tensor]
 
 
 class RowOptimizer(Optimizer):
@@ -71,18 +80,22 @@ class RowOptimizer(Optimizer):
         """`step(closure=None)`. Torch's wrapper, for hooks, costs more than a small update."""
         own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-        if hooks or args or kwargs or torch._C._autograd._profiler_enabled():
+        watched = hooks or torch._C._autograd._profiler_enabled()
+        # A subclass's own `step` has a wrapper already.
+        if watched and type(self).step is RowOptimizer.step:
             return self._watched_step(*args, **kwargs)
-        return self._step()
+        return self._bare_step(*args, **kwargs)
 
-    vars(step)["hooked"] = True  # or torch would wrap it
-
-    @Optimizer.profile_hook_step
-    def _watched_step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+    def _bare_step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         self._step()
         return loss
+
+    _watched_step = Optimizer.profile_hook_step(_bare_step)
+    vars(step)["hooked"] = True  # or torch would wrap it
 
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
         """`self.state[parameter]`, starting it at zero if need be."""
@@ -90,12 +103,13 @@ class RowOptimizer(Optimizer):
         if not state:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             table = self._tables.get(parameter)
-            for name, shape in self._moment_shapes(parameter).items():
-                if table is None:
-                    state[name] = allocate(shape, dtype, parameter.device).zero_()
-                else:
-                    state[name] = table.zero_state(shape, dtype)
-            state["step"] = 0
+            moments = {  # All or none, as a cached table's may find the disk full.
+                name: allocate(shape, dtype, parameter.device).zero_()
+                if table is None
+                else table.zero_state(shape, dtype)
+                for name, shape in self._moment_shapes(parameter).items()
+            }
+            state.update(moments, step=0)
             if table is not None and parameter.dtype != torch.float32:
                 state["seed"] = table.seed
         return state
@@ -141,59 +155,69 @@ class RowOptimizer(Optimizer):
 
     @untraced
     def _step(self) -> None:
+        counted: list[dict[str, Any]] = []
         with torch.set_grad_enabled(False):
-            for group in self.param_groups:
-                self._step_group(group)
+            try:
+                plans = [(group, self._plan(group, counted)) for group in self.param_groups]
+            except BaseException:  # No weight has changed, so a refused step can be taken again.
+                for state in counted:
+                    state["step"] -= 1
+                raise
+            for group, (tables, dense, changed) in plans:
+                for (device, step), pairs in tables.items():
+                    _step_tables(device, pairs, self.rule, _settings(group, step))
+                for (device, step), entries in dense.items():
+                    rule = RULES[self.rule].dense
+                    backend_for(device).update_dense(entries, rule, _settings(group, step))
+                torch.autograd.graph.increment_version(changed)
 
-    def _step_group(self, group: dict[str, Any]) -> None:
-        # Parameters that share a device and a step count share a launch.
-        tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]] = defaultdict(list)
-        dense: dict[tuple[torch.device, int], list[Dense]] = defaultdict(list)
-        changed, states, first_name, second_name = [], [], self.first_name, self.second_name
+    def _plan(self, group: dict[str, Any], counted: list[dict[str, Any]]) -> _Plan:
+        """Check and count the group's step. Kernels take addresses, and trust all to fit."""
+        tables, dense, changed = plan = _Plan(defaultdict(list), defaultdict(list), [])
+        of_tables, of_others = self._moments(True), self._moments(False)
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None or not parameter.requires_grad:
                 continue
             state = self.state[parameter] or self.state_of(parameter)
-            table, device = self._tables.get(parameter), parameter.device
-            step = state["step"] + 1
+            table, shape, device = self._tables.get(parameter), parameter.shape, parameter.device
             if table is not None and table.cache is not None:
                 table.cache.follow(state)
-            first, second = state.get(first_name), state.get(second_name)
-            for moment in (first, second):
-                # Kernels are handed addresses, and would write past state that no longer fits.
-                if moment is not None and (
-                    moment.shape != parameter.shape[: moment.ndim] or moment.device != device
-                ):
-                    raise _misfit(parameter, moment)
+            if gradient.shape != shape:
+                raise _misfit(parameter, "a gradient", gradient)
+            for name, dimensions in of_others if table is None else of_tables:
+                moment = state[name]
+                fits = moment.shape == (shape[:dimensions] if dimensions else shape)
+                if not fits or moment.device != device or (table and not plain_floats(moment)):
+                    raise _misfit(parameter, "optimizer state", moment)
+            first, second = state.get(self.first_name), state.get(self.second_name)
+            step = state["step"] = state["step"] + 1
+            counted.append(state)
             changed.append(parameter)
-            states.append(state)
             if table is None:
                 dense[device, step].append(Dense(parameter, gradient.to_dense(), first, second))
                 continue
             weight, seed = parameter, (state.get("seed", table.seed) << 31) + step
             if table.cache is not None:  # Until it is localized, only the shape is read.
-                weight = table.readable().new_empty(()).expand(parameter.shape)
+                weight = table.readable().new_empty(()).expand(shape)
                 device = weight.device
             target = Target(weight, as_row_gradient(gradient).pieces(), first, second, seed)
             tables[device, step].append((table, target))
-        for state in states:  # Only now, so that a step that is refused does not count.
-            state["step"] += 1
-        for (device, step), pairs in tables.items():
-            _step_tables(device, pairs, self.rule, _settings(group, step))
-        for (device, step), entries in dense.items():
-            backend_for(device).update_dense(
-                entries, RULES[self.rule].dense, _settings(group, step)
-            )
-        torch.autograd.graph.increment_version(changed)
+        return plan
+
+    @classmethod
+    @cache
+    def _moments(cls, of_table: bool) -> list[tuple[str, int | None]]:
+        """Each one's name, and how many of the parameter's dimensions it has, if not all."""
+        rule = RULES[cls.rule if of_table else RULES[cls.rule].dense]
+        moments: list[tuple[str, int | None]] = [(cls.first_name, None)] if rule.first else []
+        if rule.second:
+            moments.append((cls.second_name, 1 if rule.second == "row" else None))
+        return moments
 
     def _moment_shapes(self, parameter: Tensor) -> dict[str, Sequence[int]]:
-        rule = RULES[self.rule if parameter in self._tables else RULES[self.rule].dense]
-        shapes: dict[str, Sequence[int]] = {self.first_name: parameter.shape} if rule.first else {}
-        if rule.second:
-            whole = rule.second == "element"
-            shapes[self.second_name] = parameter.shape if whole else parameter.shape[:1]
-        return shapes
+        moments = self._moments(parameter in self._tables)
+        return {name: parameter.shape[:dimensions] for name, dimensions in moments}
 
     def _check_state(self, parameter: Tensor, state: dict[str, Any]) -> None:
         for name, shape in self._moment_shapes(parameter).items():
@@ -237,11 +261,12 @@ def _step_tables(
     backend.update(together, rule, settings)
 
 
-def _misfit(parameter: Tensor, moment: Tensor) -> SerrateError:
+def _misfit(parameter: Tensor, what: str, found: Tensor) -> SerrateError:
     return SerrateError(
-        f"a parameter of shape {tuple(parameter.shape)} on {parameter.device} has optimizer state"
-        f" of shape {tuple(moment.shape)} on {moment.device}. After moving or resizing a model,"
-        " make a new optimizer."
+        f"a parameter of shape {tuple(parameter.shape)} on {parameter.device} has {what} of shape"
+        f" {tuple(found.shape)} on {found.device}, as {found.dtype}. The two must match, and a"
+        " table's state be contiguous float32. After moving or resizing a model, zero its gradients"
+        " and make a new optimizer."
     )
 
 
