@@ -285,3 +285,27 @@ def test_threads_that_admit_at_once_leave_a_sound_map():
     ids, rows = id_map.ids_and_rows()
     assert (len(ids.unique()), id_map.clock) == (5000, batches.numel())
     assert torch.equal(id_map.find(ids), rows)
+
+
+@pytest.mark.parametrize("optimizer", [serrate.optim.Adagrad, serrate.optim.Adam])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_state_that_a_subclass_adds_starts_afresh_with_its_row(optimizer, dtype):
+    tables, table = build(4)
+    optimizer = optimizer(tables.parameters())
+    train(tables, optimizer, [1, 2, 3, 4])
+    state = optimizer.state[table.weight]
+    state.update(visits=torch.ones(4, dtype=dtype), total=tensor(5.0))
+    read(tables, A)
+    assert state["visits"].tolist() == [0, 1, 1, 1] and state["total"] == 5
+
+
+def test_a_resized_weight_is_refused_if_its_ids_are_mapped_and_sets_the_range_if_not():
+    configs = [EmbeddingBagConfig(9, 4, "t", dynamic=DynamicIds()), EmbeddingBagConfig(9, 4, "u")]
+    tables = EmbeddingBagCollection(configs)
+    mapped, fixed = tables.parameters()
+    fixed.data = torch.zeros(3, 4)
+    with pytest.raises(SerrateError, match="table 'u' has rows 0 to 2"):
+        tables({"t": tensor([A]), "u": tensor([5])})
+    mapped.data = torch.zeros(3, 4)
+    with pytest.raises(SerrateError, match="maps its ids to 9 rows, but its weight has 3"):
+        tables({"t": tensor([A]), "u": tensor([0])})

@@ -72,6 +72,13 @@ def to_rows(
     for number, (table, weight) in enumerate(zip(tables, weights, strict=True)):
         id_map, rows = table.id_map, table.config.num_embeddings
         readable.append(weight if table.cache is None else table.readable())
+        if table.cache is None and weight.shape[0] != rows:
+            if id_map:
+                raise SerrateError(
+                    f"table {table.config.name!r} maps its ids to {rows} rows, but its weight has"
+                    f" {len(weight)}. To change the capacity, build the table again."
+                )
+            rows = len(weight)
         indexes.append(id_map.index() if id_map else None)
         limits.append(-1 if id_map else rows)
         admits.append(admit and id_map is not None and table.training and weight.requires_grad)

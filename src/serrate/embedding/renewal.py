@@ -14,7 +14,7 @@ from serrate.embedding.gradient import RowGradient
 from serrate.embedding.id_map import IdMap
 from serrate.embedding.table import Table
 from serrate.kernels.cpu.maps.index import Moves
-from serrate.kernels.cpu.maps.rows import Fill, Records, fill_rows
+from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows
 from serrate.kernels.request import Request
 
 
@@ -45,9 +45,9 @@ def renew(tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Mo
         if weight.grad is not None or readers or table.listeners or not table.owned:
             _let_go(table, _rows(table, records), readers)
         renewed.append((table, weight, records))
-        direct = table.cache is None and weight.is_cpu and weight.dtype is torch.float32
-        if direct and id_map.config.init_fn is None:
-            fills.append(Fill(records, weight, column, *id_map.draws, *table.row_state().values()))
+        state = table.row_state().values()
+        if table.cache is None and id_map.config.init_fn is None and can_fill(weight, state):
+            fills.append(Fill(records, weight, column, *id_map.draws, *state))
         else:
             values = _fresh_values(id_map, whole)[mine, column : column + table.embedding_dim]
             table.restart_rows(torch.from_numpy(records[:, 0]).to(table.device), values)

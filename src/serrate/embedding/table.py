@@ -121,7 +121,8 @@ class Table(nn.Module):
 
     def row_state(self) -> dict[str, Tensor]:
         """The newest owner's tensors for this table, each with one entry a row."""
-        return {name: value for name, value in self._state().items() if isinstance(value, Tensor)}
+        state = self._state().items()
+        return {name: value for name, value in state if isinstance(value, Tensor) and value.ndim}
 
     def zero_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Zeros for an optimizer's state, kept where the weight is kept."""

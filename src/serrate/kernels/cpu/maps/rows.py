@@ -2,11 +2,12 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
@@ -15,6 +16,7 @@ from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.cpu.pointers import pointer, prefetch, record
+from serrate.kernels.memory import plain_floats
 
 AHEAD = 8
 NEVER = 2**63 - 1  # a use later than any
@@ -95,6 +97,15 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
         for records, cache, home, since, log in swaps
     ]
     return _launch(_swap_kernel(), _SWAP, fields, alone)
+
+
+def can_fill(target: Tensor, state: Collection[Tensor]) -> bool:
+    """Whether a Fill can take this state beside its target, which must be contiguous."""
+    rows = target.shape[0]
+    for tensor in state:
+        if not (tensor.is_cpu and plain_floats(tensor) and tensor.shape[0] == rows):
+            return False
+    return len(state) <= 2 and target.is_cpu and target.dtype is torch.float32
 
 
 def fill_rows(fills: Sequence[Fill]) -> None:
