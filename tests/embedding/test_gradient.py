@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from serrate import EmbeddingBagCollection, SerrateError
+from serrate import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, SerrateError
 from serrate.optim import SGD
 from serrate.testing import PlainBags, Workload, assert_same_weights
 
@@ -221,3 +221,23 @@ def test_all_reduce_and_distributed_data_parallel_average_it(tmp_path):
 
 if __name__ == "__main__":
     _step_under_ddp(int(sys.argv[1]), sys.argv[2])
+
+
+def test_compiling_a_model_leaves_its_pending_gradient_deferred():
+    tables, (features,) = EmbeddingBagCollection(LOAD.configs()), LOAD.requests(1)
+    optimizer = SGD(tables.parameters())
+    for model in (tables, torch.compile(tables, backend="aot_eager", fullgraph=True)):
+        model(features).values().sum().backward()
+    assert first(tables).grad.contents.dense is None
+    optimizer.step()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_id_weights_get_their_gradient_after_the_id_buffer_is_reused(frozen):
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(9, 4, "t")], is_weighted=True)
+    ids, weights = torch.tensor([1, 2]), torch.ones(2, requires_grad=True)
+    features = KeyedJaggedTensor(["t"], ids, weights, torch.tensor([2]))
+    pooled = tables.requires_grad_(not frozen)(features).values()
+    ids += 3
+    pooled.sum().backward()
+    torch.testing.assert_close(weights.grad, first(tables)[1:3].sum(1))

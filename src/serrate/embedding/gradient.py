@@ -140,7 +140,12 @@ class RowGradient(Tensor):
     apply_, map_, map2_ = map(_in_full, ("apply_", "map_", "map2_"))
     numpy, __dlpack__ = map(_in_full, ("numpy", "__dlpack__"))
     data_ptr, const_data_ptr = map(_in_full, ("data_ptr", "const_data_ptr"))
-    untyped_storage = _in_full("untyped_storage")
+    _full_storage = _in_full("untyped_storage")
+
+    def untyped_storage(self) -> Any:
+        # The compiler asks this of each parameter's gradient, only to see which tensors alias.
+        compiling = torch._guards.CompileContext.try_get()
+        return super().untyped_storage() if compiling else self._full_storage()
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()

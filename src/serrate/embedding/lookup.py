@@ -51,8 +51,9 @@ def look_up(
         )
         return eager
     weights = [table.weight for table in tables]
-    trains = torch.is_grad_enabled() and True in [weight.requires_grad for weight in weights]
-    # The step comes later, and the caller may have reused its buffers by then.
+    inputs = weights if id_weights is None else [*weights, id_weights]
+    trains = torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in inputs]
+    # Backward and the step come later, and the caller may have reused its buffers by then.
     request = Request(
         layout,
         _plain(ids, torch.int64, trains and not indirect),
@@ -69,7 +70,7 @@ def look_up(
         request = reads.request
     else:
         check_request(weights, request)
-    if not trains and not (request.weights is not None and request.weights.requires_grad):
+    if not trains:
         return kernels.lookup(weights, request, skipped)
     output: Tensor = _Lookup.apply((tables, kernels, request, skipped), request.weights, *weights)
     return output
