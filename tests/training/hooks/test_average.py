@@ -1,11 +1,13 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import serrate
-from serrate import Trainer
+from serrate import EmbeddingBagCollection, Trainer
 from serrate.embedding import RowCache
+from serrate.testing import Workload
 from serrate.training.hooks import BestWeights, MovingAverage
 
 
@@ -92,3 +94,21 @@ def test_the_best_weights_are_the_averaged_ones_in_either_order(line, scripted, 
     made = [MovingAverage(0.5, warmup=False), BestWeights("auc")][::order]
     Trainer(*line, [scripted(0.5, 0.9, 0.1), *made]).fit([torch.ones(1)], [torch.ones(1)], epochs=3)
     assert line[0].w.item() == -1.25
+
+
+def test_a_row_cache_changes_no_bit_of_the_average(tmp_path):
+    load, weights = Workload(1, 100, 8, 4, 2), []
+    for cache in (None, RowCache(16, tmp_path)):
+        torch.manual_seed(0)
+        tables, average = EmbeddingBagCollection(load.configs(cache=cache)), MovingAverage(0.9)
+        optimizer = serrate.optim.Adam(tables.parameters(), lr=0.1)
+        task = SimpleNamespace(model=tables, training=True, step=99)
+        average.on_phase_start(task)
+        for features in load.requests(40):
+            optimizer.zero_grad()
+            tables(features).values().sin().sum().backward()
+            optimizer.step()
+            average.on_step(task)
+        average.on_end(task)
+        weights.append(tables.tables()[0].weight)
+    assert torch.equal(*weights)

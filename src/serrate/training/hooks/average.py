@@ -101,11 +101,14 @@ class MovingAverage(Hook):
 
     def _catch_up(self, table: Table, rows: Tensor, average: Tensor, clock: Tensor) -> None:
         weight = table.weight
-        if type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32:
+        if table.device.type == "cpu" and weight.dtype == torch.float32:
             from serrate.training.hooks.average_kernel import catch_up
 
-            arrays = weight.detach().numpy(), average.numpy(), clock.numpy(), rows.numpy()
-            catch_up(*arrays, self.clock)
+            places = rows
+            if table.cache is not None:  # The same kernel, so that a cache changes no rounding.
+                weight, places = table.read_rows(rows), torch.arange(len(rows), device="cpu")
+            tensors = weight.detach(), places, average, clock, rows
+            catch_up(*[tensor.numpy() for tensor in tensors], self.clock)
         else:
             rows = rows.to(average.device)
             weights = table.read_rows(rows).to(average)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import njit
 
 
-def _catch_up(weight: Any, average: Any, clocks: Any, rows: Any, clock: float) -> None:
+def _catch_up(weight: Any, places: Any, average: Any, clocks: Any, rows: Any, clock: float) -> None:
     # A loop of its own, so that its cache misses overlap.
     elapsed = np.empty(len(rows))
     for at, row in enumerate(rows):
@@ -16,7 +16,7 @@ def _catch_up(weight: Any, average: Any, clocks: Any, rows: Any, clock: float) -
     for at, row in enumerate(rows):
         if elapsed[at]:
             kept = np.float32(math.exp(elapsed[at]))
-            weights, averages = weight[row], average[row]
+            weights, averages = weight[places[at]], average[row]
             for column in range(len(weights)):
                 averages[column] = weights[column] + kept * (averages[column] - weights[column])
 
