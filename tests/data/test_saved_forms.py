@@ -312,3 +312,24 @@ def test_records_and_columns_respell_alike_but_an_older_encoder_does_not(feature
 def test_long_lists_do_not_hide_the_separator_of_a_headerless_file(title, save, read):
     rows = [[f"u{at}", "|".join("abcdefghi"[: 9 - at % 7]), "0"] for at in range(40)]
     assert read(save(title + "".join(",".join(row) + "\n" for row in rows)))[0] == rows
+
+
+@pytest.mark.parametrize(
+    ("separator", "row"),
+    [
+        ("|", lambda at: [f"Smith{at}, J", f"{at}", "0"]),
+        (";", lambda at: ["u" + ";x" * (at % 2), f"{at},5", "0"]),
+        (",", lambda at: [f"u{at}", f"m{at}", "unknown" if at == 7 else f"{1950 + at}"]),
+    ],
+    ids=["quoted commas", "decimal commas", "a year first"],
+)
+def test_a_headerless_file_is_read_whole(separator, row, save, read):
+    rows = list(map(row, range(40)))
+    quoted = [[f'"{c}"' if separator in c or " " in c else c for c in cells] for cells in rows]
+    assert read(save("".join(separator.join(cells) + "\n" for cells in quoted)))[0] == rows
+
+
+def test_a_ragged_row_does_not_turn_a_headerless_file_to_its_commas(save, read):
+    text = "".join(f"u{at}\ta,b\t0" + "\tz" * (at == 9) + "\n" for at in range(40))
+    with pytest.raises(SerrateError, match="line 10"):
+        read(save(text))

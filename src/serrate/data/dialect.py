@@ -124,7 +124,8 @@ def _sniff_separator(
             return given or max(",;\t|", key=line.count), None
         part = filled[top : top + 50]
         # The sniffer prefers whatever gives most columns, such as the commas of a list.
-        known = given or _on_every_line(part, "\t;\x01,")
+        bare = [re.sub(".*?".join([re.escape(quote or "")] * 2), "", each) for each in part]
+        known = given or _on_lines(bare, "\t;\x01", 0.9) or _on_lines(bare, ",")
         options = {"quote": quote or "", "all_varchar": True} | ({"delim": known} if known else {})
         if len((found := _ask_duckdb("".join(part), **options)).get("Columns", ())) < 2:
             continue
@@ -134,7 +135,7 @@ def _sniff_separator(
             if not given and separator in ",|":
                 _check_unrivalled(filled[top:], quote, escape)
             return separator, escape
-    return given or _on_every_line(filled, ("::", " ")) or ",", None
+    return given or _on_lines(filled, ("::", " ")) or ",", None
 
 
 def _ask_duckdb(text: str, **options: Any) -> dict[str, Any]:
@@ -164,10 +165,11 @@ def _check_unrivalled(lines: list[str], quote: str | None, escape: str | None) -
         )
 
 
-def _on_every_line(lines: list[str], marks: Iterable[str]) -> str | None:
-    """The first of the marks that all the lines have, and equally often."""
-    for mark in marks:
-        if len(counts := {line.strip(" \n").count(mark) for line in lines}) == 1 and counts != {0}:
+def _on_lines(lines: list[str], marks: Iterable[str], share: float = 1) -> str | None:
+    """The first of the marks that the top line has, and this share of the lines equally often."""
+    for mark in marks if lines else ():
+        counts = [line.strip(" \n").count(mark) for line in lines]
+        if counts[0] and counts.count(counts[0]) >= share * len(lines):
             return mark
     return None
 
@@ -235,13 +237,13 @@ def _used_columns(rows: Rows, width: int) -> set[int]:
 
 def _is_header(rows: Rows) -> bool:
     """DuckDB's answer for the first row. Among texts it takes any row for names, so a number (but
-    for a year) or a cell that is met again below overrules it."""
+    for several years) or a cell that is met again below overrules it."""
     first, *body = ([cell.strip() for cell in row] for row in rows[:50] if _filled(row))
     if first == [str(at) for at in range(max(len(first), 4))]:  # As pandas names columns.
         return True
+    years = {cell for cell in first if re.fullmatch(r"(19|20)\d\d", cell)}
     for cell, *below in zip_longest(first, *body):
-        number = cell and _is_number(cell) and not re.fullmatch(r"(19|20)\d\d", cell)
-        if number or (cell and cell in below):
+        if cell and (cell in below or (_is_number(cell) and not {cell} < years)):
             return False
     csv.writer(text := io.StringIO()).writerows([first, *body])
     found = _ask_duckdb(text.getvalue(), delim=",", nullstr=_MISSING)
