@@ -142,3 +142,21 @@ def test_totals_and_units_are_neither_scored_nor_learnt(text, fault, save, fit, 
 def test_a_brand_called_total_and_a_first_row_of_gaps_are_data(save, read):
     rows = read(save(HEAD.replace("\n", "\n-,-,-\n", 1) + "Total,400.5,1\n"))[0]
     assert (rows[0], rows[-1]) == (["-", "-", "-"], ["Total", "400.5", "1"])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Shell,1\nBP,2\nTotal,3\n",
+        "Shell,10\nBP,20\nEsso,5\nTotal,45\n",
+        "Total,1\nBP,2\nEsso,4\nTotal,7\n",
+    ],
+    ids=["by chance", "above the sum", "met before"],
+)
+def test_a_short_file_may_end_in_a_brand_called_total(body, save, read):
+    assert read(save(f"brand,litres\n{body}"))[0] == [line.split(",") for line in body.split()]
+
+
+def test_totals_are_refused_in_a_file_of_one_block(save, read):
+    with pytest.raises(SerrateError, match="line 5: this is a row of totals"):
+        read(save("brand,litres\nShell,10\nBP,20\nEsso,5\nTotal,35\n"))

@@ -163,3 +163,22 @@ def test_shares_and_durations_are_numbers_and_what_is_left_is_pointed_out(fit):
     assert (off.knots, stay.knots) == ([0, 1, 2, 3], [*range(0, 210_000, 30_000)])
     for note in ("looks like times", "looks like free text", "only 5.0 of the validation rows"):
         assert note in str(prepared.summary)
+
+
+def test_what_only_resembles_dates_or_durations_is_not_read_as_such(fit):
+    rows = [
+        {
+            **dict.fromkeys(["time_spent", "price_at_purchase", "salary"], 33_000.5 + 37 * at),
+            "shelf_id": f"{at % 3}:1{at % 4}:00",
+            "runtime": f"1:{at % 60:02}:00" if at % 20 else "55:10",
+            "share": f"{at % 50}%" if at % 20 else "<1%",
+            "y": at % 2,
+        }
+        for at in range(400)
+    ]
+    prepared = fit(rows, label="y")
+    numeric = dict.fromkeys(["time_spent", "price_at_purchase", "salary"], "numeric")
+    categorical = dict.fromkeys(["shelf_id", "runtime", "share"], "categorical")
+    assert roles(prepared) == numeric | categorical | {"y": "label"}
+    assert str(prepared.summary).count("some in another form") == 2
+    assert "'salary' is read as" not in str(prepared.summary)

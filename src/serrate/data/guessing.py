@@ -45,6 +45,7 @@ _DATE = re.compile(
 )
 _FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
 _SERIAL_REMARK = "looks like a spreadsheet's dates; if so, give it the role timestamp in a recipe"
+_MARKED = ".*[%:].*"  # A percentage or a duration.
 _WITH_UNIT = re.compile(r"-?[\d.,]+ [^\W\d]{1,3}")
 
 
@@ -85,9 +86,13 @@ def guess_role(
         if _FRAME_INDEX.fullmatch(name):
             return Guess("ignore", remark="a data frame's index")
         role: Role = "numeric" if _is_numeric(words, common, numbers, target) else "categorical"
-        if _may_be_serial_days(numbers) and not _is_named_as_id(words):
-            return Guess("timestamp") if named else Guess(role, remark=_SERIAL_REMARK)
-        return Guess(role)
+        if not _may_be_serial_days(words, numbers):
+            return Guess(role)
+        if re.search(r"\b(date|datetime|timestamp)\b|\b(at|dt|ts)$", words):
+            return Guess("timestamp")
+        return Guess(role, remark=_SERIAL_REMARK)
+    if len(common) > 10 and _share(common, r"-?[\d.,]+ ?%|\d+:\d\d:\d\d") > 0.5:
+        return Guess("categorical", remark="looks like numbers, some in another form; mend those")
     if separator := guess_separator(common):
         return Guess("list", separator)
     if len(common) > 10 and _share(common, r"\d\d([-/.])\d\d\1\d\d.*") >= _MOST:
@@ -170,8 +175,10 @@ def _is_unnamed_clock(name: str, times: Floats) -> bool:
     return bool(spread and re.fullmatch(r"c\d+", name))
 
 
-def _may_be_serial_days(numbers: Floats) -> bool:
-    """Whether they all lie between 1990 and 2040, as a spreadsheet counts days."""
+def _may_be_serial_days(words: str, numbers: Floats) -> bool:
+    """Whether they all lie between 1990 and 2040, as a spreadsheet counts days. So may prices."""
+    if _is_named_as_id(words) or re.search(rf"\b({_QUANTITY_WORDS})\b", words):
+        return False
     return bool(32_874 <= np.nanmin(numbers) < np.nanmax(numbers) < 51_136)
 
 
@@ -191,7 +198,13 @@ def _as_column_of_numbers(texts: pa.Array, common: list[str]) -> Floats | None:
     few = others and len(np.unique(numbers)) <= 10  # Such as 1, 2, 3 and "more".
     lists = any(text.count(",") > 4 for text in common)  # Not thousands, but 101,102,103,...
     mostly = others <= (1 - _MOST) * (len(texts) - len(unread) + others)
-    return numbers if mostly and not few and not lists else None
+    # Such as 55:10 among 1:02:03, or <1% among 12%: no mistakes, and so not to be refused.
+    forms = others and _are_marked(common) and _share(commonest(unread), _MARKED)
+    return numbers if mostly and not (few or lists or forms) else None
+
+
+def _are_marked(common: list[str]) -> bool:
+    return _share(common, _MARKED) > 0.5
 
 
 def _guess_list(items: pa.Array, separator: str) -> Guess:
@@ -205,13 +218,11 @@ def _guess_list(items: pa.Array, separator: str) -> Guess:
 def _is_numeric(words: str, common: list[str], numbers: Floats, target: Floats | None) -> bool:
     known = np.isfinite(numbers)
     values = numbers[known]
-    if _share(common, ".*[%:].*") > 0.5:
-        return True
     last = words.rpartition(" ")[2]
     spelled_as_ids = _share(common, r"0\d+|\d+e\d+|(?i:true|false)")
     if spelled_as_ids or _is_named_as_id(words):
         return False
-    if (values != np.round(values)).any():
+    if _are_marked(common) or (values != np.round(values)).any():
         return True
     if np.abs(values).max() >= 2**53:
         return False

@@ -40,15 +40,21 @@ def find_margins(
         and any(sign and re.search(r"\d", cell) for sign, cell in zip(first, second, strict=True))
     ):
         yield 0, "units"
-    if re.fullmatch(rf"({_TOTAL}):?", next(filter(None, last), ""), re.IGNORECASE) and any(
-        _ends_in_sum(column, notation) for column in columns
+    at = next((at for at, cell in enumerate(last) if cell), 0)
+    if (
+        rows > 3  # 1, 2, 3 ends in a sum by chance.
+        and re.fullmatch(rf"({_TOTAL}):?", last[at], re.IGNORECASE)
+        and columns[at][-1].as_py() not in columns[at][:-1].to_pylist()  # Else it is a category.
+        and any(_ends_in_sum(column, notation, below_header) for column in columns)
     ):
         yield rows - 1, "totals"
 
 
-def _ends_in_sum(column: pa.Array, notation: Notation) -> bool:
-    """At least the sum, since the block may not be the file's first."""
+def _ends_in_sum(column: pa.Array, notation: Notation, from_top: bool) -> bool:
+    """The sum but for rounding, or at least that if the column began in an earlier block."""
     with suppress(ValueError):
         above, last = as_numbers(column[:-1], notation), number_of(column[-1].as_py(), notation)
-        return bool(last > np.fmax.reduce(above) and last >= 0.999 * np.nansum(above) > 0)
+        total = np.nansum(above)
+        most = 1.01 * total if from_top else np.inf
+        return bool(last > np.fmax.reduce(above) and most >= last >= 0.999 * total > 0)
     return False
