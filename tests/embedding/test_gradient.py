@@ -241,3 +241,14 @@ def test_id_weights_get_their_gradient_after_the_id_buffer_is_reused(frozen):
     ids += 3
     pooled.sum().backward()
     torch.testing.assert_close(weights.grad, first(tables)[1:3].sum(1))
+
+
+@pytest.mark.parametrize("through", ["lookup", "table", "dense"])
+def test_a_gradient_of_zeros_with_no_memory_changes_nothing(through):
+    tables, dense = EmbeddingBagCollection(LOAD.configs()), nn.Parameter(torch.randn(40))
+    parameters = [*tables.parameters(), dense]
+    optimizer, before = SGD(parameters, lr=1), [p.detach().clone() for p in parameters]
+    values = {"lookup": tables(REQUESTS[0]).values(), "table": first(tables), "dense": dense}
+    values[through].sgn().sum().backward()
+    optimizer.step()
+    assert all(map(torch.equal, parameters, before))

@@ -62,7 +62,7 @@ def test_a_run_behind_a_cache_resumes_and_continues_as_one_in_memory(
         training={"cache_folder": str(tmp_path / "scratch")},
         hooks=[{"name": f"{__name__}:Interrupt"}],
     )
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="item_id.*user_id"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"item_id.*user_id"):
         patch.setattr(Interrupt, "at", 10)
         train(clicks, tmp_path / "cached", recipe=recipe)
     train(clicks, tmp_path / "cached", recipe=recipe, resume=True)

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from serrate.distributed.assembly import Answers, Block
 from serrate.distributed.exchange import RowTransfer
+from serrate.kernels.memory import addressable
 from serrate.kernels.untraced import untraced
 
 
@@ -53,8 +54,7 @@ class _Joined(torch.autograd.Function):
         from serrate.kernels.cpu.blocks import copy_blocks
 
         way_home, blocks, travelling, columns, batch = ctx.layout
-        # Zeros that torch knows of beforehand, such as the gradient of `sgn`, have no memory.
-        joined = (gradient.clone() if gradient._is_zerotensor() else gradient).contiguous()
+        joined = addressable(gradient)
         copied = list(map(joined.new_empty, ctx.sizes))
 
         def write(parts: Sequence[Tensor]) -> None:

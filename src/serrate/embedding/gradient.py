@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
+from serrate.kernels.memory import addressable
 from serrate.kernels.request import Piece, Target
 from serrate.kernels.untraced import untraced
 
@@ -208,7 +209,7 @@ def as_row_gradient(
     """Wrap an ordinary gradient, as a penalty on the weight gives. It touches its non-zero rows."""
     if isinstance(gradient, RowGradient):
         return gradient
-    dense = gradient.to_dense().detach()
+    dense = addressable(gradient.to_dense()).detach()
     return RowGradient.around(gradient, Contents([], [], shard_sum, dense=dense))
 
 

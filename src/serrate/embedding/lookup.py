@@ -13,6 +13,7 @@ from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.faults import check_request
+from serrate.kernels.memory import addressable
 from serrate.kernels.request import Layout, Piece, Request
 from serrate.kernels.untraced import untraced
 
@@ -111,7 +112,7 @@ class _Lookup(torch.autograd.Function):
     @untraced
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        request, gradient = ctx.request, gradient.contiguous()
+        request, gradient = ctx.request, addressable(gradient)
         needs = ctx.needs_input_grad
         results: list[Tensor | None] = [None] * len(needs)
         if needs[1]:

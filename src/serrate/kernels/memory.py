@@ -24,3 +24,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 def plain_floats(tensor: Tensor) -> bool:
     """Whether a kernel may take its address as that of float32 values, side by side."""
     return tensor.dtype is torch.float32 and tensor.is_contiguous()
+
+
+def addressable(gradient: Tensor) -> Tensor:
+    """Contiguous, and in memory: the gradient of a step such as `sgn` is zeros that have none."""
+    return (gradient.clone() if gradient._is_zerotensor() else gradient).contiguous()

@@ -19,7 +19,7 @@ from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table, live_tables
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
-from serrate.kernels.memory import allocate, plain_floats
+from serrate.kernels.memory import addressable, allocate, plain_floats
 from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
@@ -195,7 +195,9 @@ class RowOptimizer(Optimizer):
             counted.append(state)
             changed.append(parameter)
             if table is None:
-                dense[device, step].append(Dense(parameter, gradient.to_dense(), first, second))
+                dense[device, step].append(
+                    Dense(parameter, addressable(gradient.to_dense()), first, second)
+                )
                 continue
             weight, seed = parameter, (state.get("seed", table.seed) << 31) + step
             if table.cache is not None:  # Until it is localized, only the shape is read.
