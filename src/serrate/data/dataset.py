@@ -8,6 +8,7 @@ hold codes and raw numbers, `i.map` gives the rows of vocabulary `i`, and a batc
 is taken. That spares a second pass over the data.
 """
 
+import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ from serrate.data.schema import Schema
 from serrate.data.vocabulary import Ints
 
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
+_READ_AHEAD = 1 << 35  # bytes at most, as a larger set is unlikely to stay in memory
 _SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
 
 
@@ -169,6 +171,8 @@ class Dataset:
             arrays, targets = self.take(rows)
             return arrays.to_batch(self.encoder.keys, targets)
 
+        if shuffle:  # Pages come in many times faster in order than as a shuffle meets them.
+            self._rows.view(np.uint8)[: _READ_AHEAD : mmap.PAGESIZE].sum()
         return Loader(batch, len(self), batch_size, seed if shuffle else None, rank, world_size)
 
     def sample(self, size: int) -> tuple[Arrays, Targets]:
