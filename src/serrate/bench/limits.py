@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.bench.timing import Step, measure
-from serrate.kernels.cpu.pointers import pointer, prefetch
+from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance
 from serrate.kernels.memory import CACHE_LINE, allocate
 
 _BEYOND_CACHES = 1 << 30  # bytes
@@ -72,7 +72,7 @@ def _buffer() -> Tensor:
 @numba.njit(parallel=True, cache=True)  # type: ignore[untyped-decorator]
 def _touch(rows: NDArray[np.int64], size: int, rewrite: bool, threads: int) -> int:
     """Read or change a byte in each line of the rows at these addresses, prefetching ahead."""
-    total, ahead, share = 0, min(max(16384 // size, 4), 64), len(rows) // threads
+    total, ahead, share = 0, prefetch_distance(size), len(rows) // threads
     for thread in numba.prange(threads):
         own = rows[thread * share : (thread + 1) * share]
         for i in range(share):

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from serrate.kernels.memory import CACHE_LINE
 
@@ -33,6 +33,7 @@ def record(_: Any, address: Any, dtype: Any) -> Any:
     return dtype.dtype(types.int64, dtype), emit
 
 
+@register_jitable
 def prefetch_distance(size: int) -> int:
     """How many rows of `size` bytes to keep in flight."""
     return min(max(16384 // size, 4), 64)

@@ -15,6 +15,7 @@ from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
 from serrate.kernels.cpu.launcher import address, address_of, compile_kernel, job_type, launch
 from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
+from serrate.kernels.memory import plain_floats
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
 
@@ -63,7 +64,7 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
     numbers = np.array(settings, np.float64)
     jobs, others, size = [], [], 0
     for parameter in parameters:
-        plain = (t is None or (t.dtype == torch.float32 and t.is_contiguous()) for t in parameter)
+        plain = (t is None or plain_floats(t) for t in parameter)
         if RULES[rule].norms or not all(plain):
             others.append(parameter)
         else:
