@@ -49,8 +49,8 @@ _HOMES = {
     "shard": "distributed",
 }
 _PACKAGES = {
-    "data", "distributed", "export", "metrics", "models", "optim", "shapes", "testing", "training",
-    "workflow",
+    "checkpoint", "data", "distributed", "export", "metrics", "models", "optim", "shapes",
+    "testing", "training", "workflow",
 }  # fmt: skip
 
 __all__ = [

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint as checkpoint
 from safetensors.torch import load_file
 
 from serrate import DynamicIds, optim
+from serrate.checkpoint.state import merge_weights
 from serrate.distributed import load_state, save_state
-from serrate.distributed.state import merge_weights
 from serrate.errors import SerrateError
 
 from .cases import (

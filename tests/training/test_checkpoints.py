@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import serrate
 from serrate import Hook, SerrateError, Trainer
-from serrate.distributed.state import load_state
+from serrate.checkpoint.packing import pack, unpack
+from serrate.checkpoint.state import load_state
 from serrate.training import checkpoints, hooks
 from serrate.training.hooks import Checkpoint
 from serrate.training.hooks.logs import read_log
-from serrate.training.packing import pack, unpack
 
 ONE = torch.ones(1)
 

@@ -13,7 +13,7 @@ from serrate.bench.process import memory_held
 from serrate.bench.report import OURS, Report
 from serrate.bench.table_cases import Traffic
 from serrate.bench.table_peers import Contender, Unable, peer_tables, serrate_tables
-from serrate.distributed.state import load_state, save_state
+from serrate.checkpoint.state import load_state, save_state
 from serrate.testing import Workload
 
 WORKLOAD = Workload(4, 1_000_000, 64, 2048, 10, alpha=1.05)

@@ -30,6 +30,16 @@ class Region(NamedTuple):
         ends = [min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True)]
         return Region(start, tuple(max(0, end - at) for at, end in zip(start, ends, strict=True)))
 
+    def split_rows(self, rows: int) -> list["Region"]:
+        """Blocks of `rows` rows, and a last one of those that are left."""
+        if not self.size:
+            return [self]
+        (first, *start), (count, *size) = self
+        return [
+            Region((first + row, *start), (min(rows, count - row), *size))
+            for row in range(0, count, rows)
+        ]
+
     def index_in(self, outer: "Region | None" = None) -> tuple[slice, ...]:
         """Where this region lies in a tensor that holds `outer`, by default the whole."""
         origin = outer.start if outer else (0,) * len(self.start)

@@ -16,7 +16,6 @@ from serrate.distributed.optimizer_state import watch
 from serrate.distributed.placement import Placement
 from serrate.distributed.regions import Region, TensorShard, as_shard
 from serrate.distributed.replicas import after_each_gradient
-from serrate.distributed.tensor_files import split_rows
 from serrate.embedding.configs import FLOAT_TYPES, RowCache, TableConfig
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
@@ -70,7 +69,7 @@ class Shard(Table):
             if given.shape != shape or getattr(given, "region", self.region) != self.region:
                 raise SerrateError(
                     f"{key} must be the whole table, of shape {shape}, or this rank's shard under"
-                    " the same plan. To change plans, use serrate.distributed.load_state."
+                    " the same plan. To change plans, use serrate.checkpoint.load_state."
                 )
             whole = not isinstance(given, TensorShard)
             state[key] = given[self.region.index_in()] if whole else state[key].local
@@ -158,7 +157,7 @@ def _rows_of_first_rank(table: Table) -> Iterator[tuple[Region, Tensor]]:
 
 def _blocks(config: TableConfig) -> list[Region]:
     shape = config.num_embeddings, config.embedding_dim
-    return split_rows(Region.whole(shape), max(1, _BLOCK // config.embedding_dim))
+    return Region.whole(shape).split_rows(max(1, _BLOCK // config.embedding_dim))
 
 
 @torch.no_grad()

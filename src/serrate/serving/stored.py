@@ -163,7 +163,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # Unlike safetensors' own writer, this one takes tied weights, and tensors on any device.
-    from serrate.distributed.tensor_files import stream_of, write_tensors
+    from serrate.checkpoint.tensors import stream_of, write_tensors
 
     # Sizes that are whole cache lines go first, so that most tables and matrices start on one.
     names = sorted(tensors, key=lambda name: tensors[name].nbytes % CACHE_LINE > 0)

@@ -23,14 +23,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from serrate.checkpoint.packing import pack, unpack
+from serrate.checkpoint.state import check_state, load_state, save_state
+from serrate.checkpoint.tensors import damaged
 from serrate.distributed import ranks
-from serrate.distributed.state import check_state, load_state, save_state
-from serrate.distributed.tensor_files import damaged
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
 from serrate.storage import atomic, checksum_of, read_record, write_record
 from serrate.training.console import say
-from serrate.training.packing import pack, unpack
 from serrate.training.randomness import random_state, set_random_state
 from serrate.training.task import Phase, Task
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from serrate.checkpoint.state import as_sequence
 from serrate.distributed import ranks
 from serrate.distributed.exchange import tally
 from serrate.distributed.replicas import replicas_of
-from serrate.distributed.state import as_sequence
 from serrate.errors import SerrateError
 from serrate.metrics import Means, Meter
 from serrate.metrics.metrics import Automatic

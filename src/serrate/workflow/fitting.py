@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from serrate.checkpoint.state import load_state, merge_weights, save_state
 from serrate.data.dataset import Dataset
 from serrate.data.loader import Loader
 from serrate.data.preparation import Prepared
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
-from serrate.distributed.state import load_state, merge_weights, save_state
 from serrate.metrics import Metrics
 from serrate.models.spec import ModelSpec
 from serrate.serving import Predictor

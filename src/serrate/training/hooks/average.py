@@ -102,7 +102,7 @@ class MovingAverage(Hook):
     def _catch_up(self, table: Table, rows: Tensor, average: Tensor, clock: Tensor) -> None:
         weight = table.weight
         if table.device.type == "cpu" and weight.dtype == torch.float32:
-            from serrate.training.hooks.average_kernel import catch_up
+            from serrate.kernels.cpu.averaging import catch_up
 
             places = rows
             if table.cache is not None:  # The same kernel, so that a cache changes no rounding.

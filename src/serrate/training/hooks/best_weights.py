@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
+from serrate.checkpoint.state import load_state
 from serrate.distributed import ranks
-from serrate.distributed.state import load_state
 from serrate.errors import SerrateError
 from serrate.training.checkpoints import STATE
 from serrate.training.hooks.best import Mode, Watcher

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from serrate.distributed import ranks, tensor_files
+from serrate.checkpoint import tensors as tensor_files
+from serrate.checkpoint.tensors import DTYPE_NAMES, DTYPES, Piece, Stream
+from serrate.distributed import ranks
 from serrate.distributed.optimizer_state import state_as_shard, state_region
 from serrate.distributed.regions import Region, TensorShard, as_shard
-from serrate.distributed.tensor_files import DTYPE_NAMES, DTYPES, Piece, Stream
 from serrate.errors import SerrateError
 from serrate.storage import atomic, checksum_of, read_record, write_record
 
@@ -138,7 +139,7 @@ def merge_weights(folder: str | Path, path: str | Path) -> None:
         shape, dtype = saved.shape(name), saved.dtype(name)
         # Several stored blocks at a time, since those cut by a boundary are read twice.
         rows = 8 * tensor_files.rows_per_block(shape, dtype)
-        for region in tensor_files.split_rows(Region.whole(shape), rows):
+        for region in Region.whole(shape).split_rows(rows):
             saved.fill(name, block := torch.empty(region.size, dtype=dtype), region)
             yield block
 

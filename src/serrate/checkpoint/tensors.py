@@ -55,18 +55,8 @@ def rows_per_block(size: Sequence[int], dtype: torch.dtype) -> int:
     return max(1, BLOCK_BYTES // max(1, prod(size[1:]) * dtype.itemsize))
 
 
-def split_rows(region: Region, rows: int) -> list[Region]:
-    if not region.size:
-        return [region]
-    (first, *start), (count, *size) = region
-    return [
-        Region((first + row, *start), (min(rows, count - row), *size))
-        for row in range(0, count, rows)
-    ]
-
-
 def stream_of(tensor: Tensor) -> Stream:
-    blocks = split_rows(Region.whole(tensor.shape), rows_per_block(tensor.shape, tensor.dtype))
+    blocks = Region.whole(tensor.shape).split_rows(rows_per_block(tensor.shape, tensor.dtype))
     return Stream(tensor.shape, tensor.dtype, (tensor[block.index_in()] for block in blocks))
 
 
@@ -119,7 +109,7 @@ def read_blocks(
     path = folder / Path(piece.file).name
     block_bytes = piece.block_rows * prod(piece.size[1:]) * dtype.itemsize
     with path.open("rb") as file:
-        for number, region in enumerate(split_rows(piece.region, piece.block_rows)):
+        for number, region in enumerate(piece.region.split_rows(piece.block_rows)):
             if (overlap := region & wanted).empty:
                 continue
             block = torch.empty(region.size, dtype=dtype)
