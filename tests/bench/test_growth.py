@@ -7,7 +7,7 @@ from serrate import RowCache
 from serrate.bench.growth import race_dynamic
 from serrate.bench.growth_file import CacheRace
 from serrate.bench.report import Report
-from serrate.embedding.store import Store
+from serrate.embedding.cache.storage import Store
 from serrate.testing import Workload
 
 SMALL = Workload(2, 300, 8, 32, 2, alpha=1.15)

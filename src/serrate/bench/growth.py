@@ -12,7 +12,7 @@ from serrate.bench.report import OURS, Report
 from serrate.bench.table_cases import STANDARD, Traffic
 from serrate.bench.table_peers import Contender, Unable, needs, serrate_tables
 from serrate.embedding import DynamicIds
-from serrate.embedding.id_map import IdMap
+from serrate.embedding.dynamic.id_map import IdMap
 from serrate.sparse import KeyedJaggedTensor
 from serrate.testing import Workload
 

@@ -108,7 +108,7 @@ class ShardedCollection(Collection):
     def prefetch(self, features: Any) -> None:
         """Only ids that have arrived say which of this rank's rows are needed."""
         if isinstance(features, Ids) and any(table.cache for table in self.tables()):
-            from serrate.embedding.growing import prefetch
+            from serrate.embedding.remapping import prefetch
 
             prefetch(self._tables(copied=False)[0], self._request(features))
 

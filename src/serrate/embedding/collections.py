@@ -76,7 +76,7 @@ class Collection(nn.Module):
         """Start bringing a coming batch's rows into the row caches. No result depends on it."""
         tables = self.tables()
         if any(table.cache for table in tables):
-            from serrate.embedding.growing import prefetch
+            from serrate.embedding.remapping import prefetch
 
             features = maybe_td_to_kjt(features, self._keys)
             bounds = features.lengths_offset_per_key()

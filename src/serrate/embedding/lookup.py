@@ -65,7 +65,7 @@ def look_up(
         return look_up_traced(tables, request, skipped)
     kernels: Reads = backend_for(ids.device)
     if indirect:
-        from serrate.embedding.growing import IndirectReads
+        from serrate.embedding.remapping import IndirectReads
 
         kernels = reads = IndirectReads(tables, weights, request, skipped)
         request = reads.request

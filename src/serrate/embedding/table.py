@@ -18,7 +18,7 @@ from serrate.kernels.request import RowSum
 
 if TYPE_CHECKING:  # These load Numba, which a plain table on an accelerator has no use for.
     from serrate.embedding.cache import Cache
-    from serrate.embedding.id_map import IdMap
+    from serrate.embedding.dynamic.id_map import IdMap
 
 
 class Owner(Protocol):
@@ -57,7 +57,7 @@ class Table(nn.Module):
         else:
             self.register_buffer("weight", weight)
         if config.dynamic:
-            from serrate.embedding.id_map import IdMap
+            from serrate.embedding.dynamic.id_map import IdMap
 
             self._modules["id_map"] = IdMap(config, self.seed)
 

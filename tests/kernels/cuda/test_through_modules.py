@@ -6,7 +6,7 @@ import pytest
 import torch
 
 # Imported before the interpreter takes the CPU back end's place, as the maps stay on the host.
-import serrate.embedding.growing  # noqa: F401
+import serrate.embedding.remapping  # noqa: F401
 from serrate import (
     DynamicIds,
     EmbeddingBagCollection,

@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serrate.embedding.cache import fetch_early, resident
-from serrate.embedding.renewal import READERS, renew
+from serrate.embedding.cache.cache import fetch_early, resident
+from serrate.embedding.dynamic.eviction import READERS, renew
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for

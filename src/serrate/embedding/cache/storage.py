@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serrate.embedding.homes import Home, blocks_read
-from serrate.embedding.row_log import CHUNK, RowLog
+from serrate.embedding.cache.memory import Home, blocks_read
+from serrate.embedding.cache.row_log import CHUNK, RowLog
 from serrate.kernels.cpu.maps.rows import NEVER, Records, Swap, swap_rows
 
 SEEK = 64 << 10  # bytes that a disk moves in order in about the time of one scattered row

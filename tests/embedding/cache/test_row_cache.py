@@ -21,7 +21,8 @@ from serrate import (
     SerrateError,
     quantize,
 )
-from serrate.embedding import RowCache, store
+from serrate.embedding import RowCache
+from serrate.embedding.cache import storage
 from serrate.testing import Workload, assert_same_weights, ramp_
 
 pytestmark = pytest.mark.filterwarnings("ignore:a batch needs more rows")
@@ -90,7 +91,7 @@ def test_no_order_of_events_tells_a_cached_table_from_a_plain_one(
     rows, options, in_file, across_devices, monkeypatch, tmp_path
 ):
     if across_devices:
-        monkeypatch.setattr(store, "_staged", lambda copies: True)
+        monkeypatch.setattr(storage, "_staged", lambda copies: True)
     draw, requests = random.Random(rows), SMALL.requests(60)
     runs = Run(RowCache(rows, tmp_path if in_file else None), **options), Run(**options)
     for request, coming in pairwise(requests):
@@ -126,7 +127,7 @@ def test_a_log_that_is_filled_many_times_over_stays_in_bounds_and_loses_no_row(
     width, waits_for_disk, monkeypatch, tmp_path
 ):
     if waits_for_disk:
-        monkeypatch.setattr(store, "blocks_read", count(step=10**6).__next__)
+        monkeypatch.setattr(storage, "blocks_read", count(step=10**6).__next__)
     config = EmbeddingBagConfig(
         500, width, "t", init_fn=torch.Tensor.zero_, cache=RowCache(64, tmp_path)
     )

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serrate.embedding.homes import Home, ScratchFile
+from serrate.embedding.cache.memory import Home, ScratchFile
 from serrate.kernels.cpu.launcher import address
 from serrate.kernels.cpu.maps.index import zeroed
 from serrate.kernels.cpu.maps.rows import Logged, Records, Swap, reads, swap_rows

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from serrate.embedding.dynamic.id_map import IdMap
 from serrate.embedding.gradient import RowGradient
-from serrate.embedding.id_map import IdMap
 from serrate.embedding.table import Table
 from serrate.kernels.cpu.maps.index import Moves
 from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from serrate.embedding.homes import Home
+from serrate.embedding.cache.memory import Home
 
 
 class WriteBack(Protocol):

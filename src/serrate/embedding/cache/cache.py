@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from serrate.embedding.backing import Backed
+from serrate.embedding.cache.memory import Home
+from serrate.embedding.cache.storage import Store
+from serrate.embedding.cache.tensor import Backed
 from serrate.embedding.configs import RowCache, TableConfig
-from serrate.embedding.homes import Home
-from serrate.embedding.store import Store
 from serrate.errors import SerrateError
 from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_request, zeroed
 from serrate.kernels.cpu.maps.rows import NEVER, Records, reads

@@ -1,0 +1,1 @@
+"""Dynamic ids: raw 64-bit ids, admitted to a table's rows and evicted from them."""
