@@ -17,7 +17,7 @@ import pytest
 import typer.main
 
 from serrate.cli import build_app
-from serrate.workflow.recipe import Recipe, read_recipe
+from serrate.recipe import Recipe, read_recipe
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

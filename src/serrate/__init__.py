@@ -3,8 +3,9 @@
 Names load on first use, so that importing the package costs neither torch nor Numba.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from serrate.lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from serrate.distributed import shard
@@ -25,29 +26,18 @@ if TYPE_CHECKING:
     from serrate.sparse import Batch, JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
     from serrate.training import Hook, Task, Trainer
 
-_HOMES = {
-    "Batch": "sparse",
-    "DataType": "embedding",
-    "DynamicIds": "embedding",
-    "EmbeddingBagCollection": "embedding",
-    "EmbeddingBagConfig": "embedding",
-    "EmbeddingCollection": "embedding",
-    "EmbeddingConfig": "embedding",
-    "Hook": "training",
-    "JaggedTensor": "sparse",
-    "KeyedJaggedTensor": "sparse",
-    "KeyedTensor": "sparse",
-    "PoolingType": "embedding",
-    "Predictor": "serving",
-    "RowCache": "embedding",
-    "SerrateError": "errors",
-    "Task": "training",
-    "TrainPipeline": "pipeline",
-    "Trainer": "training",
-    "maybe_td_to_kjt": "sparse",
-    "quantize": "embedding",
-    "shard": "distributed",
-}
+_NAMES = {
+    "distributed": ["shard"],
+    "embedding": [
+        "DataType", "DynamicIds", "EmbeddingBagCollection", "EmbeddingBagConfig",
+        "EmbeddingCollection", "EmbeddingConfig", "PoolingType", "RowCache", "quantize",
+    ],
+    "errors": ["SerrateError"],
+    "pipeline": ["TrainPipeline"],
+    "serving": ["Predictor"],
+    "sparse": ["Batch", "JaggedTensor", "KeyedJaggedTensor", "KeyedTensor", "maybe_td_to_kjt"],
+    "training": ["Hook", "Task", "Trainer"],
+}  # fmt: skip
 _PACKAGES = {
     "checkpoint", "data", "distributed", "export", "metrics", "models", "optim", "shapes",
     "testing", "training", "workflow",
@@ -77,14 +67,7 @@ __all__ = [
     "shard",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return import_module(f"serrate.{name}")
-    if name in _HOMES:
-        globals()[name] = getattr(import_module(f"serrate.{_HOMES[name]}"), name)
-        return globals()[name]
-    raise AttributeError(f"module 'serrate' has no attribute {name!r}")
+__getattr__ = lazy_getattr(__name__, _NAMES, _PACKAGES)
 
 
 def __dir__() -> list[str]:

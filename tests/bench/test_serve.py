@@ -46,6 +46,6 @@ def test_formats_are_timed_and_a_real_server_gives_every_client_its_own_score(tm
 
 
 def test_a_format_with_wrong_scores_is_not_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(serve.ModelSpec, "scores", lambda self, logits: logits)
+    monkeypatch.setattr(serve.RankerSpec, "scores", lambda self, logits: logits)
     with pytest.raises(SerrateError, match="so was not timed"):
         serve.race_formats(serve.Models(tmp_path), ["safetensors"], 1)

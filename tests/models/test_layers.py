@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from serrate.kernels.dense.route import processor_features
 from serrate.models import MLP
-from serrate.models.adapted import CURVES, Curves
+from serrate.models.ranking.adapted import CURVES, Curves
 
 HAS_KERNELS = {"avx2", "fma"} <= processor_features()
 

@@ -9,7 +9,7 @@ import torch
 from serrate.data.encoder import Encoder
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings, FeatureSettings
-from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
 from serrate.optim import RowWiseAdagrad
 from serrate.serving.stored import save_model
 
@@ -43,7 +43,7 @@ def make_log(users=range(40), count=600):
 @dataclass
 class Run:
     folder: Path
-    spec: ModelSpec
+    spec: RankerSpec
     encoder: Encoder
     model: torch.nn.Module
 
@@ -72,7 +72,7 @@ def train(tmp_path_factory):
         encoder, folder = prepared.encoder, tmp_path_factory.mktemp("run")
         if code:
             (folder / "own.py").write_text(code)
-        spec = ModelSpec(
+        spec = RankerSpec(
             name,
             [TableSpec(table.name, table.rows, 8, table.features) for table in encoder.tables],
             len(encoder.dense_names),

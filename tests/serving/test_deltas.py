@@ -22,7 +22,7 @@ from serrate import (
 from serrate.data.encoder import Encoder
 from serrate.data.keys import Texts
 from serrate.data.schema import Category, Label, Schema, Vocabulary
-from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.exporting import export_model
 from serrate.serving.stored import StoredModel, save_model
@@ -116,7 +116,7 @@ def test_a_dropped_value_becomes_unknown_and_its_row_goes_to_a_new_one(tmp_path)
         schema = Schema([Category("id", "id")], vocabularies=[Vocabulary("id")])
         schema.labels = [Label("y", "binary")]
         encoder = Encoder(schema, {"id": Texts.of([value.encode() for value in values])})
-        spec = ModelSpec("deepfm", [TableSpec("id", 4, 4, ["id"])], 0, [LabelSpec("y")])
+        spec = RankerSpec("deepfm", [TableSpec("id", 4, 4, ["id"])], 0, [LabelSpec("y")])
         torch.manual_seed(0)
         weights = build_model(spec).state_dict()
         table = next(weight for key, weight in weights.items() if key.endswith(".id.weight"))

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 from serrate import EmbeddingBagCollection, Predictor, SerrateError, quantize, workflow
 from serrate.cli import build_app
 from serrate.export.formats import FORMATS
-from serrate.models.spec import MODELS
+from serrate.models.ranking.spec import MODELS
 from serrate.serving.exporting import export_model
 
 slow = pytest.mark.skipif(not os.environ.get("SERRATE_SLOW"), reason="set SERRATE_SLOW=1")

@@ -8,9 +8,9 @@ import pytest
 
 from serrate import Predictor
 from serrate.data.preparation import prepare
+from serrate.recipe import read_recipe
 from serrate.workflow import train
 from serrate.workflow.defaults import fill_defaults
-from serrate.workflow.recipe import read_recipe
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pytest
 
 from serrate.workflow import train
-from serrate.workflow.report_charts import Line, chart
+from serrate.workflow.report.charts import Line, chart
 
 
 class Page(HTMLParser):

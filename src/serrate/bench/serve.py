@@ -17,7 +17,7 @@ from serrate.bench.train_peers import Learner, Shape, torch_learner
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings
 from serrate.errors import SerrateError
-from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
 from serrate.serving.exporting import export_model
 from serrate.serving.scorers import Scorer, scorer_for
 from serrate.serving.stored import IN_RUN, StoredModel, save_model
@@ -67,7 +67,7 @@ class Models:
         used = encoder.tables[: shape.workload.tables]
         tables = [TableSpec(t.name, t.rows, width, t.features, "sum") for t in used]
         options = {"dense_layer_sizes": shape.bottom[:-1], "layer_sizes": shape.top[:-1]}
-        spec = ModelSpec("dlrm", tables, COUNTS, [LabelSpec("c0")], options, init_std=0.1)
+        spec = RankerSpec("dlrm", tables, COUNTS, [LabelSpec("c0")], options, init_std=0.1)
         torch.manual_seed(0)
         save_model(run, spec, encoder, build_model(spec).state_dict())
 

@@ -29,7 +29,8 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise SerrateError("the server needs an extra: pip install 'serrate[serve]'.")
 
-    from serrate.serving import Predictor, server
+    from serrate.serving import Predictor
+    from serrate.serving.http import server
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)

@@ -38,7 +38,7 @@ def train(
     data: "DataSettings",
 ) -> None:
     """Train a model on raw files."""
-    from serrate.workflow.recipe import read_recipe
+    from serrate.recipe import read_recipe
 
     flags = {
         "data": data.model_dump(exclude_unset=True),

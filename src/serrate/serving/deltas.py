@@ -18,7 +18,7 @@ from torch import Tensor
 from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
-from serrate.models.spec import ModelSpec
+from serrate.models.ranking.spec import RankerSpec
 from serrate.serving.stored import (
     DELTA,
     StoredModel,
@@ -82,7 +82,7 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
         patch = [changes.get(f"{kind}/{name}") for kind in ("rows", "values", "tail")]
         parts[part][key] = _patched(olds.get(name), kept, *patch)
     arrays = {name: tensor.numpy() for name, tensor in parts["encoder"].items()}
-    spec = ModelSpec.from_json(fields["model"])
+    spec = RankerSpec.from_json(fields["model"])
     encoder = Encoder.from_state(fields["encoder"], arrays)
     model = StoredModel(spec, encoder, parts["weights"], end, bits, base.code)
     _require_same_service(base, model)

@@ -23,7 +23,7 @@ from serrate.export.examples import Example, Ragged
 from serrate.export.formats import Names, writable_format
 from serrate.export.module import write_graph
 from serrate.export.tables import Singles, SplitFeatures
-from serrate.models.spec import ModelSpec
+from serrate.models.ranking.spec import RankerSpec
 from serrate.serving.stored import StoredModel
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 
@@ -95,7 +95,7 @@ class Signature:
 
 
 class GraphModel(nn.Module):
-    def __init__(self, model: nn.Module, spec: ModelSpec, signature: Signature) -> None:
+    def __init__(self, model: nn.Module, spec: RankerSpec, signature: Signature) -> None:
         super().__init__()
         self.model, self.spec, self.signature = model, spec, signature
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.data.encoder import Encoder
-from serrate.models.spec import ModelSpec
+from serrate.models.ranking.spec import RankerSpec
 from serrate.serving.deltas import apply_delta
 from serrate.serving.scorers import scorer_for
 from serrate.serving.sharing import encode_shared
@@ -46,7 +46,7 @@ class Predictor:
         return self._scorer.stored.encoder
 
     @property
-    def spec(self) -> ModelSpec:
+    def spec(self) -> RankerSpec:
         return self._scorer.stored.spec
 
     @property

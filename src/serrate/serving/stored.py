@@ -28,7 +28,7 @@ from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
 from serrate.kernels.memory import CACHE_LINE
-from serrate.models.spec import ModelSpec, build_model
+from serrate.models.ranking.spec import RankerSpec, build_model
 from serrate.storage import atomic, read_record, write_record
 
 VERSION = 1
@@ -41,7 +41,7 @@ FULL_BITS = 32  # Tables as they were trained.
 class StoredModel:
     """Two of these with one `fingerprint` hold the same encoder and the same weights."""
 
-    spec: ModelSpec
+    spec: RankerSpec
     encoder: Encoder
     weights: Mapping[str, Tensor]
     fingerprint: str
@@ -51,7 +51,7 @@ class StoredModel:
 
     @staticmethod
     def of(
-        spec: ModelSpec, encoder: Encoder, weights: Mapping[str, Tensor], folder: Path = Path()
+        spec: RankerSpec, encoder: Encoder, weights: Mapping[str, Tensor], folder: Path = Path()
     ) -> "StoredModel":
         """A model that has just been trained. A user's file is looked for in `folder`."""
         schema, arrays = encoder.state()
@@ -67,7 +67,7 @@ class StoredModel:
         folder = _model_folder(Path(run_or_export).absolute())
         manifest = read_record(folder / MANIFEST, "model", VERSION)
         try:
-            spec = ModelSpec.from_json(manifest["model"])
+            spec = RankerSpec.from_json(manifest["model"])
             fingerprint, bits, graph = manifest["fingerprint"], manifest["bits"], manifest["graph"]
             graph = graph and (str(graph["format"]), folder)
         except (KeyError, TypeError) as error:
@@ -126,7 +126,7 @@ class StoredModel:
 
 def save_model(
     run: Path,
-    spec: ModelSpec,
+    spec: RankerSpec,
     encoder: Encoder,
     weights: Mapping[str, Tensor],
     folder: Path | None = None,
@@ -182,7 +182,7 @@ def damaged(path: Path, cause: object) -> SerrateError:
     return SerrateError(f"{path} is damaged ({cause}). Restore it from a copy, or export again.")
 
 
-def _user_file(spec: ModelSpec) -> str | None:
+def _user_file(spec: RankerSpec) -> str | None:
     source = spec.model.rpartition(":")[0]
     return source if source.endswith(".py") else None
 

@@ -14,17 +14,17 @@ from serrate.errors import SerrateError
 from serrate.metrics import Metrics
 from serrate.metrics.metrics import usual_names
 from serrate.metrics.tally import FORMULAS
-from serrate.models.spec import LabelSpec, ModelSpec, TableSpec, build_model, find_model
-from serrate.training import Hook, hooks
-from serrate.training.hooks.best import Watcher
-from serrate.training.hooks.named import make_hook
-from serrate.workflow.recipe import (
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model, find_model
+from serrate.recipe import (
     Named,
     Recipe,
     Table,
     check_options,
     suggest,
 )
+from serrate.training import Hook, hooks
+from serrate.training.hooks.best import Watcher
+from serrate.training.hooks.named import make_hook
 from serrate.workflow.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ T = TypeVar("T")
 _OPTIMIZERS = {name.lower(): name for name in optim.__all__ if name[0].isupper()}
 
 
-def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
+def describe_model(recipe: Recipe, encoder: Encoder) -> RankerSpec:
     """The model of a recipe whose defaults are filled in."""
     model, names = recipe.model, [table.name for table in encoder.tables]
     assert model.name and model.width
@@ -52,7 +52,7 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
         shape = table.name, table.rows, own.width or model.width, table.features
         settings = own.pooling or model.pooling, own.precision or model.precision
         tables.append(TableSpec(*shape, *settings, dynamic.get(table.name)))
-    return ModelSpec(
+    return RankerSpec(
         model.name,
         tables,
         len(encoder.dense_names),
@@ -64,7 +64,7 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> ModelSpec:
     )
 
 
-def make_model(recipe: Recipe, spec: ModelSpec, device: torch.device) -> nn.Module:
+def make_model(recipe: Recipe, spec: RankerSpec, device: torch.device) -> nn.Module:
     """This rank's part of the model, whose first weights are the same for any number of ranks."""
     torch.manual_seed(recipe.training.seed)
     model, folder = build_model(spec, "meta"), recipe.training.cache_folder

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from serrate.data.settings import Reading
 from serrate.errors import SerrateError
+from serrate.recipe import Recipe, overlay, parse_recipe
 from serrate.serving.stored import StoredModel
-from serrate.workflow.recipe import Recipe, overlay, parse_recipe
 from serrate.workflow.run_folder import RunFolder
 
 # What is said about one day's files and how they are split, and so may differ on the next day.

@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from serrate.data.dataset import Dataset
-from serrate.workflow.recipe import Named, Recipe, overlay, parse_recipe
+from serrate.recipe import Named, Recipe, overlay, parse_recipe
 
 
 class Size(NamedTuple):

@@ -17,14 +17,14 @@ from serrate.data.preparation import Prepared
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
 from serrate.metrics import Metrics
-from serrate.models.spec import ModelSpec
+from serrate.models.ranking.spec import RankerSpec
+from serrate.recipe import Recipe
 from serrate.serving import Predictor
 from serrate.serving.stored import map_tensors, save_model
 from serrate.storage import remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.hooks import BestWeights
 from serrate.workflow.assembly import make_hooks, make_metrics, make_model, make_optimizers
-from serrate.workflow.recipe import Recipe
 from serrate.workflow.report import write_report
 from serrate.workflow.run_folder import RunFolder
 from serrate.workflow.scoring import all_metrics, measure, results_of
@@ -38,7 +38,7 @@ class Job:
 
     run: RunFolder
     recipe: Recipe  # with its defaults filled in
-    spec: ModelSpec
+    spec: RankerSpec
     encoded: Path
     test: Any
     earlier_state: Path | None

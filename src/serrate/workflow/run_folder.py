@@ -20,11 +20,11 @@ from typing import Any
 import tomli_w
 
 from serrate.errors import SerrateError
+from serrate.recipe import Recipe, parse_recipe
 from serrate.storage import atomic, read_record, remove_drafts, write_record
 from serrate.training.checkpoints import numbered
 from serrate.training.lock import lock_folder
 from serrate.training.settings import require_same
-from serrate.workflow.recipe import Recipe, parse_recipe
 
 VERSION = 1
 EARLIER_DIGEST = "the digest of the run given to --from"

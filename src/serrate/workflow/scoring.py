@@ -14,9 +14,9 @@ from serrate.data.sources import expand
 from serrate.errors import SerrateError
 from serrate.metrics import Metrics, Scored
 from serrate.metrics.metrics import usual_names
+from serrate.recipe import parse_recipe
 from serrate.serving import Predictor
 from serrate.training.console import say
-from serrate.workflow.recipe import parse_recipe
 
 
 def evaluate(

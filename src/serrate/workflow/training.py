@@ -15,13 +15,13 @@ from serrate.data.sources import fingerprint
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group, run_workers
 from serrate.errors import SerrateError
-from serrate.models.spec import find_model
+from serrate.models.ranking.spec import find_model
+from serrate.recipe import Recipe, RecipeSource, read_recipe
 from serrate.training.console import say
 from serrate.workflow.assembly import describe_model
 from serrate.workflow.continuing import EarlierRun
 from serrate.workflow.defaults import fill_defaults
 from serrate.workflow.fitting import Job, fit
-from serrate.workflow.recipe import Recipe, RecipeSource, read_recipe
 from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder
 
 

@@ -1,4 +1,4 @@
-"""A run's report: one HTML file that fetches nothing and runs no script."""
+"""The sections of the report, as HTML."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from serrate.metrics import Metrics
 from serrate.metrics.tally import Undefined
 from serrate.storage import atomic
 from serrate.training.hooks.logs import read_log
-from serrate.workflow.report_charts import Line, chart
+from serrate.workflow.report.charts import Line, chart
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
@@ -52,7 +52,7 @@ def write_report(
         "Time": _time({**seconds, **end.get("seconds", {})}),
     }
     body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
-    style = files("serrate.workflow").joinpath("report.css").read_text(encoding="utf-8")
+    style = files("serrate.workflow.report").joinpath("style.css").read_text(encoding="utf-8")
     page = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

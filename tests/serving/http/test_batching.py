@@ -2,7 +2,7 @@ import asyncio
 
 import numpy as np
 
-from serrate.serving.batching import Batcher
+from serrate.serving.http.batching import Batcher
 
 
 def score_all(requests, max_rows=100):

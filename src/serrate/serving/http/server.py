@@ -22,11 +22,11 @@ from starlette.requests import ClientDisconnect
 
 from serrate.data.chunks import RecordError
 from serrate.errors import SerrateError
-from serrate.serving.batching import Batcher, Record, Scores
-from serrate.serving.openapi import predict_operation
+from serrate.serving.http.batching import Batcher, Record, Scores
+from serrate.serving.http.openapi import predict_operation
+from serrate.serving.http.watching import DeltaWatcher
 from serrate.serving.predictor import Predictor
 from serrate.serving.sharing import SharedError
-from serrate.serving.watching import DeltaWatcher
 
 BODY_SECONDS = 30  # A client that stalls must not keep its place in the queue, nor delay a stop.
 WATCH_SECONDS = 0.5

@@ -18,8 +18,8 @@ from serrate import (
     quantize,
 )
 from serrate.models import DLRM, DLRM_DCN, MLP, DCNv2, DeepFM, FinalMLP, MMoE, WithLoss
-from serrate.models.adapted import Curves
-from serrate.models.spec import MODELS, LabelSpec, ModelSpec, TableSpec, build_model
+from serrate.models.ranking.adapted import Curves
+from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec, TableSpec, build_model
 from serrate.optim import Adam
 from serrate.testing import Workload
 
@@ -36,7 +36,7 @@ def spec_of(name, tables=TABLES, dense_width=2, **options):
     if name == "din":
         options |= {"target": "item", "history": "seen"}
     options = {"layer_sizes": [32, 16], **options}
-    return ModelSpec(name, tables, dense_width, LABELS, options, numeric_bins=4, init_std=0.3)
+    return RankerSpec(name, tables, dense_width, LABELS, options, numeric_bins=4, init_std=0.3)
 
 
 def batch_of(rows):
@@ -234,7 +234,7 @@ def test_one_label_may_be_a_vector_but_may_not_be_broadcast():
 def test_a_spec_survives_json_and_builds_on_the_meta_device():
     spec, batch = spec_of("din"), batch_of(5)
     model = build_model(spec)
-    twin = build_model(ModelSpec.from_json(json.loads(json.dumps(spec.to_json()))), "meta")
+    twin = build_model(RankerSpec.from_json(json.loads(json.dumps(spec.to_json()))), "meta")
     assert twin.model.sequences.embeddings["item"].weight.is_meta
     twin.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     assert torch.equal(logits_of(twin, batch), logits_of(model, batch))
@@ -251,7 +251,7 @@ def test_a_users_own_module_is_built_from_its_file_and_starts_at_the_labels_mean
         "        return self.row.expand(len(dense), -1)\n"
     )
     labels = [LabelSpec("click", mean=0.02), LABELS[1]]
-    spec = ModelSpec("mine.py:Constant", TABLES, 2, labels, {"value": 0.0})
+    spec = RankerSpec("mine.py:Constant", TABLES, 2, labels, {"value": 0.0})
     scores = spec.scores(logits_of(build_model(spec, folder=tmp_path), batch_of(1)))
     assert spec.runs_user_code and scores.tolist() == [pytest.approx([0.02, 1000])]
 
@@ -267,7 +267,7 @@ def test_a_users_own_module_is_built_from_its_file_and_starts_at_the_labels_mean
         (spec_of("deepfm", dropout=1), "dropout is 1"),
         (spec_of("deepfm", [*TABLES, TableSpec("x", 2, 4, ["x"])]), r"one width.*\[4, 8\]"),
         (spec_of("finalmlp", heads=5), "5 heads"),
-        (ModelSpec("din", TABLES, 0, LABELS), "needs the options `target`"),
+        (RankerSpec("din", TABLES, 0, LABELS), "needs the options `target`"),
     ],
 )
 def test_a_wrong_setting_is_named(spec, message):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from serrate.errors import SerrateError
-from serrate.workflow.recipe import read_recipe
+from serrate.recipe import read_recipe
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_code_is_looked_for_beside_the_recipe_and_a_flags_in_the_working_folder(
 
 
 def test_the_projects_own_recipes_are_valid():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[1]
     paths = [*root.glob("recipes/*.toml"), *root.glob("examples/*.toml")]
     assert paths
     assert all(read_recipe(path).given() for path in paths)

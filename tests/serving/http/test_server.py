@@ -16,7 +16,7 @@ from serrate import Predictor, SerrateError
 from serrate.serving.exporting import export_model
 
 httpx = pytest.importorskip("httpx")
-server = pytest.importorskip("serrate.serving.server")
+server = pytest.importorskip("serrate.serving.http.server")
 
 BODY, ROWS, QUEUE = 20_000, 70, 12
 

@@ -21,15 +21,15 @@ from serrate.embedding import (
     PoolingType,
 )
 from serrate.errors import SerrateError
-from serrate.models.adapted import CURVES, Adapted
-from serrate.models.dcn import DCNv2
-from serrate.models.deepfm import DeepFM
-from serrate.models.din import DIN
-from serrate.models.dlrm import DLRM, DLRM_DCN
-from serrate.models.final_mlp import FinalMLP
 from serrate.models.layers import Device, Fields
-from serrate.models.loss import LabelKind, WithLoss
-from serrate.models.mmoe import MMoE
+from serrate.models.ranking.adapted import CURVES, Adapted
+from serrate.models.ranking.dcn import DCNv2
+from serrate.models.ranking.deepfm import DeepFM
+from serrate.models.ranking.din import DIN
+from serrate.models.ranking.dlrm import DLRM, DLRM_DCN
+from serrate.models.ranking.final_mlp import FinalMLP
+from serrate.models.ranking.loss import LabelKind, WithLoss
+from serrate.models.ranking.mmoe import MMoE
 from serrate.models.user_code import load_class
 
 
@@ -67,7 +67,7 @@ class LabelSpec:
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class RankerSpec:
     """`model` is a name in MODELS, or a user's `file.py:Class` or `package.module:Class`.
 
     Either is called as `(tables, dense_in_features, out_features, **options)`. Tables that hold
@@ -140,7 +140,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-def build_model(spec: ModelSpec, device: Device = None, folder: Path = Path()) -> nn.Module:
+def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) -> nn.Module:
     """Build a freshly initialised model; a user's file is looked for in `folder`.
 
     With the device "meta" only the tables are left unallocated, ready for `shard`.
@@ -180,7 +180,7 @@ def find_model(name: str, folder: Path = Path()) -> Callable[..., nn.Module]:
     )
 
 
-def _unpooled_features(spec: ModelSpec) -> list[str]:
+def _unpooled_features(spec: RankerSpec) -> list[str]:
     features = [feature for table in spec.tables for feature in table.features]
     named = [spec.options.get("target"), spec.options.get("history")]
     if not all(name in features for name in named):
@@ -192,7 +192,7 @@ def _unpooled_features(spec: ModelSpec) -> list[str]:
 
 
 def _table_configs(
-    spec: ModelSpec, unpooled: Sequence[str]
+    spec: RankerSpec, unpooled: Sequence[str]
 ) -> tuple[list[EmbeddingBagConfig], list[EmbeddingConfig]]:
     bags, sequences = [], []
     bound = spec.init_std * math.sqrt(3)

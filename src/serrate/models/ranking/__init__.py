@@ -1,0 +1,1 @@
+"""Rankers: `model(dense_features, sparse_features) -> logits [B, K]`, one file a model."""

@@ -1,0 +1,1 @@
+"""The HTTP server, which needs the `serve` extra."""
