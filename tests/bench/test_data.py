@@ -1,9 +1,9 @@
 import pandas
 import pytest
 
-from serrate.bench import data
-from serrate.bench.data_log import COUNTS
-from serrate.bench.train_peers import Shape
+from serrate.bench.data import reading as data
+from serrate.bench.data.log import COUNTS
+from serrate.bench.train.dlrm import Shape
 from serrate.data import DataSettings, prepare
 from serrate.testing import Workload
 

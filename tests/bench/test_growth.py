@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from serrate import RowCache
-from serrate.bench.growth import race_dynamic
-from serrate.bench.growth_file import CacheRace
 from serrate.bench.report import Report
+from serrate.bench.tables.cache import CacheRace
+from serrate.bench.tables.dynamic import race_dynamic
 from serrate.embedding.cache.storage import Store
 from serrate.testing import Workload
 

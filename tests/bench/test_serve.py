@@ -3,8 +3,8 @@ import json
 import pytest
 
 from serrate import SerrateError
-from serrate.bench import serve
-from serrate.bench.train_peers import Shape
+from serrate.bench.serve import formats as serve
+from serrate.bench.train.dlrm import Shape
 from serrate.cli import build_app
 from serrate.testing import Workload
 
@@ -12,7 +12,7 @@ from serrate.testing import Workload
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     shapes = [Shape(Workload(26, 50, 8, 1), (8,), (8, 1))]
-    monkeypatch.setattr("serrate.bench.train.SHAPES", shapes)
+    monkeypatch.setattr("serrate.bench.train.step.SHAPES", shapes)
     monkeypatch.setattr(serve, "SHAPES", shapes)
     monkeypatch.setattr(serve, "_LOG_ROWS", 500)
     monkeypatch.setattr(serve, "_CALLS", {1: 2, 256: 2})

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from serrate import SerrateError
-from serrate.bench import limits, table_race
-from serrate.bench.table_cases import Traffic
-from serrate.bench.table_peers import peer_tables, serrate_tables
+from serrate.bench import limits
+from serrate.bench.tables import step as table_race
+from serrate.bench.tables.cases import Traffic
+from serrate.bench.tables.contender import peer_tables, serrate_tables
 from serrate.bench.timing import race
 from serrate.cli import build_app
 from serrate.testing import Workload

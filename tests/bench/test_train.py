@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from serrate import Batch, SerrateError
-from serrate.bench.quality import race_to_quality
-from serrate.bench.train import check_agreement, race_steps
-from serrate.bench.train_peers import Shape, serrate_learner, torch_learner
+from serrate.bench.train.dlrm import Shape, serrate_learner, torch_learner
+from serrate.bench.train.quality import race_to_quality
+from serrate.bench.train.step import check_agreement, race_steps
 from serrate.testing import Workload
 
 SHAPE = Shape(Workload(5, 100, 16, 256, bag=2), (64, 16), (64, 1))
@@ -33,7 +33,7 @@ def test_a_peer_that_trains_differently_stops_the_race():
 
 def test_the_plain_deepfm_learns_from_categories_and_padded_lists(tmp_path):
     pytest.importorskip("pandas")
-    from serrate.bench.quality_peer import train_plainly
+    from serrate.bench.peers.deepfm import train_plainly
 
     rng = np.random.default_rng(0)
     tags = [rng.choice(list("abcd"), rng.integers(3), replace=False).tolist() for _ in range(5000)]

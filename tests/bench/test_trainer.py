@@ -1,6 +1,6 @@
 import pytest
 
-from serrate.bench import trainer
+from serrate.bench.train import trainer
 from serrate.testing import Workload
 
 TINY = [(Workload(2, 50, 4, 8), (4,), (4, 1), 3)]

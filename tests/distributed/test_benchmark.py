@@ -1,8 +1,8 @@
 from importlib.util import find_spec
 
-from serrate.bench.sharded import race_on_ranks
-from serrate.bench.sharded_latency import NETWORK
-from serrate.bench.train_peers import Shape
+from serrate.bench.train.dlrm import Shape
+from serrate.bench.train.latency import NETWORK
+from serrate.bench.train.sharded import race_on_ranks
 from serrate.testing import Workload
 
 from .cases import on_two

@@ -3,7 +3,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from serrate.bench.comms import time_collectives
+from serrate.bench.train.comms import time_collectives
 from serrate.cli import build_app
 from serrate.distributed import Cluster, ranks
 from serrate.distributed.placement import TableShape

@@ -15,7 +15,7 @@ def bench_comms(
     out: Annotated[Path | None, Option(help="Write comms.json and comms.png here.")] = None,
 ) -> None:
     """Time all-to-all, all-reduce, all-gather and reduce-scatter, alone and beside lookups."""
-    from serrate.bench.comms import sweep, time_collectives
+    from serrate.bench.train.comms import sweep, time_collectives
     from serrate.distributed.launch import run_ranks
 
     report = run_ranks(

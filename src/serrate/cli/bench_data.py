@@ -19,7 +19,7 @@ def bench_data(
     """Time the reading of a generated log beside pandas, and the loader beside a DLRM step."""
     from tempfile import TemporaryDirectory
 
-    from serrate.bench.data import Logs, race_loader, race_readers
+    from serrate.bench.data.reading import Logs, race_loader, race_readers
 
     if work:
         work.mkdir(parents=True, exist_ok=True)

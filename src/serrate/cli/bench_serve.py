@@ -21,9 +21,9 @@ def bench_serve(
     """Time each export format beside plain torch, then put a server on loopback under load."""
     from tempfile import TemporaryDirectory
 
-    from serrate.bench.serve import Models, race_formats
-    from serrate.bench.serve_load import load_server
-    from serrate.bench.train import SHAPES
+    from serrate.bench.serve.formats import Models, race_formats
+    from serrate.bench.serve.load import load_server
+    from serrate.bench.train.step import SHAPES
     from serrate.export.formats import FORMATS
 
     names, known = [name.strip() for name in formats.split(",")], ["safetensors", *FORMATS]

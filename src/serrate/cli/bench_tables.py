@@ -46,7 +46,7 @@ def bench_tables(
     Runs a suite, a shape of your own, or the ids of your own file. The flags from --label on say
     how to read that file.
     """
-    from serrate.bench.tables import Options, run
+    from serrate.bench.tables.suites import Options, run
     from serrate.distributed.launch import process_group
 
     shape = {

@@ -36,19 +36,19 @@ def bench_train(
     if (workers and suite != "sharded") or ((data or recipe) and suite != "quality"):
         raise SerrateError("--workers goes with --suite sharded, --data and --recipe with quality.")
     if suite == "step":
-        from serrate.bench.train import SHAPES, race_steps
+        from serrate.bench.train.step import SHAPES, race_steps
 
         report = race_steps(SHAPES, peers, rounds)
     elif suite == "quality":
-        from serrate.bench.quality import race_to_quality
+        from serrate.bench.train.quality import race_to_quality
 
         report = race_to_quality(data or Path(), label, target, recipe, "torch" in peers)
     elif suite == "trainer":
-        from serrate.bench.trainer import race_trainer
+        from serrate.bench.train.trainer import race_trainer
 
         report = race_trainer(rounds)
     else:
-        from serrate.bench.sharded import race_sharded
+        from serrate.bench.train.sharded import race_sharded
 
         report = race_sharded(workers or 2, peers, rounds)
     report.publish(out)

@@ -6,11 +6,11 @@ from itertools import count
 
 import torch
 
-from serrate.bench.growth_file import race_file
-from serrate.bench.growth_turns import OPTIMIZER, STEPS, race_turns, request_count
 from serrate.bench.report import OURS, Report
-from serrate.bench.table_cases import STANDARD, Traffic
-from serrate.bench.table_peers import Contender, Unable, needs, serrate_tables
+from serrate.bench.tables.cache import race_file
+from serrate.bench.tables.cases import STANDARD, Traffic
+from serrate.bench.tables.contender import Contender, Unable, needs, serrate_tables
+from serrate.bench.tables.turns import OPTIMIZER, STEPS, race_turns, request_count
 from serrate.embedding import DynamicIds
 from serrate.embedding.dynamic.id_map import IdMap
 from serrate.sparse import KeyedJaggedTensor

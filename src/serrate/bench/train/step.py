@@ -10,9 +10,9 @@ from torch import Tensor
 
 from serrate.bench.limits import matrix_product_rate
 from serrate.bench.report import OURS, Report
-from serrate.bench.table_peers import Unable
+from serrate.bench.tables.contender import Unable
 from serrate.bench.timing import Step, race
-from serrate.bench.train_peers import DENSE_FEATURES, PEERS, Learner, Shape, serrate_learner
+from serrate.bench.train.dlrm import DENSE_FEATURES, PEERS, Learner, Shape, serrate_learner
 from serrate.kernels.dense.route import has_bfloat16_units
 from serrate.sparse import Batch
 from serrate.testing import Workload

@@ -11,11 +11,11 @@ from tempfile import gettempdir
 
 import torch
 
-from serrate.bench.growth_turns import OPTIMIZER, race_turns, request_count
-from serrate.bench.process import memory_held
+from serrate.bench.memory import memory_held
 from serrate.bench.report import Report
-from serrate.bench.table_cases import Traffic
-from serrate.bench.table_peers import Contender, serrate_tables
+from serrate.bench.tables.cases import Traffic
+from serrate.bench.tables.contender import Contender, serrate_tables
+from serrate.bench.tables.turns import OPTIMIZER, race_turns, request_count
 from serrate.bench.timing import Timing
 from serrate.embedding import RowCache
 from serrate.embedding.cache import Cache

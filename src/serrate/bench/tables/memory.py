@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from serrate.bench.process import memory_held
+from serrate.bench.memory import memory_held
 from serrate.bench.report import OURS, Report
-from serrate.bench.table_cases import Traffic
-from serrate.bench.table_peers import Contender, Unable, peer_tables, serrate_tables
+from serrate.bench.tables.cases import Traffic
+from serrate.bench.tables.contender import Contender, Unable, peer_tables, serrate_tables
 from serrate.checkpoint.state import load_state, save_state
 from serrate.testing import Workload
 

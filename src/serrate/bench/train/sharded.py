@@ -7,13 +7,13 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
+from serrate.bench.peers.torchrec import torchrec_losses
 from serrate.bench.report import OURS, Report
-from serrate.bench.sharded_latency import hide_latency, plain_loop
-from serrate.bench.sharded_peer import torchrec_losses
-from serrate.bench.table_peers import Unable
+from serrate.bench.tables.contender import Unable
 from serrate.bench.timing import Step, race
-from serrate.bench.train import SHAPES
-from serrate.bench.train_peers import DENSE_FEATURES, Shape
+from serrate.bench.train.dlrm import DENSE_FEATURES, Shape
+from serrate.bench.train.latency import hide_latency, plain_loop
+from serrate.bench.train.step import SHAPES
 from serrate.distributed import exchange, ranks, shard
 from serrate.distributed.launch import run_workers
 from serrate.embedding import EmbeddingBagCollection

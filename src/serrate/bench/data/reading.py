@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from serrate.bench.data_log import write_log
-from serrate.bench.data_readers import encode
+from serrate.bench.data.log import write_log
+from serrate.bench.data.readers import encode
 from serrate.bench.report import OURS, Report
 from serrate.bench.timing import Step, Timing, race
-from serrate.bench.train import SHAPES
-from serrate.bench.train_peers import DENSE_FEATURES, Shape, serrate_learner
+from serrate.bench.train.dlrm import DENSE_FEATURES, Shape, serrate_learner
+from serrate.bench.train.step import SHAPES
 from serrate.errors import SerrateError
 from serrate.sparse import Batch
 
@@ -45,7 +45,7 @@ class Logs:
         if contender == OURS and not reuse:
             shutil.rmtree(self.cache, ignore_errors=True)
         paths = self.path(rows), self.path(_WARM_UP_ROWS), self.cache
-        line = [sys.executable, "-m", "serrate.bench.data_readers", contender, *map(str, paths)]
+        line = [sys.executable, "-m", "serrate.bench.data.readers", contender, *map(str, paths)]
         done = subprocess.run(line, capture_output=True, text=True)
         if done.returncode:
             cause = (done.stderr.strip() or "it was killed").splitlines()[-1]

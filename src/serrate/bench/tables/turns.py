@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from serrate.bench.table_peers import Contender
+from serrate.bench.tables.contender import Contender
 from serrate.bench.timing import Step, Timing, race
 
 OPTIMIZER = "RowWiseAdagrad"

@@ -2,7 +2,7 @@
 
 It runs as a program, so that it is timed from files to test AUC as `serrate train` is:
 
-    python -m serrate.bench.quality_peer TRAIN VALID TEST LABEL TARGET_AUC
+    python -m serrate.bench.peers.deepfm TRAIN VALID TEST LABEL TARGET_AUC
 
 Every column is taken as a category or a list of them. It stops at the first epoch whose validation
 AUC reaches the target, or after two that bring no gain, and prints its result as JSON.

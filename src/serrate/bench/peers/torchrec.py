@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from serrate.bench.table_peers import needs
-from serrate.bench.train_peers import DENSE_FEATURES, Shape
+from serrate.bench.tables.contender import needs
+from serrate.bench.train.dlrm import DENSE_FEATURES, Shape
 from serrate.sparse import Batch
 
 

@@ -1,6 +1,6 @@
 """One contender reading one log, in a process of its own, so that its peak memory is its own.
 
-Run as `python -m serrate.bench.data_readers CONTENDER LOG WARM_UP CACHE`. It prints the seconds,
+Run as `python -m serrate.bench.data.readers CONTENDER LOG WARM_UP CACHE`. It prints the seconds,
 the peak bytes and the rows.
 """
 
@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from serrate.bench.data_log import COUNTS
-from serrate.bench.process import memory_held
+from serrate.bench.data.log import COUNTS
+from serrate.bench.memory import memory_held
 
 if TYPE_CHECKING:
     from serrate.data.preparation import Prepared

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from serrate.bench import table_memory
 from serrate.bench.report import Report
-from serrate.bench.table_cases import Case, Traffic, suite_cases
-from serrate.bench.table_peers import TRAINED
-from serrate.bench.table_race import Race
+from serrate.bench.tables import memory
+from serrate.bench.tables.cases import Case, Traffic, suite_cases
+from serrate.bench.tables.contender import TRAINED
+from serrate.bench.tables.step import Race
 from serrate.errors import SerrateError
 from serrate.testing import Workload
 
@@ -59,7 +59,7 @@ def run(
     """`reading` says how to read the options' files, and is called only if there are any."""
     race = Race(options.peers, options.optimizer, options.rounds)
     if options.files:
-        from serrate.bench.table_replay import replay
+        from serrate.bench.tables.replay import replay
 
         report, shape = _report(race, "replay", [options.lookup_bits], device), _own(options, _OWN)
         width = shape.configs()[0].embedding_dim
@@ -75,15 +75,15 @@ def run(
 
 def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -> Iterator[Report]:
     if suite == "growth":
-        from serrate.bench.growth import run_growth
+        from serrate.bench.tables.dynamic import run_growth
 
         yield from run_growth(race.peers, race.rounds)
     elif suite == "memory":
         title = f"Memory of tables under {race.optimizer}"
         report = Report("tables-memory", title, str(device), "% of weights and state")
         _note_stand_in(report, race)
-        workload = _own(options, table_memory.WORKLOAD)
-        table_memory.measure_memory(report, workload, race.peers, race.optimizer, device)
+        workload = _own(options, memory.WORKLOAD)
+        memory.measure_memory(report, workload, race.peers, race.optimizer, device)
         yield report
     else:
         cases = dict(enumerate(suite_cases(suite, device), 1))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from serrate.bench.table_cases import Traffic, check_room
+from serrate.bench.tables.cases import Traffic, check_room
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings
 from serrate.embedding import EmbeddingBagConfig

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from serrate.bench.table_peers import needs
+from serrate.bench.tables.contender import needs
 from serrate.embedding import EmbeddingBagCollection
 from serrate.models import DLRM
 from serrate.optim import RowWiseAdagrad

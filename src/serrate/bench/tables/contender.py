@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import serrate.optim
-from serrate.bench.table_cases import Traffic
+from serrate.bench.tables.cases import Traffic
 from serrate.embedding import EmbeddingBagCollection, quantize
 from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes

@@ -8,8 +8,8 @@ import torch
 
 from serrate.bench.limits import copy_bandwidth, random_row_rates
 from serrate.bench.report import OURS, Report
-from serrate.bench.table_cases import Traffic
-from serrate.bench.table_peers import Contender, Unable, peer_tables, serrate_tables
+from serrate.bench.tables.cases import Traffic
+from serrate.bench.tables.contender import Contender, Unable, peer_tables, serrate_tables
 from serrate.bench.timing import Step, Timing, race
 from serrate.kernels.request import row_bytes
 from serrate.testing import assert_same_weights

@@ -9,11 +9,11 @@ import torch
 from pyarrow import csv
 from torch import Tensor
 
-from serrate.bench.data_log import COUNTS, write_log
+from serrate.bench.data.log import COUNTS, write_log
 from serrate.bench.report import Report
 from serrate.bench.timing import race
-from serrate.bench.train import SHAPES
-from serrate.bench.train_peers import Learner, Shape, torch_learner
+from serrate.bench.train.dlrm import Learner, Shape, torch_learner
+from serrate.bench.train.step import SHAPES
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings
 from serrate.errors import SerrateError

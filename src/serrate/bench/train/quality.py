@@ -26,7 +26,7 @@ def race_to_quality(
     _serrate(files, label, recipe, "--epochs", "1")
     results = {OURS: _serrate(files, label, recipe)}
     if against_plain and find_spec("pandas"):
-        seconds, printed = _timed(PEER, "serrate.bench.quality_peer", *files, label, str(target))
+        seconds, printed = _timed(PEER, "serrate.bench.peers.deepfm", *files, label, str(target))
         peer = json.loads(printed)
         results[PEER] = seconds, peer["auc"]
         report.note(

@@ -1,0 +1,1 @@
+"""`serrate bench data`: from a raw log to batches."""

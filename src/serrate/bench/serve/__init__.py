@@ -1,0 +1,1 @@
+"""`serrate bench serve`: the export formats, and a server under load."""
