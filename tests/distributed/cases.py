@@ -17,8 +17,8 @@ from serrate import (
     shard,
 )
 from serrate.distributed import Cluster
-from serrate.distributed.placement import KINDS
-from serrate.distributed.regions import TensorShard
+from serrate.distributed.plan.placement import KINDS
+from serrate.distributed.tables.regions import TensorShard
 from serrate.testing import assert_same_weights
 
 EXACT = ["copy", "ids", "rows", "lookup"]

@@ -9,7 +9,7 @@ from torch import nn
 
 from serrate import Batch, DynamicIds, TrainPipeline, optim
 from serrate.distributed import ranks
-from serrate.distributed.placement import KINDS
+from serrate.distributed.plan.placement import KINDS
 from serrate.embedding import RowCache
 from serrate.errors import SerrateError
 

@@ -17,7 +17,8 @@ from serrate import (
     quantize,
     shard,
 )
-from serrate.distributed import Cluster, exchange, plan_of, ranks
+from serrate.distributed import Cluster, plan_of, ranks
+from serrate.distributed.comm import collectives
 from serrate.errors import SerrateError
 from serrate.testing import PlainBags, Workload, assert_same_output, ramp_
 
@@ -171,14 +172,14 @@ def test_meta_tables_are_built_as_shards_and_start_alike_under_every_plan(world)
 
 def sent_by(tables, features):
     """The bytes of rows that this rank receives in one lookup."""
-    received, start = [], exchange.Transfer.__init__
+    received, start = [], collectives.Transfer.__init__
 
     def counting(self, flat, sending, receiving, channel):
         received.append(sum(receiving) * flat.element_size() * (channel == "rows"))
         start(self, flat, sending, receiving, channel)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exchange.Transfer, "__init__", counting)
+        patch.setattr(collectives.Transfer, "__init__", counting)
         return tables(features).values(), sum(received)
 
 
@@ -203,11 +204,11 @@ def test_16_bit_exchanges_halve_the_bytes_and_train_nearly_alike(world, dtype):
 
 @on_two
 def test_the_sizes_of_all_collections_travel_in_one_exchange(world):
-    topics, send = [], exchange.Notes.send_each
+    topics, send = [], collectives.Notes.send_each
     model = sharded(new_model(), "row_wise")
     with pytest.MonkeyPatch.context() as patch:
         noting = lambda self, topic, notes: topics.append(topic) or send(self, topic, notes)  # noqa: E731
-        patch.setattr(exchange.Notes, "send_each", noting)
+        patch.setattr(collectives.Notes, "send_each", noting)
         list(TrainPipeline(model).run(mine(new_batches(5))))
     assert topics.count("the next batch") == 6
     assert topics.count("a lookup in collection 1") == 1  # The first batch shows the way.

@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 from serrate.checkpoint import tensors as tensor_files
 from serrate.checkpoint.tensors import DTYPE_NAMES, DTYPES, Piece, Stream
 from serrate.distributed import ranks
-from serrate.distributed.optimizer_state import state_as_shard, state_region
-from serrate.distributed.regions import Region, TensorShard, as_shard
+from serrate.distributed.tables.optimizer_state import state_as_shard, state_region
+from serrate.distributed.tables.regions import Region, TensorShard, as_shard
 from serrate.errors import SerrateError
 from serrate.storage import atomic, checksum_of, read_record, write_record
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from serrate.distributed.regions import Region
+from serrate.distributed.tables.regions import Region
 from serrate.errors import SerrateError
 
 BLOCK_BYTES = 4 << 20

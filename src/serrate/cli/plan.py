@@ -35,9 +35,9 @@ def plan(
     ] = None,
 ) -> None:
     """Estimate where tables would go on a cluster, and the load on each rank."""
-    from serrate.distributed.cluster import Cluster
-    from serrate.distributed.placement import TableShape
-    from serrate.distributed.planner import plan_tables
+    from serrate.distributed.plan.cluster import Cluster
+    from serrate.distributed.plan.placement import TableShape
+    from serrate.distributed.plan.planner import plan_tables
     from serrate.testing.workload import MLPERF_BAGS, MLPERF_ROWS
 
     sizes = [_table(text) for text in table or ()]

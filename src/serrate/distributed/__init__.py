@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from serrate.distributed.clipping import clip_grad_norm_
-from serrate.distributed.cluster import Cluster
+from serrate.distributed.plan.cluster import Cluster
 from serrate.distributed.sharding import plan_of, shard
 
 __all__ = ["Cluster", "clip_grad_norm_", "load_state", "plan_of", "save_state", "shard"]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from serrate.distributed.exchange import sum_over_ranks
+from serrate.distributed.comm.collectives import sum_over_ranks
 from serrate.embedding.gradient import RowGradient
 from serrate.embedding.table import Table
 

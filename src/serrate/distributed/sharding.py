@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import nn
 
 from serrate.distributed import ranks
-from serrate.distributed.cluster import Cluster
-from serrate.distributed.collections import ShardedCollection, sharded_class
-from serrate.distributed.exchange import Notes, copy_from_first_rank, group, link
-from serrate.distributed.messages import NUMBERS_A_LANE
-from serrate.distributed.optimizer_state import replaced, watch_every_optimizer
-from serrate.distributed.placement import TableShape
-from serrate.distributed.plan import Plan
-from serrate.distributed.planner import plan_tables
-from serrate.distributed.replicas import ATTRIBUTE, Replicas
-from serrate.distributed.shards import Shard, build_part
+from serrate.distributed.comm.collectives import Notes, copy_from_first_rank, group, link
+from serrate.distributed.plan.cluster import Cluster
+from serrate.distributed.plan.placement import TableShape
+from serrate.distributed.plan.planner import plan_tables
+from serrate.distributed.plan.sharding_plan import Plan
+from serrate.distributed.tables.collections import ShardedCollection, sharded_class
+from serrate.distributed.tables.data_parallel import ATTRIBUTE, Replicas
+from serrate.distributed.tables.input_dist import NUMBERS_A_LANE
+from serrate.distributed.tables.optimizer_state import replaced, watch_every_optimizer
+from serrate.distributed.tables.shards import Shard, build_part
 from serrate.embedding import EmbeddingBagCollection
 from serrate.embedding.collections import Collection
 from serrate.embedding.quantized import QuantizedTable

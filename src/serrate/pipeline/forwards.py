@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from serrate.distributed.collections import ShardedCollection
-from serrate.distributed.messages import Ids, Outbox
+from serrate.distributed.tables.collections import ShardedCollection
+from serrate.distributed.tables.input_dist import Ids, Outbox
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
 from serrate.pipeline.features import Stamp, find, stamp_features

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from serrate.checkpoint.state import as_sequence
 from serrate.distributed.clipping import clip_grad_norm_
-from serrate.distributed.optimizer_state import parameters_of
-from serrate.distributed.replicas import replicas_of
 from serrate.distributed.sharding import device_of
+from serrate.distributed.tables.data_parallel import replicas_of
+from serrate.distributed.tables.optimizer_state import parameters_of
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
 from serrate.pipeline.forwards import FORWARDS, forwards_for, picking_up

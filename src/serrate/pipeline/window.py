@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from serrate.distributed.exchange import Notes
-from serrate.distributed.messages import Sizes
-from serrate.distributed.turnout import Turnout, answer_for
+from serrate.distributed.comm.collectives import Notes
+from serrate.distributed.comm.uneven_inputs import Turnout, answer_for
+from serrate.distributed.tables.input_dist import Sizes
 from serrate.pipeline.forwards import CopyForward, Work
 from serrate.pipeline.loader import Loaded, Loader, Side, stage
 from serrate.sparse.pytrees import count_rows

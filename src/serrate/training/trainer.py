@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from serrate.checkpoint.state import as_sequence
 from serrate.distributed import ranks
-from serrate.distributed.exchange import tally
-from serrate.distributed.replicas import replicas_of
+from serrate.distributed.comm.collectives import tally
+from serrate.distributed.tables.data_parallel import replicas_of
 from serrate.errors import SerrateError
 from serrate.metrics import Means, Meter
 from serrate.metrics.metrics import Automatic

@@ -12,8 +12,8 @@ from torch import Tensor
 from serrate.bench.report import Report
 from serrate.bench.timing import Timing, measure
 from serrate.distributed import ranks
-from serrate.distributed.cluster import Cluster
 from serrate.distributed.launch import process_group
+from serrate.distributed.plan.cluster import Cluster
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.testing import Workload

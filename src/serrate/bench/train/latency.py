@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from serrate.bench.report import Report
 from serrate.bench.timing import Timing, measure
-from serrate.distributed import exchange
+from serrate.distributed.comm import collectives
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
 from serrate.training.feed import Stretch
@@ -32,7 +32,7 @@ def hide_latency(
         if ahead:
             run = TrainPipeline(model, optimizer, ahead=ahead).run(Stretch(source, fresh=True))
         # A network lies between hosts, which share no memory.
-        apart = patch.object(exchange, "link", lambda: None)
+        apart = patch.object(collectives, "link", lambda: None)
         with apart, _slow_network() if slow else nullcontext(), closing(run):
             return measure(lambda _: next(run), calls=_CALLS, warmup=2).seconds
 

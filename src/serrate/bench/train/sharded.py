@@ -14,7 +14,8 @@ from serrate.bench.timing import Step, race
 from serrate.bench.train.dlrm import DENSE_FEATURES, Shape
 from serrate.bench.train.latency import hide_latency, plain_loop
 from serrate.bench.train.step import SHAPES
-from serrate.distributed import exchange, ranks, shard
+from serrate.distributed import ranks, shard
+from serrate.distributed.comm import collectives
 from serrate.distributed.launch import run_workers
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
@@ -40,8 +41,8 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
     report.note(
         f"B is the global batch, and each rank has {torch.get_num_threads()} thread(s). TorchRec"
         " runs TrainPipelineSparseDist through gloo, and Serrate `ids` through"
-        f" {'shared memory' if exchange.link() else 'gloo'}. With `{_LIMIT}`, each rank trains an"
-        " unsharded model of its own on its rows, which no sharding can beat."
+        f" {'shared memory' if collectives.link() else 'gloo'}. With `{_LIMIT}`, each rank trains"
+        " an unsharded model of its own on its rows, which no sharding can beat."
     )
     for shape in shapes:
         torch.manual_seed(0)

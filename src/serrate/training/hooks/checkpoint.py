@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from serrate.distributed import ranks
-from serrate.distributed.exchange import tally
+from serrate.distributed.comm.collectives import tally
 from serrate.errors import SerrateError
 from serrate.storage import remove_drafts
 from serrate.training import checkpoints

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from serrate.distributed import ranks
-from serrate.distributed.assembly import Answers, Block, one_by_one, side_by_side
-from serrate.distributed.exchange import RowTransfer, SharedError
-from serrate.distributed.joining import join
-from serrate.distributed.lanes import Lane, Read, answer, request_for
-from serrate.distributed.messages import Ids, Outbox, Sizes
-from serrate.distributed.relay import Answer, relay, relay_rank
-from serrate.distributed.replicas import Replicas
-from serrate.distributed.routing import Output, Route, extremes, route
-from serrate.distributed.shards import Shard
+from serrate.distributed.comm.collectives import RowTransfer, SharedError
+from serrate.distributed.tables.bucketize import Output, Route, extremes, route
+from serrate.distributed.tables.data_parallel import Replicas
+from serrate.distributed.tables.host_reduce import Answer, relay, relay_rank
+from serrate.distributed.tables.input_dist import Ids, Outbox, Sizes
+from serrate.distributed.tables.lookup import Lane, Read, answer, request_for
+from serrate.distributed.tables.output_dist import Answers, Block, one_by_one, side_by_side
+from serrate.distributed.tables.output_dist_cpu import join
+from serrate.distributed.tables.shards import Shard
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.embedding.collections import Collection, expand_rows
 from serrate.errors import SerrateError

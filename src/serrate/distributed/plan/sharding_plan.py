@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from serrate.distributed.cluster import USABLE
-from serrate.distributed.costs import Costs, Load
-from serrate.distributed.placement import Placement
+from serrate.distributed.plan.cluster import USABLE
+from serrate.distributed.plan.costs import Costs, Load
+from serrate.distributed.plan.placement import Placement
 
 
 @dataclass(frozen=True)

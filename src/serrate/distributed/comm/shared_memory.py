@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from serrate.distributed import ranks
-from serrate.distributed.cluster import host_name
+from serrate.distributed.plan.cluster import host_name
 
 _NOTICE = struct.Struct("3q")  # a message's channel, offset and size
 _RETURNED = -1  # In place of a channel: the writer may use the block at this offset again.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from serrate.distributed import ranks
-from serrate.distributed.exchange import RowTransfer
+from serrate.distributed.comm.collectives import RowTransfer
 
 
 class Answer(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from serrate.distributed.regions import Region, TensorShard
+from serrate.distributed.tables.regions import Region, TensorShard
 from serrate.embedding.table import live_tables
 from serrate.errors import SerrateError
 

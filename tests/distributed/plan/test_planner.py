@@ -6,12 +6,12 @@ from typer.testing import CliRunner
 from serrate.bench.train.comms import time_collectives
 from serrate.cli import build_app
 from serrate.distributed import Cluster, ranks
-from serrate.distributed.placement import TableShape
-from serrate.distributed.planner import plan_tables
+from serrate.distributed.plan.placement import TableShape
+from serrate.distributed.plan.planner import plan_tables
 from serrate.errors import SerrateError
 from serrate.testing.workload import MLPERF_BAGS, MLPERF_ROWS
 
-from .cases import on_two
+from ..cases import on_two
 
 
 def plan(tables, cluster, sharding=None, **options):

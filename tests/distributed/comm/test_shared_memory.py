@@ -11,10 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from serrate.distributed import exchange, ranks, shared_memory
-from serrate.distributed.shared_memory import link_ranks
+from serrate.distributed import ranks
+from serrate.distributed.comm import collectives, shared_memory
+from serrate.distributed.comm.shared_memory import link_ranks
 
-from .cases import (
+from ..cases import (
     assert_close,
     assert_identical,
     every_kind,
@@ -50,7 +51,7 @@ def test_gloo_trains_what_shared_memory_does(world, kind):
     batches, models = mine(new_batches(3)), [sharded(new_model(), kind) for _ in range(2)]
     with patch.object(dist, "all_to_all_single", None):
         piped(models[0], batches, "lookup")
-    with patch.object(exchange, "link", lambda: None):
+    with patch.object(collectives, "link", lambda: None):
         piped(models[1], batches, "lookup")
     # Only a sum of three gradients has an order.
     (assert_identical if world == 2 else assert_close)(*models)
@@ -85,7 +86,7 @@ def test_messages_that_pile_up_cost_few_descriptors_under_a_timeout_of_a_year(wo
 def test_losses_that_are_kept_with_their_graphs_keep_no_shared_memory(world):
     model, link = sharded(new_model(), "table_wise"), link_ranks()
     (batch,), before, losses = mine(new_batches(1)), memory_files(), []
-    with patch.object(exchange, "link", lambda: link):
+    with patch.object(collectives, "link", lambda: link):
         for _ in range(50):
             losses.append(model(batch)[0])
             losses[-1].backward()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from serrate.distributed.exchange import SharedError, group
+from serrate.distributed.comm.collectives import SharedError, group
 from serrate.errors import SerrateError
 from serrate.sparse.pytrees import clone, count_rows, to_device, without_rows
 

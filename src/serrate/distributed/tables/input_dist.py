@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate.distributed.exchange import Notes, Transfer
-from serrate.distributed.lanes import Lane
-from serrate.distributed.routing import Route
+from serrate.distributed.comm.collectives import Notes, Transfer
+from serrate.distributed.tables.bucketize import Route
+from serrate.distributed.tables.lookup import Lane
 from serrate.kernels.request import Request
 
 NUMBERS_A_LANE = 3  # in a note: its ids, its bags, and these flags

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import ceil, inf
 
-from serrate.distributed.cluster import USABLE, Cluster
-from serrate.distributed.costs import Costs, Load
-from serrate.distributed.placement import KINDS, Placement, TableShape, placements_of
-from serrate.distributed.plan import Plan, format_bytes
+from serrate.distributed.plan.cluster import USABLE, Cluster
+from serrate.distributed.plan.costs import Costs, Load
+from serrate.distributed.plan.placement import KINDS, Placement, TableShape, placements_of
+from serrate.distributed.plan.sharding_plan import Plan, format_bytes
 from serrate.errors import SerrateError
 
 _NARROWEST = 32  # Unasked, columns are cut no finer: every shard is sent all of the table's ids.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from serrate.distributed.assembly import Answers, Block
-from serrate.distributed.exchange import RowTransfer
+from serrate.distributed.comm.collectives import RowTransfer
+from serrate.distributed.tables.output_dist import Answers, Block
 from serrate.kernels.memory import addressable
 from serrate.kernels.untraced import untraced
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from serrate.distributed.lanes import Lane, Read, answer, request_for
-from serrate.distributed.routing import Route
+from serrate.distributed.tables.bucketize import Route
+from serrate.distributed.tables.lookup import Lane, Read, answer, request_for
 from serrate.embedding.configs import EmbeddingConfig
 from serrate.embedding.table import Table
 

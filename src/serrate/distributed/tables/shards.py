@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from serrate.distributed import ranks
-from serrate.distributed.exchange import copy_from_first_rank, group, sum_over_ranks
-from serrate.distributed.optimizer_state import watch
-from serrate.distributed.placement import Placement
-from serrate.distributed.regions import Region, TensorShard, as_shard
-from serrate.distributed.replicas import after_each_gradient
+from serrate.distributed.comm.collectives import copy_from_first_rank, group, sum_over_ranks
+from serrate.distributed.plan.placement import Placement
+from serrate.distributed.tables.data_parallel import after_each_gradient
+from serrate.distributed.tables.optimizer_state import watch
+from serrate.distributed.tables.regions import Region, TensorShard, as_shard
 from serrate.embedding.configs import FLOAT_TYPES, RowCache, TableConfig
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.distributed import ranks
-from serrate.distributed.exchange import Mean, Notes, Sent
+from serrate.distributed.comm.collectives import Mean, Notes, Sent
 from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError

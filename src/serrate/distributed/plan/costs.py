@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import expm1
 from typing import NamedTuple
 
-from serrate.distributed.cluster import Cluster
-from serrate.distributed.placement import Placement
+from serrate.distributed.plan.cluster import Cluster
+from serrate.distributed.plan.placement import Placement
 from serrate.errors import SerrateError
 from serrate.kernels.rules import RULES, Rule
 

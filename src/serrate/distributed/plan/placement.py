@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from serrate.distributed.cluster import Cluster
-from serrate.distributed.regions import Region
+from serrate.distributed.plan.cluster import Cluster
+from serrate.distributed.tables.regions import Region
 from serrate.errors import SerrateError
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serrate.distributed.lanes import Lane
-from serrate.distributed.placement import Placement
+from serrate.distributed.plan.placement import Placement
+from serrate.distributed.tables.lookup import Lane
 
 # Sorting an id and gathering its row take about as long as sending this many bytes.
 _BYTES_AN_ID_ACROSS_HOSTS, _BYTES_AN_ID_WITHIN_A_HOST = 64, 512

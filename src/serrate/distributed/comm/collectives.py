@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.distributed import ranks
-from serrate.distributed.shared_memory import Link, link_ranks
+from serrate.distributed.comm.shared_memory import Link, link_ranks
 
 Channel = Literal["notes", "ids", "rows"] | tuple[int, ...]
 _CHANNELS: list[Channel] = ["notes", "ids", "rows"]

@@ -1,0 +1,1 @@
+"""The sharding plan: which ranks hold which part of each table, and what that costs them."""

@@ -1,0 +1,1 @@
+"""Sharded tables: input distribution, lookup and output distribution."""
