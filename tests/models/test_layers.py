@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from serrate.kernels.dense.route import processor_features
+from serrate.kernels.dispatch import processor_features
 from serrate.models import MLP
 from serrate.models.ranking.adapted import CURVES, Curves
 

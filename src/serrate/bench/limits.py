@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.bench.timing import Step, measure
-from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance
-from serrate.kernels.memory import CACHE_LINE, allocate
+from serrate.kernels import CACHE_LINE
+from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance
+from serrate.kernels.memory import allocate
 
 _BEYOND_CACHES = 1 << 30  # bytes
 

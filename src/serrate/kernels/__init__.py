@@ -1,17 +1,25 @@
-"""Lookups and row updates for many tables at once, with a back end for each kind of device."""
+"""Lookups and row updates for many tables at once, with a back end for each kind of device.
+
+Neither this file nor `intrinsics` imports torch, so code that only reads files can use them.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
-from serrate.kernels.request import Request, Target
-from serrate.kernels.rules import Dense, Settings
+    from serrate.kernels.request import Request, Target
+    from serrate.kernels.rules import Dense, Settings
+
+CACHE_LINE = 64
 
 
 class Backend(Protocol):

@@ -112,6 +112,15 @@ class Target(NamedTuple):
     row_ids: Tensor | None = None  # int64 [rows]: seeds a row's rounding in place of its position
 
 
+class Layer(NamedTuple):
+    """`F.linear`; with `relu`, followed by ReLU and then `dropout`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    relu: bool = False
+    dropout: float = 0.0
+
+
 # Turns a column shard's per-row sums, [rows, 1], into the whole rows'.
 RowSum = Callable[[Tensor], Tensor]
 

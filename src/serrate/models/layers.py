@@ -10,8 +10,8 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.kernels.dense.layer import Layer
-from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
+from serrate.kernels.request import Layer
+from serrate.ops.linear import linear, relu_dropout, run_layers
 from serrate.sparse import KeyedJaggedTensor
 
 Device = torch.device | str | None

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
-from serrate.kernels.memory import CACHE_LINE
+from serrate.kernels import CACHE_LINE
 from serrate.models.ranking.spec import RankerSpec, build_model
 from serrate.storage import atomic, read_record, write_record
 

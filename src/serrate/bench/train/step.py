@@ -13,7 +13,7 @@ from serrate.bench.report import OURS, Report
 from serrate.bench.tables.contender import Unable
 from serrate.bench.timing import Step, race
 from serrate.bench.train.dlrm import DENSE_FEATURES, PEERS, Learner, Shape, serrate_learner
-from serrate.kernels.dense.route import has_bfloat16_units
+from serrate.kernels.dispatch import has_bfloat16_units
 from serrate.sparse import Batch
 from serrate.testing import Workload
 

@@ -13,11 +13,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from serrate.kernels import CACHE_LINE
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.cpu.vectors import unpack
-from serrate.kernels.memory import CACHE_LINE
+from serrate.kernels.intrinsics import pointer, prefetch, record
 
 # The address and stride of the source, those of the destination, and the width, all in bytes.
 Copy = tuple[int, int, int, int, int]

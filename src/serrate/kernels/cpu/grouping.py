@@ -20,7 +20,7 @@ from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
-from serrate.kernels.cpu.pointers import call, pointer, prefetch, record
+from serrate.kernels.intrinsics import call, pointer, prefetch, record
 from serrate.kernels.request import Layout, Request, Target
 
 

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serrate.kernels.cpu.pointers import call, fetch_add, pointer
-from serrate.kernels.memory import CACHE_LINE
+from serrate.kernels import CACHE_LINE
+from serrate.kernels.intrinsics import call, fetch_add, pointer
 
 HEADER = [("kernel", "i8"), ("parts", "i8")]
 SMALL = 1 << 15  # below about this many values, waking a second thread costs more than it saves
@@ -85,11 +85,14 @@ def address_of(tensor: torch.Tensor | None) -> int:
 
 @cache
 def _edition(file: Path) -> int:
-    """Numba notices changes to a kernel's own file, but not to the files that it draws on."""
-    here = Path(__file__).parent
-    shared = ("../request", "../rules", "pointers", "vectors", "formats", "grouping")
-    beside = [] if file.parent == here else sorted(file.parent.glob("*.py"))
-    files = [*(here / f"{name}.py" for name in shared), *beside]
+    """Numba notices changes to a kernel's own file, but not to the files that it draws on.
+
+    Those lie in its folder and in the folders above it, up to `kernels`.
+    """
+    folders = [
+        folder for folder in file.parents if folder.is_relative_to(Path(__file__).parents[1])
+    ]
+    files = sorted(source for folder in folders for source in folder.glob("*.py"))
     return zlib.crc32(b"".join(source.read_bytes() for source in files))
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.kernels import reference
-from serrate.kernels.buffers import new_floats
 from serrate.kernels.cpu.formats import (
     FORMS,
     float_bytes,
@@ -25,9 +24,10 @@ from serrate.kernels.cpu.formats import (
     zeros_as,
 )
 from serrate.kernels.cpu.launcher import address_of, compile_kernel, job_type, launch, thread_count
-from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, dot
 from serrate.kernels.faults import check_ids, check_offsets
+from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
+from serrate.kernels.memory import new_floats
 from serrate.kernels.request import Layout, Request, row_bytes
 
 _FIXED = ("first", "bags", "mean", "start", "stride", "table", "rows")  # the slot's, then more

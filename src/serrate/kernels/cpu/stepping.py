@@ -13,8 +13,8 @@ from serrate.kernels import reference, rules
 from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
 from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
 from serrate.kernels.cpu.launcher import address, address_of, compile_kernel, job_type, launch
-from serrate.kernels.cpu.pointers import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
+from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
 from serrate.kernels.memory import plain_floats
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings

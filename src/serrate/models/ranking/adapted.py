@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from serrate.kernels.dense.route import runs_on_kernels
+from serrate.kernels.dispatch import runs_on_kernels
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
@@ -87,7 +87,7 @@ class Curves(nn.Module):
 
     def _by_pieces(self, numbers: Tensor, gradients_NRC: Tensor) -> Tensor:
         """The same, from the line on each piece: below the ramps, on each of them, and above."""
-        from serrate.kernels.dense.piecewise import piecewise
+        from serrate.ops.piecewise import piecewise
 
         ramps = torch.arange(len(self.low), device="cpu")
         past_PR = torch.arange(-1, len(ramps) + 1, device="cpu").unsqueeze(1) - ramps

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
-from serrate.kernels.dense.interaction import factorization
-from serrate.kernels.dense.linear import linear
 from serrate.models.layers import MLP, Fields, Linear, in_turn, join
+from serrate.ops.interaction import factorization
+from serrate.ops.linear import linear
 from serrate.sparse import KeyedJaggedTensor
 
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.kernels.dense.interaction import dot_interaction
 from serrate.models.layers import (
     MLP,
     CrossNet,
@@ -18,6 +17,7 @@ from serrate.models.layers import (
     join,
     require_positive,
 )
+from serrate.ops.interaction import dot_interaction
 from serrate.sparse import KeyedJaggedTensor
 
 

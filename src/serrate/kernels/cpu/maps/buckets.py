@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from serrate.kernels.cpu.pointers import I32, I64, pointer, prefetch
 from serrate.kernels.cpu.vectors import splat
+from serrate.kernels.intrinsics import I32, I64, pointer, prefetch
 
 _INDEX = ("entries", "capacity", "buckets", "bucket_count", "row_mask", "salt")
 _USE = ("clock", "count_step", "free", "queue", "head", "tail", "heap", "heaped", "held", "covered")

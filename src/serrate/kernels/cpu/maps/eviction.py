@@ -13,7 +13,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from serrate.kernels.cpu.maps.buckets import AHEAD, insert, prefetch_bucket, remove
-from serrate.kernels.cpu.pointers import pointer, prefetch
+from serrate.kernels.intrinsics import pointer, prefetch
 
 ONCE = 1 << 48
 TICKS = ONCE - 1

@@ -17,8 +17,8 @@ from serrate.kernels.cpu.maps.buckets import (
     scramble,
 )
 from serrate.kernels.cpu.maps.eviction import TICKS, place, used
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
 from serrate.kernels.cpu.pooling import BROKEN, _bags_of_part
+from serrate.kernels.intrinsics import pointer, prefetch, record
 
 BUILD = job_type("map")
 # One a slot. Without a map the ids are copied. Those outside `limit`, unless it is -1, are counted.

@@ -15,7 +15,7 @@ from torch import Tensor
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
+from serrate.kernels.intrinsics import pointer, prefetch, record
 from serrate.kernels.memory import plain_floats
 
 AHEAD = 8

@@ -9,8 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from serrate.kernels.cpu.vectors import splat
-from serrate.kernels.dense.lanes import (
+from serrate.kernels.cpu.simd import (
     BYTES,
     HAS_PAIRS,
     I64,
@@ -27,6 +26,7 @@ from serrate.kernels.dense.lanes import (
     unroll,
     variable,
 )
+from serrate.kernels.cpu.vectors import splat
 
 # A panel stays in the first-level cache, and the sums of two rows in AVX2's sixteen registers.
 DEPTH, VECTORS = 64, 6

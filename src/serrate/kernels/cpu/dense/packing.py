@@ -10,9 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from serrate.kernels.cpu.pointers import prefetch
-from serrate.kernels.cpu.vectors import shuffle
-from serrate.kernels.dense.lanes import (
+from serrate.kernels.cpu.simd import (
     HAS_PAIRS,
     I64,
     LANES,
@@ -24,6 +22,8 @@ from serrate.kernels.dense.lanes import (
     store,
     unroll,
 )
+from serrate.kernels.cpu.vectors import shuffle
+from serrate.kernels.intrinsics import prefetch
 
 # A block is (corner, line stride, depth stride, lines, depth), and one of its strides is 4. Its
 # lines are rows of the left matrix or columns of the right one. A run is contiguous in memory.

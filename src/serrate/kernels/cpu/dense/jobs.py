@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
-from serrate.kernels.cpu.pointers import call, pointer, record
+from serrate.kernels.intrinsics import call, pointer, record
 
 Kernel = Callable[[int, int, int], int]
 Job = tuple[int, ...]  # a record of the launcher's, all of whose fields are integers

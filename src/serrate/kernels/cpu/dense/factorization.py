@@ -9,12 +9,12 @@ from functools import cache
 
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
+from serrate.kernels.cpu.dense.jobs import Kernel, job, run
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.pointers import record
 from serrate.kernels.cpu.vectors import zeros
-from serrate.kernels.dense.jobs import Kernel, job, run
+from serrate.kernels.intrinsics import record
+from serrate.kernels.memory import new_floats
 
 SAMPLES = 128  # in a part
 JOB = job_type("fields gains scaled terms for_fields samples count")

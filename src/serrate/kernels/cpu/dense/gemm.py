@@ -15,13 +15,20 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
+from serrate.kernels.cpu.dense.jobs import BLOCK, Job, job
+from serrate.kernels.cpu.dense.micro_kernels import (
+    DEPTH,
+    PANEL_ROW,
+    ROW,
+    VECTORS,
+    multiply_rows,
+    nonzero_words,
+)
+from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
 from serrate.kernels.cpu.launcher import address_of, job_type
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
-from serrate.kernels.dense.jobs import BLOCK, Job, job
-from serrate.kernels.dense.lanes import HAS_PAIRS, LANES
-from serrate.kernels.dense.packing import Block, pack, prefetch_piece
-from serrate.kernels.dense.rows import DEPTH, PANEL_ROW, ROW, VECTORS, multiply_rows, nonzero_words
+from serrate.kernels.cpu.simd import HAS_PAIRS, LANES
+from serrate.kernels.intrinsics import pointer, prefetch, record
+from serrate.kernels.memory import new_floats
 
 COLUMNS = 512  # at most, in a part: its sums stay in the second-level cache
 # Scratch holds a panel of the right matrix, and then these.

@@ -10,11 +10,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
-from serrate.kernels.dense.activation import gate_job, relu_dropout_job
-from serrate.kernels.dense.jobs import Job, block_rows, run, run_chain
-from serrate.kernels.dense.layer import Layer
-from serrate.kernels.dense.product import SCRATCH, product_job
+from serrate.kernels.cpu.dense.activation import gate_job, relu_dropout_job
+from serrate.kernels.cpu.dense.gemm import SCRATCH, product_job
+from serrate.kernels.cpu.dense.jobs import Job, block_rows, run, run_chain
+from serrate.kernels.memory import new_floats
+from serrate.kernels.request import Layer
 
 
 def forward(x: Tensor, layers: Sequence[Layer], narrow: bool) -> list[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serrate.kernels.dense.route import differentiates_on_kernels, runs_on_kernels
+from serrate.kernels.dispatch import differentiates_on_kernels, runs_on_kernels
 
 _WIDEST = 256  # a factorization machine's sums are held in registers
 
@@ -16,7 +16,7 @@ def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
     With `dense` as vector 0, the pairs run (0, 1), (0, 2), ..., (1, 2), ...
     """
     if runs_on_kernels(fields.shape[1], fields, dense) and dense.shape == fields.shape[::2]:
-        from serrate.kernels.dense.pairs import dot_pairs
+        from serrate.kernels.cpu.dense.dot_interaction import dot_pairs
 
         run = _DotInteraction.apply if torch.is_grad_enabled() else dot_pairs
         fused: Tensor = run(dense.float().contiguous(), fields.float().contiguous())
@@ -29,14 +29,14 @@ def dot_interaction(dense: Tensor, fields: Tensor) -> Tensor:
 class _DotInteraction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, fields: Tensor) -> Tensor:
-        from serrate.kernels.dense.pairs import dot_pairs
+        from serrate.kernels.cpu.dense.dot_interaction import dot_pairs
 
         ctx.save_for_backward(dense, fields)
         return dot_pairs(dense, fields)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        from serrate.kernels.dense.pairs import dot_pairs_gradient
+        from serrate.kernels.cpu.dense.dot_interaction import dot_pairs_gradient
 
         dense, fields = ctx.saved_tensors
         if differentiates_on_kernels(gradient, dense, fields):
@@ -71,14 +71,14 @@ def factorization(fields: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
 class _Factorization(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fields: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
-        from serrate.kernels.dense.factors import factor_sums
+        from serrate.kernels.cpu.dense.factorization import factor_sums
 
         ctx.save_for_backward(fields, gains)
         return factor_sums(fields, gains)
 
     @staticmethod
     def backward(ctx: Any, scaled: Tensor, terms: Tensor) -> tuple[Tensor, None]:
-        from serrate.kernels.dense.factors import factor_sums_gradient
+        from serrate.kernels.cpu.dense.factorization import factor_sums_gradient
 
         fields, gains = ctx.saved_tensors
         if differentiates_on_kernels(*(tensors := (fields, gains, scaled, terms))):

@@ -6,7 +6,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from serrate.kernels.dense.lanes import (
+from serrate.kernels.cpu.simd import (
     BYTES,
     VECTOR,
     Value,

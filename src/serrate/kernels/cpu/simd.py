@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from serrate.kernels.cpu.vectors import splat
-from serrate.kernels.dense.route import processor_features
+from serrate.kernels.dispatch import processor_features
 
 LANES = 16 if "avx512f" in processor_features() else 8
 BYTES = 4 * LANES

@@ -9,12 +9,12 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
+from serrate.kernels.cpu.dense.jobs import Kernel, job, run
 from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
-from serrate.kernels.dense.jobs import Kernel, job, run
-from serrate.kernels.dense.route import differentiates_on_kernels
+from serrate.kernels.dispatch import differentiates_on_kernels
+from serrate.kernels.intrinsics import pointer, prefetch, record
+from serrate.kernels.memory import new_floats
 
 ROWS, NUMBERS = 256, 2  # in a part of the forward pass, and of the backward
 JOB = job_type("x edges lines values rows numbers pieces")

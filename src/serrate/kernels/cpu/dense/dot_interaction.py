@@ -13,13 +13,13 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
+from serrate.kernels.cpu.dense.jobs import Kernel, job, run
+from serrate.kernels.cpu.dense.packing import copy, pack
+from serrate.kernels.cpu.dense.tiles import multiply
 from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.pointers import pointer, prefetch, record
-from serrate.kernels.dense.jobs import Kernel, job, run
-from serrate.kernels.dense.lanes import LANES
-from serrate.kernels.dense.packing import copy, pack
-from serrate.kernels.dense.tiles import multiply
+from serrate.kernels.cpu.simd import LANES
+from serrate.kernels.intrinsics import pointer, prefetch, record
+from serrate.kernels.memory import new_floats
 
 SAMPLES = 64  # in a part
 # Scratch holds three matrices, the last two at the offsets given in the job: the vectors

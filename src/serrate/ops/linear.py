@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
-from serrate.kernels.dense.layer import Layer
-from serrate.kernels.dense.route import (
+from serrate.kernels.dispatch import (
     autocasts_to_bfloat16,
     differentiates_on_kernels,
     runs_on_kernels,
     torch_multiplies,
 )
+from serrate.kernels.memory import new_floats
+from serrate.kernels.request import Layer
 
 
 def linear(
@@ -29,11 +29,11 @@ def run_layers(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     tensors = [x, *(tensor for tensor in parameters if tensor is not None)]
     uses = _uses(x, layers)
     if uses and runs_on_kernels(uses, *tensors) and not torch_multiplies(*tensors):
-        from serrate.kernels.dense import passes
+        from serrate.kernels.cpu.dense import mlp
 
         x = x.float().contiguous()
         if not torch.is_grad_enabled():  # Recording costs as much as a small layer does.
-            return passes.forward(x, layers, autocasts_to_bfloat16())[-1]
+            return mlp.forward(x, layers, autocasts_to_bfloat16())[-1]
         fused: Tensor = _Layers.apply([layer[2:] for layer in layers], x, *parameters)
         return fused
     for weight, bias, relu, dropout in layers:
@@ -67,24 +67,24 @@ def _uses(x: Tensor, layers: Sequence[Layer]) -> float:
 class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: Any, x: Tensor, *parameters: Any) -> Tensor:
-        from serrate.kernels.dense import passes
+        from serrate.kernels.cpu.dense import mlp
 
         ctx.settings, ctx.narrow = settings, autocasts_to_bfloat16()
-        outs = passes.forward(x, _layers(parameters, settings), ctx.narrow)
+        outs = mlp.forward(x, _layers(parameters, settings), ctx.narrow)
         # Unless a ReLU needs it, the caller is free to change the result in place.
         ctx.save_for_backward(*parameters, x, *outs[:-1], outs[-1] if settings[-1][0] else None)
         return outs[-1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        from serrate.kernels.dense import passes
+        from serrate.kernels.cpu.dense import mlp
 
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         layers, values = _layers(saved, ctx.settings), saved[2 * len(ctx.settings) :]
         tensors = [tensor for tensor in saved if tensor is not None]
         packed = all(map(Tensor.is_contiguous, tensors))  # A hook may give back any layout.
         if packed and differentiates_on_kernels(gradient, *tensors):
-            return None, *passes.backward(gradient.contiguous(), values, layers, wanted, ctx.narrow)
+            return None, *mlp.backward(gradient.contiguous(), values, layers, wanted, ctx.narrow)
         found = _differentiable_backward(gradient, values, layers)
         return None, *(part if want else None for part, want in zip(found, wanted, strict=True))
 
@@ -112,7 +112,7 @@ def _differentiable_backward(
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropout: float) -> Tensor:
-        from serrate.kernels.dense import activation, jobs
+        from serrate.kernels.cpu.dense import activation, jobs
 
         out = x.clone(memory_format=torch.contiguous_format)
         jobs.run([activation.relu_dropout_job(out, dropout)])
@@ -122,7 +122,7 @@ class _ReluDropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        from serrate.kernels.dense import activation, jobs
+        from serrate.kernels.cpu.dense import activation, jobs
 
         (out,) = ctx.saved_tensors
         if not differentiates_on_kernels(gradient, out):

@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
-from serrate.kernels.buffers import new_floats
-from serrate.kernels.dense.interaction import dot_interaction, factorization
-from serrate.kernels.dense.jobs import run
-from serrate.kernels.dense.layer import Layer
-from serrate.kernels.dense.linear import linear, relu_dropout, run_layers
-from serrate.kernels.dense.piecewise import piecewise
-from serrate.kernels.dense.product import SCRATCH, product_job
-from serrate.kernels.dense.route import processor_features
+from serrate.kernels.cpu.dense.gemm import SCRATCH, product_job
+from serrate.kernels.cpu.dense.jobs import run
+from serrate.kernels.dispatch import processor_features
+from serrate.kernels.memory import new_floats
+from serrate.kernels.request import Layer
+from serrate.ops.interaction import dot_interaction, factorization
+from serrate.ops.linear import linear, relu_dropout, run_layers
+from serrate.ops.piecewise import piecewise
 
 on_kernels = pytest.mark.skipif(
     not {"avx2", "fma"} <= processor_features(), reason="the kernels need AVX2"
@@ -366,11 +366,13 @@ def test_the_other_vector_width_is_right_too(tmp_path):
     script = """
 import torch
 torch.manual_seed(0)
-from serrate.kernels.dense import route
-wide = "avx512f" not in route.processor_features()
-route.processor_features = lambda: frozenset(["avx2", "fma"] + ["avx512f"] * wide)
-from serrate.kernels.dense import lanes, linear, pairs
-assert lanes.LANES == (16 if wide else 8)
+from serrate.kernels import dispatch
+wide = "avx512f" not in dispatch.processor_features()
+dispatch.processor_features = lambda: frozenset(["avx2", "fma"] + ["avx512f"] * wide)
+from serrate.kernels.cpu import simd
+from serrate.kernels.cpu.dense import dot_interaction as pairs
+from serrate.ops import linear
+assert simd.LANES == (16 if wide else 8)
 x, w, b = given = [torch.randn(s, requires_grad=True) for s in ((301, 270), (41, 270), (41,))]
 outs, g = (linear.linear(x, w, b, True), (x @ w.T + b).relu()), torch.randn(301, 41)
 found, expected = ((out, *torch.autograd.grad(out, given, g)) for out in outs)

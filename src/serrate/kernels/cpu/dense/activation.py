@@ -13,12 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-from serrate.kernels.buffers import new_floats
+from serrate.kernels.cpu.dense.jobs import GROUP, Job, job
 from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.pointers import pointer, record
+from serrate.kernels.cpu.simd import I64, LANES, VECTOR, Value, load, store
 from serrate.kernels.cpu.vectors import splat
-from serrate.kernels.dense.jobs import GROUP, Job, job
-from serrate.kernels.dense.lanes import I64, LANES, VECTOR, Value, load, store
+from serrate.kernels.intrinsics import pointer, record
+from serrate.kernels.memory import new_floats
 
 DROP = job_type("values rows columns block threshold seed")
 GATE = job_type("gradient out gated sums rows columns block threshold")

@@ -1,0 +1,1 @@
+"""Differentiable operators: on our kernels wherever they apply, and otherwise in plain torch."""
