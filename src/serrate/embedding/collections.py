@@ -1,7 +1,7 @@
 """Modules that look up many tables at once. Constructors and state_dict keys are TorchRec's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,11 +32,20 @@ class NamedTables(nn.ModuleDict):
             super().__setattr__(name, value)
 
 
+class Delegate(Protocol):
+    """What `shard` gives a collection, to look its features up on the ranks that hold the rows."""
+
+    def forward(self, collection: Any, features: Features) -> Any: ...
+
+    def configs(self) -> list[TableConfig]: ...
+
+
 class Collection(nn.Module):
     """Named tables, with features matched to them by name on every batch."""
 
     _holder: str  # the attribute that holds the tables, and so the start of their keys
     _skipped: Tensor | None
+    sharded_lookup: Delegate | None = None
 
     def __init__(
         self,
@@ -75,13 +84,21 @@ class Collection(nn.Module):
     def prefetch(self, features: Features) -> None:
         """Start bringing a coming batch's rows into the row caches. No result depends on it."""
         tables = self.tables()
-        if any(table.cache for table in tables):
+        if self.sharded_lookup is None and any(table.cache for table in tables):
             from serrate.embedding.remapping import prefetch
 
             features = maybe_td_to_kjt(features, self._keys)
             bounds = features.lengths_offset_per_key()
             layout = end_to_end(self.wiring, (0,) * len(tables), features.keys(), bounds)
             prefetch(tables, Request(layout, features.values(), features.offsets(), None))
+
+    def count_skipped(self, count: Tensor) -> None:
+        self._skipped = count if self._skipped is None else count + self._skipped.to(count.device)
+
+    def _configs(self) -> list[Any]:
+        """Those of the whole tables, even if this rank holds shards."""
+        sharded = self.sharded_lookup
+        return [table.config for table in self.tables()] if sharded is None else sharded.configs()
 
     def _look_up(
         self,
@@ -95,7 +112,7 @@ class Collection(nn.Module):
             return look_up(tables, layout, ids, offsets, weights)
         skipped = ids.new_zeros((), dtype=torch.int64)
         output = look_up(tables, layout, ids, offsets, weights, skipped)
-        self._skipped = skipped if self._skipped is None else skipped + self._skipped.to(ids.device)
+        self.count_skipped(skipped)
         return output
 
 
@@ -126,6 +143,8 @@ class EmbeddingBagCollection(Collection):
         self._is_weighted = is_weighted
 
     def forward(self, features: Features) -> KeyedTensor:
+        if self.sharded_lookup is not None:
+            return cast(KeyedTensor, self.sharded_lookup.forward(self, features))
         features = maybe_td_to_kjt(features, self._keys)
         tables, wiring, keys = self.tables(), self.wiring, features.keys()
         bits = tuple([table.bits for table in tables])
@@ -141,7 +160,7 @@ class EmbeddingBagCollection(Collection):
         return KeyedTensor(list(wiring.names), list(wiring.output_widths), pooled)
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
-        return [cast(EmbeddingBagConfig, table.config) for table in self.tables()]
+        return self._configs()
 
     def is_weighted(self) -> bool:
         return self._is_weighted
@@ -168,6 +187,8 @@ class EmbeddingCollection(Collection):
         self._need_indices = need_indices
 
     def forward(self, features: Features) -> dict[str, JaggedTensor]:
+        if self.sharded_lookup is not None:
+            return cast(dict[str, JaggedTensor], self.sharded_lookup.forward(self, features))
         features = maybe_td_to_kjt(features, self._keys).expanded()
         features.require_valid()  # The kernel sees ids alone, but the lengths are handed on.
         tables, wiring = self.tables(), self.wiring
@@ -185,7 +206,7 @@ class EmbeddingCollection(Collection):
         }
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
-        return [cast(EmbeddingConfig, table.config) for table in self.tables()]
+        return self._configs()
 
     def embedding_dim(self) -> int:
         widths = set(self.wiring.widths)
