@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serrate.data import delimited, limits
+from serrate.data import limits
 from serrate.data.scan import Scan
+from serrate.data.sources import delimited
 from serrate.errors import SerrateError
 
 HEAD = "item,price,y\n" + "".join(f"i{at % 5},{at}.5,{at % 2}\n" for at in range(300))

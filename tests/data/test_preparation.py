@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from serrate.data import delimited
 from serrate.data.loader import permute
-from serrate.data.sources import fingerprint
+from serrate.data.sources import delimited, fingerprint
 from serrate.errors import SerrateError
 
 

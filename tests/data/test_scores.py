@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from serrate.data import delimited
 from serrate.data.scan import Scan
 from serrate.data.scores import write_scores
+from serrate.data.sources import delimited
 from serrate.errors import SerrateError
 
 

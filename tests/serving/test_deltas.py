@@ -20,8 +20,8 @@ from serrate import (
     SerrateError,
 )
 from serrate.data.encoder import Encoder
-from serrate.data.keys import Texts
 from serrate.data.schema import Category, Label, Schema, Vocabulary
+from serrate.data.values.keys import Texts
 from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.exporting import export_model

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.keys import Longs
+from serrate.data.features.scaling import Singles
 from serrate.data.parsing import Targets
-from serrate.data.scaling import Singles
+from serrate.data.values.keys import Longs
 
 if TYPE_CHECKING:
     from serrate.sparse import Batch

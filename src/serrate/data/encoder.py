@@ -12,14 +12,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from serrate.data.arrays import Arrays, Bags
-from serrate.data.chunks import Chunk, locate
-from serrate.data.frames import as_arrow, is_frame
-from serrate.data.keys import Keys, Longs, Texts, mixed
+from serrate.data.features.scaling import Scaler, Singles
+from serrate.data.features.vocabulary import RESERVED, Index
 from serrate.data.parsing import Parsed, parse
 from serrate.data.records import Record, RecordParser
-from serrate.data.scaling import Scaler, Singles
 from serrate.data.schema import Schema
-from serrate.data.vocabulary import RESERVED, Index
+from serrate.data.values.chunks import Chunk, locate
+from serrate.data.values.frames import as_arrow, is_frame
+from serrate.data.values.keys import Keys, Longs, Texts, mixed
 from serrate.errors import SerrateError
 from serrate.storage import atomic, read_record, write_record
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from serrate.data.keys import Longs, mixed
+from serrate.data.values.keys import Longs, mixed
 from serrate.errors import SerrateError
 
 if TYPE_CHECKING:

@@ -8,9 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serrate.data.cells import BLANKS, respell, text_of
-from serrate.data.chunks import Chunk
-from serrate.data.columns import (
+from serrate.data.features.scaling import LARGEST, Singles, part_of
+from serrate.data.schema import List, Number, Schema
+from serrate.data.targets import as_labels
+from serrate.data.values.cells import BLANKS, respell, text_of
+from serrate.data.values.chunks import Chunk
+from serrate.data.values.columns import (
     BadCells,
     Column,
     Floats,
@@ -22,10 +25,7 @@ from serrate.data.columns import (
     for_each_value,
     refuse,
 )
-from serrate.data.keys import Cells, Keys, Longs
-from serrate.data.labels import as_labels
-from serrate.data.scaling import LARGEST, Singles, part_of
-from serrate.data.schema import List, Number, Schema
+from serrate.data.values.keys import Cells, Keys, Longs
 
 BAD_WEIGHT = "an item's weight is missing or infinite. Mend it"
 UNEVEN_WEIGHTS = "the list and its weights differ in length. Give each item one weight"

@@ -13,15 +13,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from serrate.data.chunks import fold
-from serrate.data.dataset import Dataset, DatasetWriter, Layout
-from serrate.data.digests import cache_home, stamp_of
+from serrate.data.cache.dataset import Dataset, DatasetWriter, Layout
+from serrate.data.cache.fitting import fit_encoder
+from serrate.data.cache.staging import Holdout, Stage
 from serrate.data.encoder import Encoder
-from serrate.data.fitting import fit_encoder
-from serrate.data.roles import Plan, order_column, plan_features
+from serrate.data.planning import Plan, order_column, plan_features
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import Source, align_headerless, expand, find_jobs, open_sources
-from serrate.data.staging import Holdout, Stage
+from serrate.data.sources.digests import cache_home, stamp_of
 from serrate.data.summary import (
     Summary,
     describe_columns,
@@ -30,6 +29,7 @@ from serrate.data.summary import (
     find_rare_labels,
     unknown_rates,
 )
+from serrate.data.values.chunks import fold
 from serrate.errors import SerrateError
 from serrate.storage import atomic, read_record, write_record
 
@@ -115,7 +115,7 @@ def _build(
     valid = open_sources(validation, data, data.label) if validation else []
     plan = _continue_plan(base, train) if base else plan_features(train, data, features)
     schema = plan.schema
-    align_headerless([*train, *valid], schema)
+    align_headerless([*train, *valid], schema.headerless_width, [y.name for y in schema.labels])
     holdout = Holdout(0 if valid else data.holdout, seed)
     if holdout.share and data.split_by:
         holdout = Holdout.latest(train, order_column(train, data, schema), holdout.share, data)
@@ -166,7 +166,7 @@ def _key(*facts: object) -> str:
     """The name of a cache entry. It covers this package's code, so an upgrade never meets rows that
     an older release encoded differently."""
     digest = hashlib.sha256(json.dumps(facts).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:32]
 

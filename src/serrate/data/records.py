@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from serrate.data.cells import (
+from serrate.data.features.scaling import LARGEST, Singles, part_of
+from serrate.data.parsing import BAD_WEIGHT, UNEVEN_WEIGHTS
+from serrate.data.schema import List, Schema
+from serrate.data.values.cells import (
     BLANKS,
     BadCell,
     items_of,
@@ -20,11 +23,8 @@ from serrate.data.cells import (
     show,
     text_of,
 )
-from serrate.data.chunks import RecordError, find_column
-from serrate.data.keys import Longs, Texts
-from serrate.data.parsing import BAD_WEIGHT, UNEVEN_WEIGHTS
-from serrate.data.scaling import LARGEST, Singles, part_of
-from serrate.data.schema import List, Schema
+from serrate.data.values.chunks import RecordError, find_column
+from serrate.data.values.keys import Longs, Texts
 from serrate.errors import SerrateError
 
 Record = Mapping[str, Any]

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from serrate.data.arrays import Arrays
-from serrate.data.chunks import Chunk, Skipped
 from serrate.data.encoder import Encoder
-from serrate.data.keys import Longs
+from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.parsing import Targets, parse
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
-from serrate.data.vocabulary import UNKNOWN
+from serrate.data.values.chunks import Chunk, Skipped
+from serrate.data.values.keys import Longs
 
 if TYPE_CHECKING:
     from serrate.sparse import Batch
@@ -41,7 +41,8 @@ class Scan:
         self._encoder, self._reading = encoder, reading or Reading()
         self._labels, self._keep, self._batch_size = labels, list(dict.fromkeys(keep)), batch_size
         self._sources = open_sources(sources, self._reading, encoder.inputs)
-        align_headerless(self._sources, encoder.schema)
+        width = encoder.schema.headerless_width
+        align_headerless(self._sources, width, [label.name for label in encoder.labels])
         self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs]
         # A missing column fails here, before any output.
         find_jobs(self._sources, self._names, self._keep)

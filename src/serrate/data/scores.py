@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from serrate.data.cells import BadCell, text_of
-from serrate.data.columns import values_of
 from serrate.data.encoder import Encoder
-from serrate.data.textfiles import COMPRESSIONS, suffix_of
+from serrate.data.sources.textfiles import COMPRESSIONS, suffix_of
+from serrate.data.values.cells import BadCell, text_of
+from serrate.data.values.columns import values_of
 from serrate.errors import SerrateError
 from serrate.storage import atomic
 

@@ -1,55 +1,28 @@
 """What a user can say about their data: the `[data]` and `[features.NAME]` sections of a recipe."""
 
-import codecs
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from serrate.data.limits import MAX_LIST_LENGTH, MAX_TABLE_ROWS
+from serrate.data.sources.reading import Reading
+
+__all__ = ["DataSettings", "FeatureSettings", "Reading"]
 
 Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 Value = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
 Role = Literal["categorical", "numeric", "list", "timestamp", "ignore"]
 
 
-class Reading(BaseModel):
-    """How to read a file. What is left unset is found from each file's first lines."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    separator: str | None = Field(default=None, min_length=1)
-    header: bool | None = None
-    skip_lines: int | None = Field(default=None, ge=0)
-    quote: str | None = Field(default=None, max_length=1)
-    encoding: str = "utf-8"
-    decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
-    skip_bad_rows: bool = False
-
-    @field_validator("separator")
-    @classmethod
-    def _spell_tab(cls, separator: str | None) -> str | None:
-        return "\t" if separator in ("tab", "\\t") else separator
-
-    @field_validator("encoding")
-    @classmethod
-    def _name_codec(cls, encoding: str) -> str:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ValueError(f"{encoding!r} is not an encoding; try cp1252 or utf-16") from None
-        return codecs.lookup(encoding).name
-
-
 class DataSettings(Reading):
     """What the columns are for, and which rows are held out."""
 
-    label: Names = []
+    label: Names = Field(default=[])
     positive: Value | None = None
     task: Literal["binary", "regression"] | None = None
-    categorical: Names = []
-    numeric: Names = []
-    ignore: Names = []
+    categorical: Names = Field(default=[])
+    numeric: Names = Field(default=[])
+    ignore: Names = Field(default=[])
     weight: str | None = None
     group: str | None = None
     holdout: float = Field(default=0.1, ge=0, le=0.5)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from serrate.data.arrays import Arrays
-from serrate.data.cells import show
 from serrate.data.encoder import Encoder
+from serrate.data.features.vocabulary import MISSING, RESERVED, UNKNOWN
 from serrate.data.parsing import Targets
-from serrate.data.roles import Plan
+from serrate.data.planning import Plan
 from serrate.data.schema import Label
 from serrate.data.sources import Source
-from serrate.data.vocabulary import MISSING, RESERVED, UNKNOWN
+from serrate.data.values.cells import show
 
 _LISTED_FILES = 5
 _LEAK_CORRELATION = 0.95

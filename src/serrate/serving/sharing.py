@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from serrate.data.arrays import Arrays
-from serrate.data.chunks import RecordError
 from serrate.data.encoder import Encoder
-from serrate.data.frames import as_arrow, is_frame
+from serrate.data.values.chunks import RecordError
+from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
 from serrate.serving.scorers import CHUNK_ROWS
 from serrate.sparse import Batch, KeyedJaggedTensor

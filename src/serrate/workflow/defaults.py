@@ -7,7 +7,7 @@ small data set and fade on a large one, so the same constants serve both.
 import math
 from typing import Any, NamedTuple
 
-from serrate.data.dataset import Dataset
+from serrate.data.cache.dataset import Dataset
 from serrate.recipe import Named, Recipe, overlay, parse_recipe
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from serrate.checkpoint.state import load_state, merge_weights, save_state
-from serrate.data.dataset import Dataset
+from serrate.data.cache.dataset import Dataset
 from serrate.data.loader import Loader
 from serrate.data.preparation import Prepared
 from serrate.distributed import ranks

@@ -20,7 +20,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from serrate.data.chunks import RecordError
+from serrate.data.values.chunks import RecordError
 from serrate.errors import SerrateError
 from serrate.serving.http.batching import Batcher, Record, Scores
 from serrate.serving.http.openapi import predict_operation

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from serrate.data import cells
-from serrate.data.cells import BLANKS, BadCell, Notation
-from serrate.data.keys import Cells
-from serrate.data.plain_text import read_plain_numbers
+from serrate.data.values import cells
+from serrate.data.values.cells import BLANKS, BadCell, Notation
+from serrate.data.values.keys import Cells
+from serrate.data.values.plain_numbers import read_plain_numbers
 
 Column = Any  # An Arrow array, which has no type stubs, or `Cells`.
 Floats = NDArray[np.float64]

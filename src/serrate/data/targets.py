@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.cells import BadCell, Notation, number_of, respell, show
-from serrate.data.columns import Column, Floats, as_numbers, as_texts, for_each_value, refuse
-from serrate.data.keys import Cells
-from serrate.data.plain_text import read_plain_numbers
-from serrate.data.scaling import LARGEST
+from serrate.data.features.scaling import LARGEST
 from serrate.data.schema import Label
+from serrate.data.values.cells import BadCell, Notation, number_of, respell, show
+from serrate.data.values.columns import Column, Floats, as_numbers, as_texts, for_each_value, refuse
+from serrate.data.values.keys import Cells
+from serrate.data.values.plain_numbers import read_plain_numbers
 from serrate.errors import SerrateError
 
 _TRUTHS = dict.fromkeys(["yes", "y", "t"], 1.0) | dict.fromkeys(["no", "n", "f"], 0.0)

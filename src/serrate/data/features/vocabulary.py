@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.keys import (
+from serrate.data.values.keys import (
     AHEAD,
     Bytes,
     Cells,

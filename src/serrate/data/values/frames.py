@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from serrate.data.cells import BadCell, text_of
+from serrate.data.values.cells import BadCell, text_of
 
 
 def is_frame(value: object) -> bool:

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.chunks import Chunk, find_column, locate
-from serrate.data.columns import BadCells, Floats
-from serrate.data.guessing import (
+from serrate.data.features.guessing import (
     Guess,
     commonest,
     guess_role,
@@ -20,12 +18,14 @@ from serrate.data.guessing import (
     guess_timestamp,
     join_texts,
 )
-from serrate.data.labels import as_labels, fit_label, meaning_of
-from serrate.data.sampling import HEAD_ROWS, count_labels, read_filled, read_head
 from serrate.data.schema import Category, Cross, Label, List, Number, Part, Schema, Vocabulary
 from serrate.data.settings import DataSettings, FeatureSettings, Role
 from serrate.data.sources import Source, natural_order, title_of
-from serrate.data.threads import in_order
+from serrate.data.sources.sampling import HEAD_ROWS, count_labels, read_filled, read_head
+from serrate.data.sources.threads import in_order
+from serrate.data.targets import as_labels, fit_label, meaning_of
+from serrate.data.values.chunks import Chunk, find_column, locate
+from serrate.data.values.columns import BadCells, Floats
 from serrate.errors import SerrateError
 
 _CROSS_ROWS = 100_000

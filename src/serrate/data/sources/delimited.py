@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from serrate.data.cells import show
-from serrate.data.chunks import SKIP_HINT, Chunk, Skipped
-from serrate.data.dialect import STAND_IN, sniff
-from serrate.data.keys import Bytes, kernel
-from serrate.data.margins import find_margins, may_have_margins
-from serrate.data.plain_text import split_plain
-from serrate.data.settings import Reading
-from serrate.data.textfiles import Block, as_bytes, end_of_lines, read_blocks
+from serrate.data.sources.dialect import STAND_IN, sniff
+from serrate.data.sources.margins import find_margins, may_have_margins
+from serrate.data.sources.plain_text import split_plain
+from serrate.data.sources.reading import Reading
+from serrate.data.sources.textfiles import Block, as_bytes, end_of_lines, read_blocks
+from serrate.data.values.cells import show
+from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
+from serrate.data.values.keys import Bytes, kernel
 from serrate.errors import SerrateError
 
 BLOCK_BYTES = 1 << 22

@@ -16,11 +16,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from serrate.data.cells import MISSING_NUMBERS, Notation, number_of
-from serrate.data.chunks import fold
 from serrate.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
-from serrate.data.settings import Reading
-from serrate.data.textfiles import not_text, read_blocks
+from serrate.data.sources.reading import Reading
+from serrate.data.sources.textfiles import not_text, read_blocks
+from serrate.data.values.cells import MISSING_NUMBERS, Notation, number_of
+from serrate.data.values.chunks import fold
 from serrate.errors import SerrateError
 
 STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which parsers lack.

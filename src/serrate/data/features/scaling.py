@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.keys import Longs, inlined, kernel
+from serrate.data.features.vocabulary import MISSING, RESERVED
 from serrate.data.schema import Number, Part
-from serrate.data.vocabulary import MISSING, RESERVED
+from serrate.data.values.keys import Longs, inlined, kernel
 
 Singles = NDArray[np.float32]
 

@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serrate.data.cells import (
+from serrate.data.features.integers import are_quantities
+from serrate.data.settings import Role
+from serrate.data.values.cells import (
     DAY_FIRST,
     MISSING_NUMBERS,
     MONTH_FIRST,
@@ -21,9 +23,7 @@ from serrate.data.cells import (
     moment_of,
     show,
 )
-from serrate.data.columns import BadCells, Floats, as_numbers, as_texts, is_list
-from serrate.data.integers import are_quantities
-from serrate.data.settings import Role
+from serrate.data.values.columns import BadCells, Floats, as_numbers, as_texts, is_list
 from serrate.errors import SerrateError
 
 _MOST = 0.9  # A column that is this much numbers or dates is one, and its other cells are bad.

@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from serrate.data.threads import in_order
+from serrate.data.sources.paths import expand
+from serrate.data.sources.threads import in_order
 from serrate.storage import atomic
 
 _PART_BYTES = 1 << 25  # Parts are hashed side by side.
@@ -30,9 +31,10 @@ def stamp_of(source: Path | pa.Table) -> str:
     return ascii(facts)
 
 
-def digest_of(sources: Sequence[Path | pa.Table]) -> str:
+def fingerprint(sources: Any) -> str:
     """A digest of the content, whatever the files are called and whichever host holds them."""
-    parts = [_of_file(s.resolve()) if isinstance(s, Path) else _of_table(s) for s in sources]
+    found = expand(sources)
+    parts = [_of_file(s.resolve()) if isinstance(s, Path) else _of_table(s) for s in found]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 

@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from serrate.data.cells import show
+from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
-from serrate.data.integers import FEW_VALUES
-from serrate.data.keys import Texts
-from serrate.data.roles import Plan
-from serrate.data.scaling import PART_VALUES, Singles, fit_edges, fit_scaling
+from serrate.data.features.integers import FEW_VALUES
+from serrate.data.features.scaling import PART_VALUES, Singles, fit_edges, fit_scaling
+from serrate.data.features.vocabulary import Tally
+from serrate.data.planning import Plan
 from serrate.data.schema import Category, List, Number, Schema, Vocabulary
-from serrate.data.staging import Stage
-from serrate.data.threads import in_order
-from serrate.data.vocabulary import Tally
+from serrate.data.sources.threads import in_order
+from serrate.data.values.cells import show
+from serrate.data.values.keys import Texts
 from serrate.errors import SerrateError
 
 _COMPARED_VALUES = 500

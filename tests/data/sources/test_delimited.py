@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from serrate.data import delimited
-from serrate.data.plain_text import split_plain
-from serrate.data.textfiles import Block, count_lines
+from serrate.data.sources import delimited
+from serrate.data.sources.plain_text import split_plain
+from serrate.data.sources.textfiles import Block, count_lines
 from serrate.errors import SerrateError
 
 STRICT = {"separator": ",", "header": True, "quote": '"', "skip_lines": 0}

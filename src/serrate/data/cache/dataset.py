@@ -22,12 +22,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.encoder import Encoder
-from serrate.data.keys import Longs, kernel, prefetch
+from serrate.data.features.scaling import Singles
+from serrate.data.features.vocabulary import Ints
 from serrate.data.loader import Loader
 from serrate.data.parsing import Targets
-from serrate.data.scaling import Singles
 from serrate.data.schema import Schema
-from serrate.data.vocabulary import Ints
+from serrate.data.values.keys import Longs, kernel, prefetch
 
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
 _READ_AHEAD = 1 << 35  # bytes at most, as a larger set is unlikely to stay in memory

@@ -10,8 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serrate.data.cells import PLAIN, BadCell, Notation, items_of, moment_of, number_of, respell
-from serrate.data.columns import BadCells, as_cells, as_moments, as_numbers
+from serrate.data.values.cells import (
+    PLAIN,
+    BadCell,
+    Notation,
+    items_of,
+    moment_of,
+    number_of,
+    respell,
+)
+from serrate.data.values.columns import BadCells, as_cells, as_moments, as_numbers
 
 NOON = datetime(2024, 3, 25, 12, tzinfo=UTC).timestamp()
 

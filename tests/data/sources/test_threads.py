@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from serrate.data.threads import in_order
+from serrate.data.sources.threads import in_order
 
 
 def test_results_and_errors_come_in_the_order_of_the_jobs():

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from serrate.data.cells import PLAIN, Notation, respell, show
-from serrate.data.columns import BadCells, Column, as_array
+from serrate.data.values.cells import PLAIN, Notation, respell, show
+from serrate.data.values.columns import BadCells, Column, as_array
 from serrate.errors import SerrateError
 
 T = TypeVar("T")

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serrate.data.arrays import Bags
-from serrate.data.chunks import Chunk, Skipped
-from serrate.data.columns import Floats, refuse
-from serrate.data.dataset import DatasetWriter
-from serrate.data.keys import Texts
+from serrate.data.cache.dataset import DatasetWriter
+from serrate.data.features.scaling import Singles
+from serrate.data.features.vocabulary import Ints, Tally, hashed_rows
 from serrate.data.parsing import Parsed, Values, parse, read_numbers
-from serrate.data.roles import Plan
-from serrate.data.sampling import held_out
-from serrate.data.scaling import Singles
+from serrate.data.planning import Plan
 from serrate.data.schema import Category, Number
 from serrate.data.settings import Reading
 from serrate.data.sources import Source, parse_all
-from serrate.data.vocabulary import Ints, Tally, hashed_rows
+from serrate.data.sources.sampling import held_out
+from serrate.data.values.chunks import Chunk, Skipped
+from serrate.data.values.columns import Floats, refuse
+from serrate.data.values.keys import Texts
 from serrate.errors import SerrateError
 
 Mask = NDArray[np.bool_]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.keys import Bytes, kernel
 from serrate.data.limits import MAX_LINE_BYTES
+from serrate.data.values.keys import Bytes, kernel
 from serrate.errors import SerrateError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}

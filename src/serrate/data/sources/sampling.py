@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from serrate.data.chunks import Chunk
-from serrate.data.columns import as_texts
-from serrate.data.keys import mixed
-from serrate.data.labels import is_settled
-from serrate.data.sources import Source, find_jobs
+from serrate.data.sources.source import Source, find_jobs
+from serrate.data.targets import is_settled
+from serrate.data.values.chunks import Chunk
+from serrate.data.values.columns import as_texts
+from serrate.data.values.keys import mixed
 
 HEAD_ROWS = 16_000
 _SEARCHED_ROWS = 1_000_000

@@ -7,8 +7,8 @@ few values, as each then has its own row either way, in a vocabulary or as a buc
 
 import numpy as np
 
-from serrate.data.columns import Floats
-from serrate.data.keys import Longs
+from serrate.data.values.columns import Floats
+from serrate.data.values.keys import Longs
 
 FEW_VALUES = 128
 

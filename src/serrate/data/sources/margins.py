@@ -10,8 +10,8 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.cells import MISSING_NUMBERS, Notation, number_of
-from serrate.data.columns import as_numbers
+from serrate.data.values.cells import MISSING_NUMBERS, Notation, number_of
+from serrate.data.values.columns import as_numbers
 
 _TOTAL = r"(grand |sub)?totals?|totale|sum|summe|gesamt(summe|ergebnis)?"
 _EDGE_BYTES = 1 << 14

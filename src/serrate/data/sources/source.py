@@ -1,0 +1,55 @@
+"""What every format's reader offers, and the reading of named columns from several of them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Protocol, TypeVar
+
+from serrate.data.sources.reading import Reading
+from serrate.data.sources.threads import in_order
+from serrate.data.values.chunks import Chunk, locate
+
+T = TypeVar("T")
+Jobs = Iterator[Callable[[], Chunk]]
+
+
+class Source(Protocol):
+    name: str
+    description: str
+    columns: list[str]
+    headerless: bool
+
+    def jobs(self, columns: Mapping[str, int]) -> Jobs:
+        """Jobs that each give the next rows of the columns at these positions, so named."""
+
+
+def title_of(source: Source) -> str:
+    """A source as a message about its columns names it."""
+    return source.name + " (read as having no header: see --header)" * source.headerless
+
+
+def find_jobs(sources: Sequence[Source], names: Iterable[str], also: Sequence[str] = ()) -> Jobs:
+    """The jobs that read the named columns. A source that lacks one fails before any is read.
+
+    No two `names` share a column, but one in `also` may be another spelling of one of them.
+    """
+    names = list(names)
+    found = [
+        locate(also, s.columns, title_of(s)) | locate(names, s.columns, title_of(s))
+        for s in sources
+    ]
+    return (job for source, at in zip(sources, found, strict=True) for job in source.jobs(at))
+
+
+def parse_all(
+    sources: Sequence[Source],
+    names: Iterable[str],
+    parse: Callable[[Chunk], T],
+    reading: Reading,
+    also: Sequence[str] = (),
+) -> Iterator[tuple[Chunk, T]]:
+    """Read and parse on several threads, and give each chunk with its result, in order."""
+
+    def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
+        return job().attempt(parse, reading.skip_bad_rows)
+
+    return in_order(partial(work, job) for job in find_jobs(sources, names, also))
