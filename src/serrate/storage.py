@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and say which format they hold."""
+"""Files that appear whole or not at all, say which format they hold, and have one writer."""
 
 import json
 import os
@@ -30,6 +30,22 @@ def atomic(path: Path) -> Iterator[Path]:
         _flush(path.parent)
     finally:
         _remove(draft)
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Hold the folder, making it if need be. The system frees the lock when a process dies."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise SerrateError(
+            f"another process is using {folder}. Wait for it to end, or choose another folder."
+        ) from error
+    with held:
+        yield
 
 
 def remove_drafts(folder: Path) -> None:
@@ -67,6 +83,11 @@ def read_record(path: Path, kind: str, newest: int) -> dict[str, Any]:
 def checksum_of(contents: object) -> int:
     """Of JSON data, so that damage which still parses is found. Stored records depend on it."""
     return zlib.crc32(json.dumps(contents).encode())
+
+
+def damaged(path: Path, cause: object, otherwise: str = "") -> SerrateError:
+    fix = f"Restore it from a copy, or {otherwise}" if otherwise else "Restore it from a copy"
+    return SerrateError(f"{path} is damaged ({cause}). {fix}.")
 
 
 def _flush(path: Path) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from serrate import Predictor, SerrateError
-from serrate.training.lock import lock_folder
+from serrate.storage import lock_folder
 from serrate.workflow import evaluate, train
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -53,7 +53,8 @@ def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
     tag, contents = next(iter(packed.items()))
     if tag == "tensor":
         at_hand = packed["device"] != "cpu" and torch.accelerator.is_available()
-        return tensors[contents].to(torch.accelerator.current_accelerator() if at_hand else "cpu")
+        device = torch.accelerator.current_accelerator() if at_hand else "cpu"
+        return tensors[contents].to(device, copy=True)  # It may be a view of a file.
     contents = unpack(contents, tensors)
     if tag == "array":
         return contents.numpy()

@@ -9,7 +9,7 @@ Entries are named `model/<key>`, `optimizer.<n>/<key>/<field>` and `<extra>/<key
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from serrate.checkpoint import tensors as tensor_files
-from serrate.checkpoint.tensors import DTYPE_NAMES, DTYPES, Piece, Stream
+from serrate.checkpoint.files import DTYPES, Stream, dtype_name, rows_per_block, write_tensors
+from serrate.checkpoint.index import INDEX, Index, write_index
 from serrate.distributed import ranks
 from serrate.distributed.tables.optimizer_state import state_as_shard, state_region
 from serrate.distributed.tables.regions import Region, TensorShard, as_shard
 from serrate.errors import SerrateError
-from serrate.storage import atomic, checksum_of, read_record, write_record
-
-VERSION = 1
-INDEX = "state.json"
+from serrate.storage import atomic
 
 # Shaped like `Optimizer.state`. A tensor of the parameter's shape, or with one value for each of
 # its rows, is sharded as the parameter is.
@@ -51,24 +48,24 @@ def save_state(
 
     # A region that several ranks hold is written by the first of them.
     earlier = ranks.gather({name: shard.region for name, shard in shards.items()})[: ranks.rank()]
-    streams = {
-        name: tensor_files.stream_of(shard.local)
+    mine = {
+        name: shard.local
         for name, shard in shards.items()
         if not shard.region.empty
         and all(held.get(name) != list(map(list, shard.region)) for held in earlier)
     }
     path = folder / f"tensors-{ranks.rank()}.safetensors"
     with ranks.together(), atomic(path) as draft:
-        check, pieces = tensor_files.write_tensors(draft, streams)
+        check, pieces = write_tensors(draft, mine)
     tensors = {
-        name: {"shape": shard.shape, "dtype": DTYPE_NAMES[shard.dtype], "pieces": []}
+        name: {"shape": shard.shape, "dtype": DTYPES[dtype_name(shard.dtype)], "pieces": []}
         for name, shard in shards.items()
     }
     for name, piece in pieces.items():
         placed = piece._replace(file=path.name, start=shards[name].region.start)
         tensors[name]["pieces"] = [placed._asdict()]
     parts = ranks.gather({"files": {path.name: check}, "tensors": tensors, "values": values})
-    ranks.on_first_rank(lambda: _write_index(folder, parts, settings))
+    ranks.on_first_rank(lambda: write_index(folder, parts, settings))
 
 
 def load_state(
@@ -84,12 +81,12 @@ def load_state(
     With `grow`, training starts anew from the saved state: tensors may have gained rows, which
     keep their values and get optimizer state of zero, and the optimizers keep their own settings.
     """
-    saved, optimizers = _Saved(Path(folder)), as_sequence(optimizers)
+    saved, optimizers = Index(Path(folder)), as_sequence(optimizers)
     state = model.state_dict()
     targets = {f"model/{key}": as_shard(v) for key, v in state.items() if isinstance(v, Tensor)}
-    saved.check_model(state, grow)
+    _check_model(saved, state, grow)
     if optimizers:
-        saved.check_optimizers(optimizers)
+        _check_optimizers(saved, optimizers)
     sections, parameters = _sections(optimizers, extra), dict(model.named_parameters())
     fields = [
         (name, sections[section], parameters[key], field, targets[f"model/{key}"], key)
@@ -101,7 +98,7 @@ def load_state(
     for name, *_, weight, key in fields:
         if name in saved.tensors:
             regions[name] = state_region(saved.shape(name), saved.shape(f"model/{key}"), weight)
-    saved.check_blocks(regions)
+    saved.verify(regions)
 
     for name, target in targets.items():
         saved.fill(name, target.local, target.region)
@@ -125,31 +122,21 @@ def load_state(
             _restore(optimizer, group, {} if grow else settings)
 
 
-def check_state(folder: str | Path) -> None:
-    """Read all that was saved, and raise if any of it is damaged."""
-    saved = _Saved(Path(folder))
-    saved.check_blocks({name: Region.whole(saved.shape(name)) for name in saved.tensors})
-
-
 def merge_weights(folder: str | Path, path: str | Path) -> None:
     """Write the saved model's weights to one safetensors file, under their `state_dict` keys."""
-    saved = _Saved(Path(folder))
+    saved = Index(Path(folder))
 
-    def blocks(name: str) -> Iterator[Tensor]:
+    def stream(name: str) -> Stream:
         shape, dtype = saved.shape(name), saved.dtype(name)
         # Several stored blocks at a time, since those cut by a boundary are read twice.
-        rows = 8 * tensor_files.rows_per_block(shape, dtype)
-        for region in Region.whole(shape).split_rows(rows):
-            saved.fill(name, block := torch.empty(region.size, dtype=dtype), region)
-            yield block
+        rows = 8 * rows_per_block(shape, dtype)
+        regions = Region.whole(shape).split_rows(rows)
+        blocks = (saved.fill(name, torch.empty(each.size, dtype=dtype), each) for each in regions)
+        return Stream(shape, dtype, rows, blocks)
 
-    streams = {
-        name.removeprefix("model/"): Stream(saved.shape(name), saved.dtype(name), blocks(name))
-        for name in saved.tensors
-        if name.startswith("model/")
-    }
+    names = [name for name in saved.tensors if name.startswith("model/")]
     with atomic(Path(path)) as draft:
-        tensor_files.write_tensors(draft, streams)
+        write_tensors(draft, {name.removeprefix("model/"): stream(name) for name in names})
 
 
 def as_sequence(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
@@ -165,71 +152,34 @@ def as_sequence(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Opti
     return given
 
 
-class _Saved:
-    """The index of a saved folder, whose files are all there and of the right size."""
+def _check_model(saved: Index, state: Mapping[str, Any], grow: bool) -> None:
+    names = [name for name in [*saved.tensors, *saved.values] if name.startswith("model/")]
+    keys = {name.removeprefix("model/") for name in names}
+    faults = [f"{key!r} was not saved" for key in state if key not in keys]
+    faults += [f"the model has no {key!r}" for key in sorted(keys - set(state))]
+    for key, value in state.items():
+        if key in keys and isinstance(value, Tensor):
+            old, new = saved.shape(f"model/{key}"), tuple(value.shape)
+            if old != new and not (grow and old[1:] == new[1:] and () < old < new):
+                faults.append(f"{key!r} was saved with shape {old}, and now has shape {new}")
+            if value.is_meta:
+                faults.append(f"{key!r} is on the meta device, which has no memory")
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise SerrateError(
+            f"{saved.folder} does not fit this model: {'; '.join(faults[:3])}{more}."
+            " Build the model as it was when saved."
+        )
 
-    def __init__(self, folder: Path) -> None:
-        if not (folder / INDEX).is_file():
-            raise SerrateError(f"{folder} holds no saved state: it has no {INDEX}. Check the path.")
-        record = read_record(folder / INDEX, "state", VERSION)
-        contents = record.get("contents")
-        if not contents or record.get("checksum") != checksum_of(contents):
-            raise tensor_files.damaged(folder / INDEX)
-        for name, check in contents["files"].items():
-            tensor_files.check_file(folder / Path(name).name, *check)
-        self.folder = folder
-        self.tensors: dict[str, Any] = contents["tensors"]
-        self.values: dict[str, Any] = contents["values"]
-        self.optimizers: list[list[dict[str, Any]]] = contents["optimizers"]
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.tensors[name]["shape"])
-
-    def dtype(self, name: str) -> torch.dtype:
-        return DTYPES[self.tensors[name]["dtype"]]
-
-    def blocks(self, name: str, region: Region) -> Iterator[tuple[Region, Tensor]]:
-        for piece in self.tensors[name]["pieces"]:
-            yield from tensor_files.read_blocks(
-                self.folder, Piece(**piece), self.dtype(name), region
-            )
-
-    def fill(self, name: str, tensor: Tensor, region: Region) -> None:
-        for part, block in self.blocks(name, region):
-            tensor[part.index_in(region)] = block
-
-    def check_blocks(self, regions: Mapping[str, Region]) -> None:
-        for name, region in regions.items():
-            for _ in self.blocks(name, region):
-                pass
-
-    def check_model(self, state: Mapping[str, Any], grow: bool) -> None:
-        names = [name for name in [*self.tensors, *self.values] if name.startswith("model/")]
-        keys = {name.removeprefix("model/") for name in names}
-        faults = [f"{key!r} was not saved" for key in state if key not in keys]
-        faults += [f"the model has no {key!r}" for key in sorted(keys - set(state))]
-        for key, value in state.items():
-            if key in keys and isinstance(value, Tensor):
-                old, new = self.shape(f"model/{key}"), tuple(value.shape)
-                if old != new and not (grow and old[1:] == new[1:] and () < old < new):
-                    faults.append(f"{key!r} was saved with shape {old}, and now has shape {new}")
-                if value.is_meta:
-                    faults.append(f"{key!r} is on the meta device, which has no memory")
-        if faults:
-            more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-            raise SerrateError(
-                f"{self.folder} does not fit this model: {'; '.join(faults[:3])}{more}."
-                " Build the model as it was when saved."
-            )
-
-    def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
-        old = [len(groups) for groups in self.optimizers]
-        new = [len(optimizer.param_groups) for optimizer in optimizers]
-        if old != new:
-            raise SerrateError(
-                f"{self.folder} holds optimizers with {old} parameter groups, and these have {new}."
-                " Build the optimizers as they were when saved, or load the model alone."
-            )
+def _check_optimizers(saved: Index, optimizers: Sequence[Optimizer]) -> None:
+    old = [len(groups) for groups in saved.optimizers]
+    new = [len(optimizer.param_groups) for optimizer in optimizers]
+    if old != new:
+        raise SerrateError(
+            f"{saved.folder} holds optimizers with {old} parameter groups, and these have {new}."
+            " Build the optimizers as they were when saved, or load the model alone."
+        )
 
 
 def _sections(
@@ -303,17 +253,3 @@ def _require_json(values: Mapping[str, Any]) -> None:
             raise SerrateError(
                 f"cannot save {name}: {error}. State must be tensors, or values that JSON can hold."
             ) from error
-
-
-def _write_index(folder: Path, parts: list[dict[str, Any]], optimizers: list[Any]) -> None:
-    contents: dict[str, Any] = {"files": {}, "tensors": {}, "values": {}, "optimizers": optimizers}
-    for part in parts:
-        contents["files"] |= part["files"]
-        contents["values"] = part["values"] | contents["values"]
-        for name, tensor in part["tensors"].items():
-            merged = contents["tensors"].setdefault(name, tensor | {"pieces": []})
-            merged["pieces"] += tensor["pieces"]
-    for name, check in contents["files"].items():
-        tensor_files.check_file(folder / name, *check)
-    record = {"checksum": checksum_of(contents), "contents": contents}
-    write_record(folder / INDEX, "state", VERSION, record)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
 
+from serrate.checkpoint.files import read_tensors, write_tensors
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.features.scaling import Scaler, Singles
 from serrate.data.features.vocabulary import RESERVED, Index
@@ -142,17 +141,13 @@ class Encoder:
     def save(self, folder: Path) -> None:
         record, arrays = self.state()
         with atomic(folder / "encoder.safetensors") as draft:
-            draft.write_bytes(save(arrays))  # `save_file` would let only its owner read it.
+            write_tensors(draft, arrays)
         write_record(folder / "encoder.json", "encoder", VERSION, record)
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
         record = read_record(folder / "encoder.json", "encoder", VERSION)
-        path = folder / "encoder.safetensors"
-        try:
-            return cls.from_state(record, load_file(path))
-        except SafetensorError as error:
-            raise SerrateError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+        return cls.from_state(record, read_tensors(folder / "encoder.safetensors", "numpy"))
 
     @cached_property
     def _index(self) -> Index:

@@ -12,28 +12,20 @@ changed has no entry in `changes`.
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from serrate.checkpoint.files import Stream, bytes_of, digest, read_tensors, write_tensors
 from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.models.ranking.spec import RankerSpec
-from serrate.serving.stored import (
-    DELTA,
-    StoredModel,
-    all_tensors,
-    as_bytes,
-    damaged,
-    digest,
-    map_tensors,
-    save_tensors,
-)
-from serrate.storage import read_record, write_record
+from serrate.serving.stored import DELTA, StoredModel, all_tensors
+from serrate.storage import damaged, read_record, write_record
 
 VERSION = 1
 CHANGES = "changes.safetensors"
-_CHUNK_BYTES = 16 << 20  # compared at a time
 
 
 def write_delta(base: StoredModel, model: StoredModel, folder: Path) -> None:
@@ -54,7 +46,7 @@ def write_delta(base: StoredModel, model: StoredModel, folder: Path) -> None:
         "kept": kept,
     }
     folder.mkdir()
-    save_tensors(folder / CHANGES, changes)
+    write_tensors(folder / CHANGES, changes)
     checked = {"checksum": digest(fields, changes), "delta": fields}
     write_record(folder / DELTA, "delta", VERSION, checked)
 
@@ -64,7 +56,7 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
     if not (folder / DELTA).is_file():
         raise SerrateError(f"{folder} is not a delta. Make one with serrate export --since.")
     record = read_record(folder / DELTA, "delta", VERSION)
-    fields, changes = record.get("delta", {}), map_tensors(folder / CHANGES)
+    fields, changes = record.get("delta", {}), read_tensors(folder / CHANGES)
     start, end, bits = (fields.get(key) for key in ("base", "fingerprint", "bits"))
     if start != base.fingerprint:
         fix = "Apply the deltas that come before it, in order, to the export that they start from."
@@ -74,7 +66,7 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
             + ("It has been applied." if end == base.fingerprint else fix)
         )
     if digest(fields, changes) != record.get("checksum"):
-        raise damaged(folder, "it does not match its checksum")
+        raise damaged(folder, "it does not match its checksum", "export again")
     olds = all_tensors(base.weights, base.encoder.state()[1])
     parts: dict[str, dict[str, Tensor]] = {"weights": {}, "encoder": {}}
     for name, kept in fields["kept"].items():
@@ -115,10 +107,10 @@ def _difference(old: Tensor | None, new: Tensor) -> tuple[int, dict[str, Tensor]
     if (old.dtype, old.shape[1:]) != (new.dtype, new.shape[1:]):
         return whole
     kept, size = min(len(old), len(new)), math.prod(new.shape[1:]) * new.itemsize
-    step = max(_CHUNK_BYTES // size, 1)
     # As bytes, so that a NaN equals itself and -0.0 differs from 0.0.
-    olds, news = (as_bytes(tensor[:kept]).view(kept, size).split(step) for tensor in (old, new))
-    rows = torch.cat([(a != b).any(1) for a, b in zip(olds, news, strict=True)]).nonzero()[:, 0]
+    olds, news = (map(bytes_of, Stream.of(tensor[:kept]).blocks) for tensor in (old, new))
+    changed = [np.not_equal(a, b).reshape(-1, size).any(1) for a, b in zip(olds, news, strict=True)]
+    rows = torch.from_numpy(np.concatenate(changed)).nonzero()[:, 0]
     if len(rows) * (size + rows.itemsize) >= kept * size:
         return whole
     parts = {"rows": rows, "values": new[rows], "tail": new[kept:]}

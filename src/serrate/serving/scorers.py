@@ -11,8 +11,9 @@ from torch import Tensor
 from serrate.data.arrays import Arrays
 from serrate.export.formats import FORMATS
 from serrate.serving.graph import Signature
-from serrate.serving.stored import StoredModel, damaged
+from serrate.serving.stored import StoredModel
 from serrate.sparse import Batch
+from serrate.storage import damaged
 
 CHUNK_ROWS = 8192  # scored at a time, so that activations stay small whatever the input's size
 
@@ -78,7 +79,9 @@ class GraphScorer(Scorer):
         try:
             self._graph = FORMATS[self.format].files().load(path)
         except Exception as error:  # Each runtime has errors of its own.
-            raise damaged(path, f"or is for another machine or release: {error}") from error
+            raise damaged(
+                path, f"or is for another machine or release: {error}", "export again"
+            ) from error
 
     @cached_property
     def _weights(self) -> ModelScorer:

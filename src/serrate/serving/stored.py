@@ -10,8 +10,6 @@
 Every later release must open version 1: add fields, but never change what one means.
 """
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -19,17 +17,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from serrate.checkpoint.files import digest, read_tensors, write_tensors
 from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
-from serrate.kernels import CACHE_LINE
 from serrate.models.ranking.spec import RankerSpec, build_model
-from serrate.storage import atomic, read_record, write_record
+from serrate.storage import atomic, damaged, read_record, write_record
 
 VERSION = 1
 MANIFEST, WEIGHTS, CODE, DELTA = "manifest.json", "weights.safetensors", "model.py", "delta.json"
@@ -71,9 +67,9 @@ class StoredModel:
             fingerprint, bits, graph = manifest["fingerprint"], manifest["bits"], manifest["graph"]
             graph = graph and (str(graph["format"]), folder)
         except (KeyError, TypeError) as error:
-            raise damaged(folder / MANIFEST, error) from error
+            raise damaged(folder / MANIFEST, error, "export again") from error
         code = None if _user_file(spec) is None else folder / CODE
-        weights = map_tensors(folder / WEIGHTS)
+        weights = read_tensors(folder / WEIGHTS)
         return StoredModel(spec, Encoder.load(folder), weights, fingerprint, bits, code, graph)
 
     def build(self, trust_code: bool = False) -> nn.Module:
@@ -116,7 +112,7 @@ class StoredModel:
     def write(self, folder: Path, graph: Mapping[str, Any] | None = None) -> None:
         """Fill a folder that nobody reads yet. `graph` describes one that is already in it."""
         folder.mkdir(exist_ok=True)
-        save_tensors(folder / WEIGHTS, self.weights)
+        write_tensors(folder / WEIGHTS, self.weights)
         self.encoder.save(folder)
         if self.code is not None:
             shutil.copyfile(self.code, folder / CODE)
@@ -146,40 +142,6 @@ def all_tensors(weights: Mapping[str, Tensor], arrays: Mapping[str, Any]) -> dic
     """A model's weights and its encoder's arrays, under names that cannot clash."""
     tensors = {f"weights/{name}": tensor for name, tensor in weights.items()}
     return tensors | {f"encoder/{name}": torch.tensor(array) for name, array in arrays.items()}
-
-
-def digest(record: object, tensors: Mapping[str, Tensor]) -> str:
-    layout = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
-    hasher = hashlib.sha256(json.dumps([record, layout], sort_keys=True).encode())
-    for name in sorted(tensors):
-        hasher.update(as_bytes(tensors[name]).numpy().data)
-    return hasher.hexdigest()[:32]
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    packed = tensor.detach().cpu().contiguous()
-    return packed.as_strided([packed.numel()], [1]).view(torch.uint8)
-
-
-def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Unlike safetensors' own writer, this one takes tied weights, and tensors on any device.
-    from serrate.checkpoint.tensors import stream_of, write_tensors
-
-    # Sizes that are whole cache lines go first, so that most tables and matrices start on one.
-    names = sorted(tensors, key=lambda name: tensors[name].nbytes % CACHE_LINE > 0)
-    write_tensors(path, {name: stream_of(tensors[name].detach()) for name in names})
-
-
-def map_tensors(path: Path) -> dict[str, Tensor]:
-    """Tensors that are views of the file: pages load when read, and processes share them."""
-    try:
-        return safetensors.torch.load_file(path)
-    except (safetensors.SafetensorError, FileNotFoundError) as error:
-        raise damaged(path, error) from error
-
-
-def damaged(path: Path, cause: object) -> SerrateError:
-    return SerrateError(f"{path} is damaged ({cause}). Restore it from a copy, or export again.")
 
 
 def _user_file(spec: RankerSpec) -> str | None:

@@ -19,13 +19,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from serrate.checkpoint.files import mismatched, read_tensors, write_tensors
+from serrate.checkpoint.index import Index
 from serrate.checkpoint.packing import pack, unpack
-from serrate.checkpoint.state import check_state, load_state, save_state
-from serrate.checkpoint.tensors import damaged
+from serrate.checkpoint.state import load_state, save_state
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
@@ -80,17 +80,15 @@ def save(path: Path, task: Task, notes: Mapping[str, Any]) -> None:
         _require_finite(task)
         tensors: dict[str, Tensor] = {}
         packed = {key: pack(part, tensors, key) for key, part in _rank_state(task).items()}
-        files = {
-            f"rank-{ranks.rank()}.json": json.dumps(packed).encode(),
-            f"rank-{ranks.rank()}.safetensors": safetensors.torch.save(tensors),
-        }
     with ExitStack() as commit:
         draft = Path(ranks.on_first_rank(lambda: str(commit.enter_context(atomic(path)))))
         save_state(draft / STATE, task.model, task.optimizers, _parameter_states(task))
         with ranks.together():
-            for name, data in files.items():
-                (draft / name).write_bytes(data)
-        checksums = ranks.gather({name: zlib.crc32(data) for name, data in files.items()})
+            text, arrays = _rank_files(draft, ranks.rank())
+            text.write_bytes(json.dumps(packed).encode())
+            write_tensors(arrays, tensors)
+            mine = {file.name: zlib.crc32(file.read_bytes()) for file in (text, arrays)}
+        checksums = ranks.gather(mine)
         contents = {"step": task.step, "ranks": checksums, "notes": notes}
         record = {"checksum": checksum_of(contents), "contents": contents}
         with ranks.together():
@@ -159,22 +157,26 @@ def _require_finite(task: Task) -> None:
 
 def _read(path: Path, newest: int = VERSION) -> dict[str, Any]:
     if not (path / RECORD).is_file():
-        raise damaged(path)
+        raise mismatched(path)
     return read_record(path / RECORD, "checkpoint", newest)
 
 
+def _rank_files(path: Path, rank: int) -> tuple[Path, Path]:
+    return path / f"rank-{rank}.json", path / f"rank-{rank}.safetensors"
+
+
 def _read_rank(path: Path, rank: int) -> dict[str, Any]:
-    tensors = safetensors.torch.load((path / f"rank-{rank}.safetensors").read_bytes())
-    packed = json.loads((path / f"rank-{rank}.json").read_bytes())
+    text, arrays = _rank_files(path, rank)
+    packed, tensors = json.loads(text.read_bytes()), read_tensors(arrays)
     return {key: unpack(part, tensors) for key, part in packed.items()}
 
 
 def _check(path: Path) -> None:
     record = _read(path)
     if record.get("checksum") != checksum_of(record.get("contents")):
-        raise damaged(path / RECORD)
+        raise mismatched(path / RECORD)
     for checksums in record["contents"]["ranks"]:
         for name, checksum in checksums.items():
             if not (path / name).is_file() or zlib.crc32((path / name).read_bytes()) != checksum:
-                raise damaged(path / name)
-    check_state(path / STATE)
+                raise mismatched(path / name)
+    Index(path / STATE).verify()

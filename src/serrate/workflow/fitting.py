@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
 from serrate.data.cache.dataset import Dataset
 from serrate.data.loader import Loader
@@ -20,7 +21,7 @@ from serrate.metrics import Metrics
 from serrate.models.ranking.spec import RankerSpec
 from serrate.recipe import Recipe
 from serrate.serving import Predictor
-from serrate.serving.stored import map_tensors, save_model
+from serrate.serving.stored import save_model
 from serrate.storage import remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.hooks import BestWeights
@@ -114,7 +115,7 @@ def _finish(
     run, summary = job.run, prepared.summary
     weights = run.path / ".partial-weights.safetensors"
     merge_weights(run.state, weights)
-    save_model(run.path, job.spec, prepared.encoder, map_tensors(weights))
+    save_model(run.path, job.spec, prepared.encoder, read_tensors(weights))
     remove_drafts(run.path)
 
     best = next((hook.best.step for hook in task.hooks if isinstance(hook, BestWeights)), None)

@@ -21,9 +21,8 @@ import tomli_w
 
 from serrate.errors import SerrateError
 from serrate.recipe import Recipe, parse_recipe
-from serrate.storage import atomic, read_record, remove_drafts, write_record
+from serrate.storage import atomic, lock_folder, read_record, remove_drafts, write_record
 from serrate.training.checkpoints import numbered
-from serrate.training.lock import lock_folder
 from serrate.training.settings import require_same
 
 VERSION = 1

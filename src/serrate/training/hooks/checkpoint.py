@@ -11,11 +11,10 @@ from typing import Any
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import tally
 from serrate.errors import SerrateError
-from serrate.storage import remove_drafts
+from serrate.storage import lock_folder, remove_drafts
 from serrate.training import checkpoints
 from serrate.training.console import say
 from serrate.training.hooks.best import Mode, Watcher
-from serrate.training.lock import lock_folder
 from serrate.training.settings import as_json, require_count, require_number, require_same
 from serrate.training.signals import DeferredSignals
 from serrate.training.task import Hook, Task
