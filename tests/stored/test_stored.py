@@ -1,16 +1,28 @@
 """What earlier releases stored must keep opening. Add a folder for a new format; never edit one.
 
 Each holds a run on `first.csv`, a 4-bit export of it, a delta to a run continued on `second.csv`,
-and the scores that the release gave `second.csv` with each.
+a run stopped in mid-epoch, and the scores that the release gave `second.csv` with each. Beside them
+are a state saved from two ranks, and models saved whole, with what the release's next steps gave.
 """
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from serrate import Predictor
+from serrate import (
+    DynamicIds,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    KeyedJaggedTensor,
+    Predictor,
+)
+from serrate.distributed import load_state
+from serrate.models import DLRM
+from serrate.optim import Adam
 from serrate.workflow import evaluate, train
 
 
@@ -47,3 +59,49 @@ def test_a_checkpoint_resumes_under_its_recipe():
         shutil.rmtree(written_last)
     train("first.csv", "run", recipe="recipe.toml", resume=True)
     assert_scores(Predictor.load("run"), "run", error=1e-4)
+
+
+def test_an_interrupted_run_ends_as_the_unbroken_one_did():
+    assert train("first.csv", "interrupted", recipe="interrupted.toml", resume=True)["steps"] == 16
+    assert_scores(Predictor.load("interrupted"), "interrupted", error=1e-4)
+
+
+def assert_learns_as_it_did(model, optimizer, outputs):
+    for step, stored in zip((2, 3), outputs, strict=True):
+        rows = [
+            {
+                "user": (3 * row + step) % 11,
+                "item": (row + step) % 7,
+                "seen": [(row * place + step) % 7 for place in range(row % 4)],
+                "tag": row % 3,
+            }
+            for row in range(8)
+        ]
+        optimizer.zero_grad()
+        dense = torch.arange(16.0).reshape(8, 2).add(step).sin()
+        output = model(dense, KeyedJaggedTensor.from_rows(rows))
+        output.square().mean().backward()
+        optimizer.step()
+        assert output.flatten().tolist() == pytest.approx(stored, abs=1e-5)
+
+
+def test_a_sharded_state_trains_on_in_one_process():
+    configs = [
+        EmbeddingBagConfig(11, 8, "user"),
+        EmbeddingBagConfig(7, 8, "item", feature_names=["item", "seen"]),
+        EmbeddingBagConfig(3, 8, "tag", dynamic=DynamicIds(candidates=8)),
+    ]
+    model = DLRM(EmbeddingBagCollection(configs), 2, [8], [4, 1])
+    optimizer = Adam(model.parameters(), lr=0.05)
+    load_state("sharded", model, optimizer)
+    assert_learns_as_it_did(model, optimizer, json.loads(Path("sharded-outputs.json").read_text()))
+
+
+def test_models_saved_whole_score_and_train_on():
+    saved = torch.load("whole.pt", weights_only=False)
+    outputs, batch = json.loads(Path("whole-outputs.json").read_text()), saved["batch"].clone()
+    for name, (model, optimizer) in saved["trained"].items():
+        assert_learns_as_it_did(model, optimizer, outputs[name])
+    scores = saved["quantized"](batch.dense_features, batch.sparse_features)
+    assert scores.flatten().tolist() == pytest.approx(outputs["quantized"], abs=1e-5)
+    assert saved["with_loss"](batch)[0].item() == pytest.approx(outputs["with_loss"], abs=1e-5)
