@@ -8,12 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import (
-    Optimizer,
-    ParamsT,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table, live_tables
@@ -35,7 +30,7 @@ class _Plan(NamedTuple):
 
     tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]]
     dense: dict[tuple[torch.device, int], list[Dense]]
-    changed: list[Tensor]
+    changed: list[tuple[Tensor, dict[str, Any]]]  # each parameter, with its state
 
 
 class RowOptimizer(Optimizer):
@@ -76,26 +71,13 @@ class RowOptimizer(Optimizer):
                 elif parameter.grad is not None:
                     parameter.grad.detach().zero_()
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
-        """`step(closure=None)`. Torch's wrapper, for hooks, costs more than a small update."""
-        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-        watched = hooks or torch._C._autograd._profiler_enabled()
-        # A subclass's own `step` has a wrapper already.
-        if watched and type(self).step is RowOptimizer.step:
-            return self._watched_step(*args, **kwargs)
-        return self._bare_step(*args, **kwargs)
-
-    def _bare_step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self._step()
         return loss
-
-    _watched_step = Optimizer.profile_hook_step(_bare_step)
-    vars(step)["hooked"] = True  # or torch would wrap it
 
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
         """`self.state[parameter]`, starting it at zero if need be."""
@@ -155,24 +137,21 @@ class RowOptimizer(Optimizer):
 
     @untraced
     def _step(self) -> None:
-        counted: list[dict[str, Any]] = []
         with torch.set_grad_enabled(False):
-            try:
-                plans = [(group, self._plan(group, counted)) for group in self.param_groups]
-            except BaseException:  # No weight has changed, so a refused step can be taken again.
-                for state in counted:
-                    state["step"] -= 1
-                raise
+            # Nothing changes until all is checked, so a refused step can be taken again.
+            plans = [(group, self._plan(group)) for group in self.param_groups]
             for group, (tables, dense, changed) in plans:
                 for (device, step), pairs in tables.items():
                     _step_tables(device, pairs, self.rule, _settings(group, step))
                 for (device, step), entries in dense.items():
                     rule = RULES[self.rule].dense
                     backend_for(device).update_dense(entries, rule, _settings(group, step))
-                torch.autograd.graph.increment_version(changed)
+                torch.autograd.graph.increment_version([parameter for parameter, _ in changed])
+                for _, state in changed:
+                    state["step"] += 1
 
-    def _plan(self, group: dict[str, Any], counted: list[dict[str, Any]]) -> _Plan:
-        """Check and count the group's step. Kernels take addresses, and trust all to fit."""
+    def _plan(self, group: dict[str, Any]) -> _Plan:
+        """Check the group's step. Kernels take addresses, and trust all to fit."""
         tables, dense, changed = plan = _Plan(defaultdict(list), defaultdict(list), [])
         of_tables, of_others = self._moments(True), self._moments(False)
         for parameter in group["params"]:
@@ -191,9 +170,8 @@ class RowOptimizer(Optimizer):
                 if not fits or moment.device != device or (table and not plain_floats(moment)):
                     raise _misfit(parameter, "optimizer state", moment)
             first, second = state.get(self.first_name), state.get(self.second_name)
-            step = state["step"] = state["step"] + 1
-            counted.append(state)
-            changed.append(parameter)
+            step = state["step"] + 1
+            changed.append((parameter, state))
             if table is None:
                 dense[device, step].append(
                     Dense(parameter, addressable(gradient.to_dense()), first, second)
