@@ -6,7 +6,7 @@ from torch import tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
-from serrate import Batch, KeyedJaggedTensor, SerrateError
+from serrate import Batch, JaggedTensor, KeyedJaggedTensor, SerrateError
 from serrate.sparse.pytrees import clone, count_rows, to_device, without_rows
 
 
@@ -63,3 +63,19 @@ def test_any_nesting_of_a_batch_is_moved_counted_copied_and_emptied(wrap, unwrap
     for copy, own in zip(*map(pytree.tree_leaves, map(unwrap, (clone(batch), batch))), strict=True):
         assert torch.equal(copy, own) and copy.data_ptr() != own.data_ptr()
     assert [len(leaf) for leaf in pytree.tree_leaves(unwrap(without_rows(batch)))] == [0] * 4
+
+
+def test_named_fields_follow_their_rows():
+    def batch(first):
+        ids = KeyedJaggedTensor.from_rows([{"a": first}, {"a": first + 1}])
+        bags = JaggedTensor.from_dense([torch.arange(first), torch.arange(first + 1)])
+        vectors = torch.tensor([[first, 0.5], [first + 1, 0.5]])
+        return Batch(torch.zeros(2, 0), ids, fields={"vector": vectors, "history": bags})
+
+    picked = Batch.collate([batch(0), batch(2)]).select_rows([3, 0]).clone()
+    assert picked.sparse_features.values().tolist() == [3, 0]
+    assert picked.fields["vector"].tolist() == [[3, 0.5], [0, 0.5]]
+    assert [bag.tolist() for bag in picked.fields["history"].to_dense()] == [[0, 1, 2], []]
+    assert picked.to("meta").fields["history"].values().is_meta
+    with pytest.raises(SerrateError, match="only some batches have vector"):
+        Batch.collate([batch(0), Batch(torch.zeros(2, 0), batch(0).sparse_features)])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.sparse.bundle import Bundle, describe
+from serrate.torch_private import version_of
 
 T = TypeVar("T")
 Rows = Tensor | Sequence[int] | slice
@@ -144,7 +145,7 @@ class Bags(Bundle):
         if torch.compiler.is_compiling():
             return {}
         layout = self._layout()
-        version = 0 if layout.is_inference() else layout._version
+        version = 0 if layout.is_inference() else version_of(layout)
         if self._memo is None or self._memo[0] != version:
             self._memo = (version, {})
         return self._memo[1]

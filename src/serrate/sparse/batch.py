@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from serrate.errors import SerrateError
 from serrate.sparse.bags import Rows, row_numbers
 from serrate.sparse.bundle import Bundle
+from serrate.sparse.jagged import JaggedTensor, join_bags
 from serrate.sparse.keyed_jagged import KeyedJaggedTensor
 from serrate.sparse.tensor_dict import maybe_td_to_kjt
+from serrate.torch_private import default_collate_fn_map
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Batch(Bundle):
 
     `dense_features` is `[B, N]` and `labels` is `[B]` or `[B, K]`. `weights` (`[B]`) scales each
     row in the loss and the metrics, and `groups` (`[B]`, int64) is what grouped metrics group by.
+    `fields` holds any further inputs by name, each a tensor `[B, ...]` or a bag for each row.
     """
 
     dense_features: Tensor
@@ -30,8 +32,9 @@ class Batch(Bundle):
     labels: Tensor | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None
+    fields: dict[str, Tensor | JaggedTensor] | None = None
 
-    _tensor_names = ("dense_features", "sparse_features", "labels", "weights", "groups")
+    _tensor_names = ("dense_features", "sparse_features", "labels", "weights", "groups", "fields")
 
     def __len__(self) -> int:
         return self.dense_features.shape[0]
@@ -39,28 +42,33 @@ class Batch(Bundle):
     @staticmethod
     def collate(batches: Sequence[Batch]) -> Batch:
         """Join batches row after row. A DataLoader does this with a dataset of small batches."""
-        fields: dict[str, Any] = {
-            "sparse_features": KeyedJaggedTensor.collate(
-                [maybe_td_to_kjt(batch.sparse_features) for batch in batches]
-            )
+        sparse = [maybe_td_to_kjt(batch.sparse_features) for batch in batches]
+        named = [batch.fields or {} for batch in batches]
+        fields = {
+            name: _joined(name, [each.get(name) for each in named])
+            for name in dict.fromkeys(name for each in named for name in each)
         }
-        for name in ("dense_features", "labels", "weights", "groups"):
-            parts = [part for batch in batches if (part := getattr(batch, name)) is not None]
-            if 0 < len(parts) < len(batches):
-                raise SerrateError(f"only some batches have {name}. Give them to all or to none.")
-            fields[name] = torch.cat(parts) if parts else None
-        return Batch(**fields)
+        dense, labels, weights, groups = (
+            _joined(name, [getattr(batch, name) for batch in batches])
+            for name in ("dense_features", "labels", "weights", "groups")
+        )
+        features = KeyedJaggedTensor.collate(sparse)
+        return Batch(dense, features, labels, weights, groups, fields or None)
 
     def select_rows(self, rows: Rows) -> Batch:
         """The rows picked by indices (which may repeat), a mask or a slice."""
         picked = row_numbers(rows, len(self), self.dense_features.device)
-        return self._map(
-            lambda part: (
-                part[picked]
-                if isinstance(part, Tensor)
-                else maybe_td_to_kjt(part).select_rows(picked)
-            )
+        return replace(self, sparse_features=maybe_td_to_kjt(self.sparse_features))._each(
+            lambda part: part[picked] if isinstance(part, Tensor) else part.select_rows(picked)
         )
+
+
+def _joined(name: str, parts: list[Any]) -> Any:
+    if all(part is None for part in parts):
+        return None
+    if any(part is None for part in parts):
+        raise SerrateError(f"only some batches have {name}. Give them to all or to none.")
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else JaggedTensor(*join_bags(parts))
 
 
 default_collate_fn_map[Batch] = lambda batches, **_: Batch.collate(batches)

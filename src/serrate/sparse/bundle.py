@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from serrate.torch_private import pytree
 
 Device = torch.device | str | int
 

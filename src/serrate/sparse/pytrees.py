@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from serrate.sparse.batch import Batch
 from serrate.sparse.bundle import Device, cloned
 from serrate.sparse.jagged import JaggedTensor
 from serrate.sparse.keyed import KeyedTensor
 from serrate.sparse.keyed_jagged import KeyedJaggedTensor
+from serrate.torch_private import pytree
 
 T = TypeVar("T")
 Path = tuple[Any, ...]  # the keys, indices and attribute names that lead to a part of a batch
