@@ -5,6 +5,7 @@ Names load on first use, so that importing the package costs neither torch nor N
 
 from typing import TYPE_CHECKING
 
+from serrate import released
 from serrate.lazy import lazy_getattr
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ __all__ = [
 ]
 
 __getattr__ = lazy_getattr(__name__, _NAMES, _PACKAGES)
+released.install()
 
 
 def __dir__() -> list[str]:

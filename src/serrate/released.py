@@ -1,0 +1,110 @@
+"""Where the modules of earlier releases went, so that old imports and pickles still find them."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each module that is gone, with those that now hold what it held.
+MOVED = {
+    "data.cells": "data.values.cells",
+    "data.chunks": "data.values.chunks",
+    "data.columns": "data.values.columns",
+    "data.dataset": "data.cache.dataset",
+    "data.delimited": "data.sources.delimited",
+    "data.dialect": "data.sources.dialect",
+    "data.digests": "data.sources.digests",
+    "data.fitting": "data.cache.fitting",
+    "data.frames": "data.values.frames",
+    "data.guessing": "data.features.guessing",
+    "data.integers": "data.features.integers",
+    "data.keys": "data.values.keys",
+    "data.labels": "data.targets",
+    "data.margins": "data.sources.margins",
+    "data.plain_text": "data.sources.plain_text data.values.plain_numbers",
+    "data.roles": "data.planning",
+    "data.sampling": "data.sources.sampling",
+    "data.scaling": "data.features.scaling",
+    "data.staging": "data.cache.staging",
+    "data.textfiles": "data.sources.textfiles",
+    "data.threads": "data.sources.threads",
+    "data.vocabulary": "data.features.vocabulary",
+    "distributed.assembly": "distributed.tables.output_dist",
+    "distributed.cluster": "distributed.plan.cluster",
+    "distributed.collections": "distributed.tables.collections",
+    "distributed.costs": "distributed.plan.costs",
+    "distributed.exchange": "distributed.comm.collectives",
+    "distributed.joining": "distributed.tables.output_dist_cpu",
+    "distributed.lanes": "distributed.tables.lookup",
+    "distributed.messages": "distributed.tables.input_dist",
+    "distributed.optimizer_state": "distributed.tables.optimizer_state",
+    "distributed.placement": "distributed.plan.placement",
+    "distributed.planner": "distributed.plan.planner",
+    "distributed.regions": "distributed.tables.regions",
+    "distributed.relay": "distributed.tables.host_reduce",
+    "distributed.replicas": "distributed.tables.data_parallel",
+    "distributed.routing": "distributed.tables.bucketize",
+    "distributed.shards": "distributed.tables.shards",
+    "distributed.shared_memory": "distributed.comm.shared_memory",
+    "distributed.state": "checkpoint.state checkpoint.index",
+    "distributed.tensor_files": "checkpoint.files",
+    "distributed.turnout": "distributed.comm.uneven_inputs",
+    "embedding.backing": "embedding.cache.tensor",
+    "embedding.growing": "embedding.remapping",
+    "embedding.homes": "embedding.cache.memory",
+    "embedding.id_map": "embedding.dynamic.id_map",
+    "embedding.renewal": "embedding.dynamic.eviction",
+    "embedding.row_log": "embedding.cache.row_log",
+    "embedding.store": "embedding.cache.storage",
+    "models.adapted": "models.ranking.adapted",
+    "models.dcn": "models.ranking.dcn",
+    "models.deepfm": "models.ranking.deepfm",
+    "models.din": "models.ranking.din",
+    "models.dlrm": "models.ranking.dlrm",
+    "models.final_mlp": "models.ranking.final_mlp",
+    "models.loss": "models.ranking.loss",
+    "models.mmoe": "models.ranking.mmoe",
+    "models.spec": "models.ranking.spec",
+    "serving.batching": "serving.http.batching",
+    "serving.openapi": "serving.http.openapi",
+    "serving.server": "serving.http.server",
+    "serving.watching": "serving.http.watching",
+    "training.hooks.average_kernel": "kernels.cpu.averaging",
+    "training.lock": "storage",
+    "training.packing": "checkpoint.packing",
+    "workflow.recipe": "recipe",
+    "workflow.report_charts": "workflow.report.charts",
+}
+RENAMED = {
+    "models.spec.ModelSpec": "models.ranking.spec.RankerSpec",
+}
+
+
+class _Finder:
+    """Makes a module that is gone, empty: it looks up each name when asked."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        gone = name.startswith("serrate.") and name.removeprefix("serrate.") in MOVED
+        return ModuleSpec(name, self, is_package=True) if gone else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = partial(_find, module.__name__.removeprefix("serrate."))
+
+
+def _find(old: str, name: str) -> Any:
+    places = [f"{module}.{name}" for module in MOVED[old].split() if not name.startswith("__")]
+    for place in [RENAMED[f"{old}.{name}"]] if f"{old}.{name}" in RENAMED else places:
+        module, _, new_name = place.rpartition(".")
+        if hasattr(found := import_module(f"serrate.{module}"), new_name):
+            return getattr(found, new_name)
+    raise AttributeError(f"module 'serrate.{old}' has no attribute {name!r}")
+
+
+def install() -> None:
+    sys.meta_path.append(_Finder())
