@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from serrate import EmbeddingBagCollection, Predictor, SerrateError
-from serrate.serving import scorers, sharing
+from serrate.objectives.ranking import sharing
+from serrate.serving import scorers
 from serrate.serving.exporting import export_model
 from serrate.serving.stored import StoredModel, save_model
 

@@ -29,10 +29,10 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise SerrateError("the server needs an extra: pip install 'serrate[serve]'.")
 
-    from serrate.serving import Predictor
     from serrate.serving.http import server
+    from serrate.serving.served import ServedModel
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
-    predictor = Predictor.load(run, trust_code=trust_code)
-    server.serve(predictor, host, port, server.Limits(max_body, max_rows, max_queue), deltas)
+    model = ServedModel.load(run, trust_code=trust_code)
+    server.serve(model, host, port, server.Limits(max_body, max_rows, max_queue), deltas)

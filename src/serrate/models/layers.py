@@ -11,10 +11,9 @@ from torch.nn.modules.module import _has_any_global_hook
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.kernels.request import Layer
+from serrate.models.base import Device
 from serrate.ops.linear import linear, relu_dropout, run_layers
 from serrate.sparse import KeyedJaggedTensor
-
-Device = torch.device | str | None
 
 
 class Linear(nn.Linear):

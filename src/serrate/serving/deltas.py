@@ -20,7 +20,7 @@ from serrate.checkpoint.files import Stream, bytes_of, digest, read_tensors, wri
 from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
-from serrate.models.ranking.spec import RankerSpec
+from serrate.objectives import read_spec
 from serrate.serving.stored import DELTA, StoredModel, all_tensors
 from serrate.storage import damaged, read_record, write_record
 
@@ -74,7 +74,7 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
         patch = [changes.get(f"{kind}/{name}") for kind in ("rows", "values", "tail")]
         parts[part][key] = _patched(olds.get(name), kept, *patch)
     arrays = {name: tensor.numpy() for name, tensor in parts["encoder"].items()}
-    spec = RankerSpec.from_json(fields["model"])
+    spec = read_spec(fields["model"])
     encoder = Encoder.from_state(fields["encoder"], arrays)
     model = StoredModel(spec, encoder, parts["weights"], end, bits, base.code)
     _require_same_service(base, model)
@@ -86,14 +86,14 @@ def _require_same_service(base: StoredModel, model: StoredModel) -> None:
 
     def traits(each: StoredModel) -> dict[str, object]:
         return {
-            "model": (each.spec.model, each.code and each.code.read_bytes()),
+            "model": (each.spec.objective, each.spec.model, each.code and each.code.read_bytes()),
             "columns": each.encoder.inputs,
-            "labels": [(label.name, label.kind) for label in each.spec.labels],
+            **each.spec.promises,
             "bits": each.bits,
         }
 
     theirs = traits(base)
-    if differing := [name for name, ours in traits(model).items() if ours != theirs[name]]:
+    if differing := [name for name, ours in traits(model).items() if ours != theirs.get(name)]:
         raise SerrateError(
             f"a delta cannot change the {' or the '.join(differing)} of its base. Export the whole"
             " model, without --since."

@@ -1,4 +1,4 @@
-"""A stored model as a graph whose inputs and outputs are plain tensors, in this order:
+"""A stored model as a graph whose inputs and outputs are plain tensors. The inputs, in order:
 
 dense            float32 [B, N]   the scaled numbers, if there are any
 ids              int64   [S, B]   a row for each feature that has one id a record, if any
@@ -6,7 +6,7 @@ ids              int64   [S, B]   a row for each feature that has one id a recor
 <list>.weights   float32 [V]      only if it has weights
 <list>.lengths   int64   [B]
 
-scores, logits   float32 [B, K]
+The outputs are those of the model's spec: for a ranker, `scores` and `logits`, float32 [B, K].
 """
 
 from dataclasses import dataclass
@@ -23,11 +23,10 @@ from serrate.export.examples import Example, Ragged
 from serrate.export.formats import Names, writable_format
 from serrate.export.module import write_graph
 from serrate.export.tables import Singles, SplitFeatures
-from serrate.models.ranking.spec import RankerSpec
+from serrate.models.base import Spec
 from serrate.serving.stored import StoredModel
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 
-OUTPUTS = ("scores", "logits")
 _EXAMPLE_ROWS = 300
 
 
@@ -95,16 +94,15 @@ class Signature:
 
 
 class GraphModel(nn.Module):
-    def __init__(self, model: nn.Module, spec: RankerSpec, signature: Signature) -> None:
+    def __init__(self, model: nn.Module, spec: Spec, signature: Signature) -> None:
         super().__init__()
         self.model, self.spec, self.signature = model, spec, signature
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         dense, features = self.signature.features(inputs)
         # Outside a trace the model gets what it was trained on, as the check of a graph needs.
         join = SplitFeatures if torch.compiler.is_exporting() else KeyedJaggedTensor.from_jt_dict
-        logits = self.model(dense, join(features))
-        return self.spec.scores(logits), logits
+        return self.spec.infer(self.model, dense, join(features))
 
 
 def write_model_graph(
@@ -113,10 +111,10 @@ def write_model_graph(
     """Write and check the graph, and return its entry in the manifest."""
     chosen, signature = writable_format(format), Signature.of(stored.encoder)
     module = GraphModel(stored.build(trust_code), stored.spec, signature)
-    inputs = signature.describe()
-    names = Names(list(inputs), OUTPUTS)
+    inputs, outputs = signature.describe(), tuple(stored.spec.outputs)
+    names = Names(list(inputs), outputs)
     write_graph(module, _example(stored, signature), folder / chosen.file, chosen, names)
-    return {"format": format, "file": chosen.file, "inputs": inputs, "outputs": OUTPUTS}
+    return {"format": format, "file": chosen.file, "inputs": inputs, "outputs": outputs}
 
 
 def _example(stored: StoredModel, signature: Signature) -> Example:

@@ -24,7 +24,8 @@ from serrate.checkpoint.files import digest, read_tensors, write_tensors
 from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
-from serrate.models.ranking.spec import RankerSpec, build_model
+from serrate.models.base import Spec
+from serrate.objectives import read_spec
 from serrate.storage import atomic, damaged, read_record, write_record
 
 VERSION = 1
@@ -37,7 +38,7 @@ FULL_BITS = 32  # Tables as they were trained.
 class StoredModel:
     """Two of these with one `fingerprint` hold the same encoder and the same weights."""
 
-    spec: RankerSpec
+    spec: Spec
     encoder: Encoder
     weights: Mapping[str, Tensor]
     fingerprint: str
@@ -47,7 +48,7 @@ class StoredModel:
 
     @staticmethod
     def of(
-        spec: RankerSpec, encoder: Encoder, weights: Mapping[str, Tensor], folder: Path = Path()
+        spec: Spec, encoder: Encoder, weights: Mapping[str, Tensor], folder: Path = Path()
     ) -> "StoredModel":
         """A model that has just been trained. A user's file is looked for in `folder`."""
         schema, arrays = encoder.state()
@@ -63,7 +64,7 @@ class StoredModel:
         folder = _model_folder(Path(run_or_export).absolute())
         manifest = read_record(folder / MANIFEST, "model", VERSION)
         try:
-            spec = RankerSpec.from_json(manifest["model"])
+            spec = read_spec(manifest["model"])
             fingerprint, bits, graph = manifest["fingerprint"], manifest["bits"], manifest["graph"]
             graph = graph and (str(graph["format"]), folder)
         except (KeyError, TypeError) as error:
@@ -84,7 +85,7 @@ class StoredModel:
         if self.code is not None:
             spec = replace(spec, model=f"{self.code}:{spec.model.rpartition(':')[2]}")
         with torch.random.fork_rng([]):  # Initial weights are drawn only to be replaced.
-            model = build_model(spec, "meta")
+            model = spec.build("meta")
         if self.bits != FULL_BITS:
             model = quantize(model, self.bits)
         try:
@@ -122,7 +123,7 @@ class StoredModel:
 
 def save_model(
     run: Path,
-    spec: RankerSpec,
+    spec: Spec,
     encoder: Encoder,
     weights: Mapping[str, Tensor],
     folder: Path | None = None,
@@ -144,7 +145,7 @@ def all_tensors(weights: Mapping[str, Tensor], arrays: Mapping[str, Any]) -> dic
     return tensors | {f"encoder/{name}": torch.tensor(array) for name, array in arrays.items()}
 
 
-def _user_file(spec: RankerSpec) -> str | None:
+def _user_file(spec: Spec) -> str | None:
     source = spec.model.rpartition(":")[0]
     return source if source.endswith(".py") else None
 

@@ -1,6 +1,6 @@
-"""From a recipe and the data's sizes to a model, its optimizers, hooks and metrics."""
+"""From a recipe and the data's sizes to a model, its optimizers and hooks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,19 +11,10 @@ from serrate import embedding, optim
 from serrate.data.encoder import Encoder
 from serrate.distributed import ranks, shard
 from serrate.errors import SerrateError
-from serrate.metrics import Metrics
-from serrate.metrics.metrics import usual_names
-from serrate.metrics.tally import FORMULAS
-from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model, find_model
-from serrate.recipe import (
-    Named,
-    Recipe,
-    Table,
-    check_options,
-    suggest,
-)
+from serrate.models.base import Spec, TableSpec
+from serrate.objectives import Objective
+from serrate.recipe import Named, Recipe, Table, check_options, suggest
 from serrate.training import Hook, hooks
-from serrate.training.hooks.best import Watcher
 from serrate.training.hooks.named import make_hook
 from serrate.workflow.run_folder import RunFolder
 
@@ -32,12 +23,13 @@ T = TypeVar("T")
 _OPTIMIZERS = {name.lower(): name for name in optim.__all__ if name[0].isupper()}
 
 
-def describe_model(recipe: Recipe, encoder: Encoder) -> RankerSpec:
+def describe_model(
+    objective: Objective, recipe: Recipe, encoder: Encoder, earlier: Spec | None
+) -> Spec:
     """The model of a recipe whose defaults are filled in."""
     model, names = recipe.model, [table.name for table in encoder.tables]
     assert model.name and model.width
-    assert model.init_std is not None and model.numeric_bins is not None
-    check_options(model, find_model(model.name), "model", given=3)
+    check_options(model, objective.find_model(model.name), "model", given=3)
     for name in recipe.tables:
         if name not in names:
             raise SerrateError(f"[tables.{name}] names no table. {suggest(name, names)}")
@@ -52,22 +44,13 @@ def describe_model(recipe: Recipe, encoder: Encoder) -> RankerSpec:
         shape = table.name, table.rows, own.width or model.width, table.features
         settings = own.pooling or model.pooling, own.precision or model.precision
         tables.append(TableSpec(*shape, *settings, dynamic.get(table.name)))
-    return RankerSpec(
-        model.name,
-        tables,
-        len(encoder.dense_names),
-        [LabelSpec(label.name, label.kind, label.mean, label.std) for label in encoder.labels],
-        options=model.options,
-        numeric_bins=model.numeric_bins,
-        init_std=model.init_std,
-        weighted=encoder.weighted,
-    )
+    return objective.describe(recipe, encoder, tables, earlier)
 
 
-def make_model(recipe: Recipe, spec: RankerSpec, device: torch.device) -> nn.Module:
+def make_model(recipe: Recipe, spec: Spec, device: torch.device) -> nn.Module:
     """This rank's part of the model, whose first weights are the same for any number of ranks."""
     torch.manual_seed(recipe.training.seed)
-    model, folder = build_model(spec, "meta"), recipe.training.cache_folder
+    model, folder = spec.build("meta"), recipe.training.cache_folder
     # A cache is a way to train, so the stored model knows nothing of it.
     for config in (m.config for m in model.modules() if isinstance(m, embedding.table.Table)):
         if rows := recipe.tables.get(config.name, Table()).cache_rows:
@@ -99,7 +82,9 @@ def make_optimizers(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
     return optimizers
 
 
-def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
+def make_hooks(
+    objective: Objective, recipe: Recipe, run: RunFolder, validating: bool
+) -> list[Hook]:
     """The recipe's hooks come before those that read or record the metrics, so they can add one."""
     training, schedule, named = recipe.training, recipe.schedule, list[Hook]()
     assert training.metric
@@ -116,8 +101,9 @@ def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
     if training.time_limit:
         usual.append(hooks.TimeLimit(training.time_limit))
     if validating and training.patience:
-        usual.append(hooks.EarlyStopping(training.metric, training.patience))
-        usual.append(hooks.BestWeights(training.metric))
+        mode = objective.modes.get(training.metric.partition("/")[0].partition("@")[0])
+        usual.append(hooks.EarlyStopping(training.metric, training.patience, mode=mode))
+        usual.append(hooks.BestWeights(training.metric, mode=mode))
     usual.append(hooks.Progress())
     replaced = {type(hook) for hook in named}
     usual = [hook for hook in usual if type(hook) not in replaced]
@@ -125,23 +111,6 @@ def make_hooks(recipe: Recipe, run: RunFolder, validating: bool) -> list[Hook]:
     made = [*named, *usual, hooks.JsonLog(run.log), saving]
     # The average goes first, so that the others see the weights that a phase will use.
     return sorted(made, key=lambda hook: not isinstance(hook, hooks.MovingAverage))
-
-
-def make_metrics(encoder: Encoder, watchers: Sequence[Hook]) -> Metrics:
-    """What each evaluation measures: the cheap metrics, and any other that a hook watches."""
-    kinds = {label.name: label.kind for label in encoder.labels}
-    possible = usual_names(kinds.values(), grouped=bool(encoder.group))
-    names: list[str] = [name for name in ("auc", "log_loss", "rmse") if name in possible]
-    for watched in (hook.metric for hook in watchers if isinstance(hook, Watcher)):
-        name = watched.partition("/")[0]
-        if (formula := name.partition("@")[0]) in possible:
-            names.append(name)
-        elif formula in FORMULAS:
-            raise SerrateError(
-                f"{watched!r} cannot be measured on these data: grouped metrics need --group, and"
-                f" each metric a label of its kind. Choose from loss, {', '.join(possible)}."
-            )
-    return Metrics(list(dict.fromkeys(names)), kinds)
 
 
 def _optimizer_name(section: Named, where: str) -> str:

@@ -12,25 +12,23 @@ from torch import nn
 
 from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
-from serrate.data.cache.dataset import Dataset
-from serrate.data.loader import Loader
 from serrate.data.preparation import Prepared
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
-from serrate.metrics import Metrics
-from serrate.models.ranking.spec import RankerSpec
+from serrate.metrics import Meter
+from serrate.models.base import Spec
+from serrate.objectives import Objective
 from serrate.recipe import Recipe
-from serrate.serving import Predictor
+from serrate.serving.served import ServedModel
 from serrate.serving.stored import save_model
 from serrate.storage import remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.hooks import BestWeights
-from serrate.workflow.assembly import make_hooks, make_metrics, make_model, make_optimizers
+from serrate.training.hooks.best import Watcher
+from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
 from serrate.workflow.report import write_report
 from serrate.workflow.run_folder import RunFolder
-from serrate.workflow.scoring import all_metrics, measure, results_of
-
-_LEAST_EVALUATION_BATCH = 4096
+from serrate.workflow.scoring import measure, results_of
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,9 @@ class Job:
     """All that a rank needs, in a form that can be sent to a new process."""
 
     run: RunFolder
+    objective: Objective
     recipe: Recipe  # with its defaults filled in
-    spec: RankerSpec
+    spec: Spec
     encoded: Path
     test: Any
     earlier_state: Path | None
@@ -50,8 +49,8 @@ class Job:
 def fit(job: Job) -> dict[str, Any]:
     # The run is seeded, but its caller's random numbers should not be.
     with process_group(job.device) as device, torch.random.fork_rng([]):
-        prepared, training = Prepared.open(job.encoded), job.recipe.training
-        assert training.epochs and training.batch_size
+        prepared, training = job.objective.reopen(job.encoded), job.recipe.training
+        assert training.epochs
         model = make_model(job.recipe, job.spec, device)
         trainer = _make_trainer(job, model, device, prepared)
         if job.earlier_state:
@@ -60,15 +59,12 @@ def fit(job: Job) -> dict[str, Any]:
         if ranks.rank() == 0:
             print(prepared.summary, "", _describe(job, device), sep="\n", flush=True)
 
-        train = _loader(prepared.train, training.batch_size, shuffle=True, seed=training.seed)
-        valid = None
-        if prepared.valid is not None:
-            valid = _loader(prepared.valid, max(training.batch_size, _LEAST_EVALUATION_BATCH))
+        train, valid = job.objective.loaders(job.recipe, prepared, ranks.rank(), ranks.world_size())
         task = trainer.fit(train, valid, training.epochs)
 
         started, evaluations = perf_counter(), {}
         if valid is not None:
-            trainer.metrics = evaluations["valid"] = all_metrics(prepared.encoder)
+            trainer.metrics = evaluations["valid"] = job.objective.metrics(prepared.encoder)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 trainer.evaluate(valid)  # `results_of` says why a metric is undefined.
         ranks.on_first_rank(lambda: shutil.rmtree(job.run.state, ignore_errors=True))
@@ -78,24 +74,19 @@ def fit(job: Job) -> dict[str, Any]:
 
 def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:
     training = job.recipe.training
-    hooks = make_hooks(job.recipe, job.run, validating=data.valid is not None)
+    hooks = make_hooks(job.objective, job.recipe, job.run, validating=data.valid is not None)
+    watched = [hook.metric for hook in hooks if isinstance(hook, Watcher)]
     return Trainer(
         job.spec.with_loss(model).to(device),
         make_optimizers(job.recipe, model),
         hooks,
-        metrics=make_metrics(data.encoder, hooks),
+        metrics=job.objective.metrics(data.encoder, watched),
         evaluate_every=training.evaluate_every,
         ahead=training.ahead,
         device=device,
         accumulate=training.accumulate,
         clip_norm=training.clip_norm,
         autocast=torch.bfloat16 if training.precision == "bf16" else None,
-    )
-
-
-def _loader(rows: Dataset, batch_size: int, shuffle: bool = False, seed: int = 0) -> Loader:
-    return rows.loader(
-        batch_size, shuffle=shuffle, seed=seed, rank=ranks.rank(), world_size=ranks.world_size()
     )
 
 
@@ -109,7 +100,7 @@ def _describe(job: Job, device: torch.device) -> str:
 
 
 def _finish(
-    job: Job, prepared: Prepared, task: Task, evaluations: dict[str, Metrics], started: float
+    job: Job, prepared: Prepared, task: Task, evaluations: dict[str, Meter], started: float
 ) -> dict[str, Any]:
     """Store the model before reading the test data, so that a fault in those loses nothing."""
     run, summary = job.run, prepared.summary
@@ -123,8 +114,8 @@ def _finish(
     if "valid" in evaluations:
         results["valid"] = results_of(evaluations["valid"], summary.valid_rows)
     if job.test is not None:
-        predictor = Predictor.load(run.path, trust_code=True)
-        evaluations["test"], rows = measure(predictor, job.test, job.recipe.data)
+        model = ServedModel.load(run.path, trust_code=True)
+        evaluations["test"], rows = measure(model, job.test, job.recipe.data)
         results["test"] = results_of(evaluations["test"], rows)
 
     write_report(
@@ -132,6 +123,7 @@ def _finish(
         title=run.path.resolve().name,
         log=run.log,
         evaluations=evaluations,
+        exhibits=job.objective.exhibits(evaluations),
         features=summary.columns,
         seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},
         facts={

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from serrate.data.encoder import Encoder
 from serrate.data.scan import Scan
 from serrate.data.scores import write_scores
 from serrate.data.settings import Reading
 from serrate.data.sources import expand
 from serrate.errors import SerrateError
-from serrate.metrics import Metrics, Scored
-from serrate.metrics.metrics import usual_names
+from serrate.metrics import Meter
+from serrate.printing import format_table
 from serrate.recipe import parse_recipe
 from serrate.serving import Predictor
+from serrate.serving.served import ServedModel
 from serrate.training.console import say
 
 
@@ -26,12 +26,12 @@ def evaluate(
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """The row count and the metrics of a run or an export on labelled data.
+    """The row count and the metrics of a run or an export on data that hold its targets.
 
     A metric that the data leave undefined is None. `reading` holds options such as `separator`.
     """
-    predictor = Predictor.load(run, trust_code=trust_code)
-    return results_of(*measure(predictor, data, _reading(reading)))
+    model = ServedModel.load(run, trust_code=trust_code)
+    return results_of(*measure(model, data, _reading(reading)))
 
 
 def predict(
@@ -59,18 +59,12 @@ def predict(
     return rows
 
 
-def all_metrics(encoder: Encoder) -> Metrics:
-    kinds = {label.name: label.kind for label in encoder.labels}
-    return Metrics(usual_names(kinds.values(), grouped=bool(encoder.group)), kinds)
-
-
-def measure(predictor: Predictor, data: Any, reading: Reading) -> tuple[Metrics, int]:
+def measure(model: ServedModel, data: Any, reading: Reading) -> tuple[Meter, int]:
     """The filled metrics, and the row count."""
-    metrics, rows = all_metrics(predictor.encoder), 0
-    scan = Scan(predictor.encoder, data, reading, labels=True)
+    objective, rows = model.objective, 0
+    metrics, scan = objective.metrics(model.encoder), objective.scan(model.encoder, data, reading)
     for batch, _ in scan:
-        assert batch.labels is not None
-        metrics.update(Scored(predictor.logits(batch), batch.labels, batch.weights, batch.groups))
+        metrics.update(objective.judge(model.runner, batch))
         rows += len(batch)
     for note in scan.notes:
         say(note)
@@ -79,7 +73,7 @@ def measure(predictor: Predictor, data: Any, reading: Reading) -> tuple[Metrics,
     return metrics, rows
 
 
-def results_of(metrics: Metrics, rows: int) -> dict[str, Any]:
+def results_of(metrics: Meter, rows: int) -> dict[str, Any]:
     """The metrics as JSON can hold them, having said why any is undefined."""
     values = metrics.compute(quiet=True)
     for note in metrics.notes:
@@ -95,13 +89,9 @@ def format_results(columns: Mapping[str, Mapping[str, Any]]) -> str:
             "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
         )
 
-    names = list(next(iter(columns.values())))
-    lines = [["", *columns]] if any(columns) else []
-    lines += [[name, *(cell(values[name]) for values in columns.values())] for name in names]
-    width = max(map(len, names))
-    return "\n".join(
-        name.ljust(width) + "".join(f"  {text:>10}" for text in cells) for name, *cells in lines
-    )
+    names = next(iter(columns.values()))
+    rows = [[name, *(cell(values[name]) for values in columns.values())] for name in names]
+    return format_table(["", *columns], rows, right=range(1, len(columns) + 1))
 
 
 def _reading(options: Mapping[str, Any] | None) -> Reading:

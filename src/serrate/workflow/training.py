@@ -4,23 +4,19 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from serrate.data.preparation import prepare
-from serrate.data.scan import Scan
 from serrate.data.sources import fingerprint
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group, run_workers
 from serrate.errors import SerrateError
-from serrate.models.ranking.spec import find_model
-from serrate.recipe import Recipe, RecipeSource, read_recipe
+from serrate.objectives import Objective, objective_for
+from serrate.recipe import Recipe, RecipeSource, overlay, parse_recipe, read_recipe
 from serrate.training.console import say
 from serrate.workflow.assembly import describe_model
 from serrate.workflow.continuing import EarlierRun
-from serrate.workflow.defaults import fill_defaults
 from serrate.workflow.fitting import Job, fit
 from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder
 
@@ -48,10 +44,9 @@ def train(
     earlier = None if start_from is None else EarlierRun.open(Path(start_from), run.path)
     if earlier:
         asked = earlier.inherit(asked, trust_code)
-    if not asked.data.label:
-        raise SerrateError("there is no label. Name the column to predict with --label.")
+    objective = objective_for(asked)
     if asked.model.name:
-        find_model(asked.model.name)  # A misspelt name should not wait for the data.
+        objective.find_model(asked.model.name)  # A misspelt name should not wait for the data.
 
     with process_group(device), _claimed(run, resume):
         if ranks.in_group() and workers != 1:
@@ -66,7 +61,7 @@ def train(
             say(f"{run.path} is finished already: there is nothing to resume.")
             return run.results()
         with ranks.together():  # Hosts need not share a cache, so each encodes for itself.
-            job = _plan(run, asked, data, valid, test, earlier, device)
+            job = _plan(run, objective, asked, data, valid, test, earlier, device)
         if not resuming:
             ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs))
         return fit(job) if workers == 1 else run_workers(fit, workers, job, device=device)
@@ -104,6 +99,7 @@ def _require_agreement(*facts: object) -> None:
 
 def _plan(
     run: RunFolder,
+    objective: Objective,
     asked: Recipe,
     data: Any,
     valid: Any,
@@ -112,23 +108,15 @@ def _plan(
     device: str,
 ) -> Job:
     started = perf_counter()
-    prepared = prepare(
-        data,
-        valid,
-        data=asked.data,
-        features=asked.features,
-        seed=asked.training.seed,
-        base=earlier.model.encoder if earlier else None,
-    )
+    prepared = objective.prepare(asked, data, valid, earlier.model.encoder if earlier else None)
     seconds, encoder = perf_counter() - started, prepared.encoder
     if test is not None:  # A missing column should not wait for the end.
-        Scan(encoder, test, asked.data, labels=True)
+        objective.scan(encoder, test, asked.data)
     if run.has_progress:  # A later release may choose other defaults than the run began with.
         recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
     else:
-        recipe = fill_defaults(asked, prepared.train, earlier.batch_size if earlier else None)
-    spec = describe_model(recipe, encoder)
-    if earlier:  # Its weights were trained around its own labels' means.
-        spec = replace(spec, labels=earlier.model.spec.labels)
+        defaults = objective.defaults(asked, prepared, earlier.batch_size if earlier else None)
+        recipe = parse_recipe(overlay(defaults, asked.given()), "the recipe")
+    spec = describe_model(objective, recipe, encoder, earlier.model.spec if earlier else None)
     state = earlier.folder.state if earlier and not run.has_progress else None
-    return Job(run, recipe, spec, prepared.folder, test, state, device, seconds)
+    return Job(run, objective, recipe, spec, prepared.folder, test, state, device, seconds)

@@ -1,11 +1,13 @@
 """What `serrate train` puts around any model so that it suits the data's numbers and labels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from serrate.kernels.dispatch import runs_on_kernels
+from serrate.models.base import FieldFilter
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
@@ -20,6 +22,7 @@ class Adapted(nn.Module):
 
     shift: Tensor
     scale: Tensor
+    _named: FieldFilter | None = None  # None in a module pickled whole by an earlier release
 
     def __init__(
         self,
@@ -30,15 +33,18 @@ class Adapted(nn.Module):
         scale: Sequence[float],
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._named = model, FieldFilter(model)
         self.curves = Curves(numbers, bins) if numbers and bins else None
         self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
 
-    def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
+    def forward(
+        self, dense_features: Tensor, sparse_features: KeyedJaggedTensor, **fields: Any
+    ) -> Tensor:
         if self.curves is not None:
             dense_features = torch.cat([dense_features, self.curves(dense_features)], dim=1)
-        logits: Tensor = self.model(dense_features, sparse_features)
+        named = self._named(fields) if fields and self._named else {}
+        logits: Tensor = self.model(dense_features, sparse_features, **named)
         if logits.dim() == 1:
             logits = logits.unsqueeze(1)
         return logits * self.scale + self.shift

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from serrate.errors import SerrateError
 from serrate.metrics.scored import Scored
+from serrate.models.base import FieldFilter
 from serrate.sparse import Batch
 
 LabelKind = Literal["binary", "regression"]
@@ -21,7 +22,11 @@ class WithLoss(nn.Module):
     regression label half the squared error, in units of its entry in `scales`. The loss is the
     mean over rows and labels, each row times its weight, and 0 for an empty batch. It divides by
     the rows, not by their weights, so that batches and ranks add up exactly.
+
+    The model gets, by keyword, those of the batch's `fields` that its `forward` names.
     """
+
+    _named: FieldFilter | None = None  # None in a module pickled whole by an earlier release
 
     def __init__(
         self,
@@ -30,7 +35,7 @@ class WithLoss(nn.Module):
         scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._named = model, FieldFilter(model)
         self.kinds = [kinds] if isinstance(kinds, str) else list(kinds)
         self.scales = [1.0] * len(self.kinds) if scales is None else list(scales)
         if not self.kinds or not set(self.kinds) <= {"binary", "regression"}:
@@ -41,7 +46,8 @@ class WithLoss(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Scored]:
         if batch.labels is None:
             raise SerrateError("this batch has no labels. To score it, call the model inside.")
-        logits = _columns(self.model(batch.dense_features, batch.sparse_features))
+        named = self._named(batch.fields) if batch.fields and self._named else {}
+        logits = _columns(self.model(batch.dense_features, batch.sparse_features, **named))
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         labels = _columns(batch.labels).to(logits.dtype)
         if logits.shape != labels.shape or len(self.kinds) not in (1, labels.shape[1]):

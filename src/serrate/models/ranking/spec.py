@@ -1,4 +1,4 @@
-"""A model described as JSON, from which training, scoring and export all build the same module."""
+"""A ranker's stored description, and the table of the built-in ones."""
 
 import dataclasses
 import inspect
@@ -6,22 +6,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from serrate.embedding import (
-    DataType,
-    DynamicIds,
     EmbeddingBagCollection,
-    EmbeddingBagConfig,
     EmbeddingCollection,
-    EmbeddingConfig,
-    PoolingType,
 )
 from serrate.errors import SerrateError
-from serrate.models.layers import Device, Fields
+from serrate.models.base import Device, Spec, find_model
+from serrate.models.layers import Fields
 from serrate.models.ranking.adapted import CURVES, Adapted
 from serrate.models.ranking.dcn import DCNv2
 from serrate.models.ranking.deepfm import DeepFM
@@ -30,18 +26,7 @@ from serrate.models.ranking.dlrm import DLRM, DLRM_DCN
 from serrate.models.ranking.final_mlp import FinalMLP
 from serrate.models.ranking.loss import LabelKind, WithLoss
 from serrate.models.ranking.mmoe import MMoE
-from serrate.models.user_code import load_class
-
-
-@dataclass(frozen=True)
-class TableSpec:
-    name: str
-    rows: int
-    width: int
-    features: Sequence[str]
-    pooling: Literal["mean", "sum"] = "mean"
-    precision: Literal["fp32", "fp16", "bf16"] = "fp32"
-    dynamic: Mapping[str, Any] | None = None  # the arguments of `DynamicIds`
+from serrate.sparse import KeyedJaggedTensor
 
 
 @dataclass(frozen=True)
@@ -67,16 +52,15 @@ class LabelSpec:
 
 
 @dataclass(frozen=True)
-class RankerSpec:
-    """`model` is a name in MODELS, or a user's `file.py:Class` or `package.module:Class`.
+class RankerSpec(Spec):
+    """The model is called as `(tables, dense_in_features, out_features, **options)`.
 
-    Either is called as `(tables, dense_in_features, out_features, **options)`. Tables that hold
-    the features named by the options `target` and `history` come unpooled, as `sequences`.
+    Tables that hold the features named by the options `target` and `history` come unpooled, as
+    `sequences`.
     """
 
-    model: str
-    tables: Sequence[TableSpec]
-    dense_width: int
+    objective = "ranking"
+
     labels: Sequence[LabelSpec]
     options: Mapping[str, Any] = field(default_factory=dict)
     numeric_bins: int = 0
@@ -84,26 +68,34 @@ class RankerSpec:
     weighted: bool = False  # whether ids come with weights, for the pooled tables to apply
 
     @property
-    def runs_user_code(self) -> bool:
-        return ":" in self.model
+    def outputs(self) -> dict[str, int]:
+        return {"scores": len(self.labels), "logits": len(self.labels)}
+
+    @property
+    def promises(self) -> dict[str, object]:
+        return {"labels": [(label.name, label.kind) for label in self.labels]}
 
     def to_json(self) -> dict[str, Any]:
+        # The objective goes unnamed: this is part of the fingerprints that deltas are tied to.
         return dataclasses.asdict(self)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        try:
-            tables = [TableSpec(**table) for table in fields["tables"]]
-            labels = [LabelSpec(**label) for label in fields["labels"]]
-            return cls(**{**fields, "tables": tables, "labels": labels})
-        except (KeyError, TypeError) as error:
-            raise SerrateError(
-                f"the model's description is damaged ({error}). Restore it from a copy."
-            ) from error
+        labels = [LabelSpec(**label) for label in fields["labels"]]
+        return super().from_json({**fields, "labels": labels})
+
+    def build(self, device: Device = None, folder: Path = Path()) -> nn.Module:
+        return build_model(self, device, folder)
 
     def with_loss(self, model: nn.Module) -> WithLoss:
         kinds = [label.kind for label in self.labels]
         return WithLoss(model, kinds, [label.scale for label in self.labels])
+
+    def infer(
+        self, model: nn.Module, dense: Tensor, sparse: KeyedJaggedTensor, **fields: Any
+    ) -> tuple[Tensor, Tensor]:
+        logits = model(dense, sparse, **fields).float()
+        return self.scores(logits), logits
 
     def scores(self, logits: Tensor) -> Tensor:
         """Outputs [B, K] as users see them: a probability, or a regression label's own value."""
@@ -141,17 +133,15 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 
 
 def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) -> nn.Module:
-    """Build a freshly initialised model; a user's file is looked for in `folder`.
-
-    With the device "meta" only the tables are left unallocated, ready for `shard`.
-    """
-    make = find_model(spec.model, folder)
+    make = find_model(spec.model, MODELS, folder)
     options = dict(spec.options)
     parameters = list(inspect.signature(make).parameters)
     unpooled = _unpooled_features(spec) if "sequences" in parameters else []
-    bags, sequences = _table_configs(spec, unpooled)
+    whole = [table for table in spec.tables if set(unpooled) & set(table.features)]
+    bags = [table.pooled(spec.init_std) for table in spec.tables if table not in whole]
     place = None if device is None else torch.device(device)
     if unpooled:
+        sequences = [table.unpooled(spec.init_std) for table in whole]
         options["sequences"] = EmbeddingCollection(sequences, device=place)
     dense_width = spec.dense_width * (1 + CURVES if spec.numeric_bins else 1)
     arguments = EmbeddingBagCollection(bags, spec.weighted, place), dense_width, len(spec.labels)
@@ -168,18 +158,6 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
     return model if place is None or place.type == "meta" else model.to(place)
 
 
-def find_model(name: str, folder: Path = Path()) -> Callable[..., nn.Module]:
-    """The constructor that `name` stands for. A user's class is imported, which runs its file."""
-    if name.lower() in MODELS:
-        return MODELS[name.lower()]
-    if name.rpartition(":")[0]:
-        return load_class(name, nn.Module, folder)
-    raise SerrateError(
-        f"there is no model {name!r}. Choose from {', '.join(MODELS)}, or name your own"
-        " nn.Module as file.py:Class."
-    )
-
-
 def _unpooled_features(spec: RankerSpec) -> list[str]:
     features = [feature for table in spec.tables for feature in table.features]
     named = [spec.options.get("target"), spec.options.get("history")]
@@ -189,26 +167,3 @@ def _unpooled_features(spec: RankerSpec) -> list[str]:
             f" (a list column), and got {named}. Choose them from {features}."
         )
     return [str(name) for name in named]
-
-
-def _table_configs(
-    spec: RankerSpec, unpooled: Sequence[str]
-) -> tuple[list[EmbeddingBagConfig], list[EmbeddingConfig]]:
-    bags, sequences = [], []
-    bound = spec.init_std * math.sqrt(3)
-    for table in spec.tables:
-        shared: dict[str, Any] = {
-            "name": table.name,
-            "num_embeddings": table.rows,
-            "embedding_dim": table.width,
-            "feature_names": list(table.features),
-            "data_type": DataType[table.precision.upper()],
-            "weight_init_min": -bound,
-            "weight_init_max": bound,
-            "dynamic": DynamicIds(**table.dynamic) if table.dynamic else None,
-        }
-        if set(unpooled) & set(table.features):
-            sequences.append(EmbeddingConfig(**shared))
-        else:
-            bags.append(EmbeddingBagConfig(**shared, pooling=PoolingType[table.pooling.upper()]))
-    return bags, sequences

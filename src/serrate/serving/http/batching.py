@@ -2,23 +2,21 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from serrate.objectives.routes import Record
 
-Record = Mapping[str, Any]
-Scores = NDArray[np.float32]
-Score = Callable[[Sequence[Record], Record | None], Scores]
+Results = Any  # a list or an array, with an entry for each row
+Score = Callable[[Sequence[Record], Record | None], Results]
 
 
 class _Request(NamedTuple):
     rows: Sequence[Record]
     shared: Record | None
-    answer: "asyncio.Future[Scores]"
+    answer: "asyncio.Future[Results]"
 
 
 class Batcher:
@@ -30,7 +28,7 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "serrate-scoring")
         self._draining: asyncio.Task[None] | None = None
 
-    async def score(self, rows: Sequence[Record], shared: Record | None = None) -> Scores:
+    async def score(self, rows: Sequence[Record], shared: Record | None = None) -> Results:
         request = _Request(rows, shared, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         if self._draining is None or self._draining.done():
@@ -62,7 +60,7 @@ class Batcher:
             batch.append(self._waiting.popleft())
         return batch
 
-    def _results(self, batch: Sequence[_Request]) -> list[Scores | Exception]:
+    def _results(self, batch: Sequence[_Request]) -> list[Results | Exception]:
         try:
             scores = self._score([row for each in batch for row in each.rows], batch[0].shared)
         except Exception as error:

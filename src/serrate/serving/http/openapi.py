@@ -1,20 +1,10 @@
-"""What `POST /predict` takes and gives for one model, as an OpenAPI operation."""
+"""What a route takes and gives for one model, as an OpenAPI operation."""
 
 from typing import Any
 
 from serrate.data.encoder import Encoder
+from serrate.objectives.routes import Route
 
-_SCALAR = ["string", "number", "boolean", "null"]
-_ROLES: dict[str, dict[str, Any]] = {
-    "categorical": {"type": _SCALAR, "description": "A category. Unseen ones are scored too."},
-    "numeric": {"type": _SCALAR, "description": "A number, or its text."},
-    "timestamp": {"type": ["string", "number", "null"], "description": "A time, as in training."},
-    "list": {
-        "type": ["array", *_SCALAR],
-        "items": {"type": _SCALAR},
-        "description": "A list, or its items as delimited text.",
-    },
-}
 _ERRORS = {
     400: "The body is not JSON.",
     408: "The body arrived too slowly.",
@@ -24,26 +14,10 @@ _ERRORS = {
 }
 
 
-def predict_operation(encoder: Encoder, max_rows: int) -> dict[str, Any]:
-    fields = {name: _ROLES[role] for name, role in encoder.inputs.items()}
-    record = {"type": "object", "properties": fields}
-    request = {
-        "type": "object",
-        "required": ["rows"],
-        "additionalProperties": False,
-        "description": "Give every field, in each row or once in `shared`. Null means missing.",
-        "properties": {
-            "rows": {"type": "array", "items": record, "maxItems": max_rows},
-            "shared": record,
-        },
-    }
-    labels = [label.name for label in encoder.labels]
-    score: dict[str, Any] = {"type": "number"}
-    if len(labels) > 1:
-        score = {"type": "array", "items": score, "minItems": len(labels), "maxItems": len(labels)}
-    scores = {"type": "array", "items": score, "description": f"For each row: {', '.join(labels)}."}
+def operation_of(route: Route, encoder: Encoder, max_rows: int) -> dict[str, Any]:
+    request, reply = route.schemas(encoder, max_rows)
     error = {"error": {"type": "string"}, "row": {"type": "integer"}, "field": {"type": "string"}}
-    responses = {"200": _response("The scores.", {"scores": scores})}
+    responses = {"200": _response(f"The {next(iter(reply))}.", reply)}
     responses |= {str(status): _response(text, error) for status, text in _ERRORS.items()}
     return {"requestBody": {"required": True, **_content(request)}, "responses": responses}
 

@@ -1,4 +1,4 @@
-"""The HTTP server: scores, health, its schema and its metrics."""
+"""The HTTP server: the routes of the model's objective, health, its schema and its metrics."""
 
 import asyncio
 import json
@@ -6,14 +6,14 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -22,15 +22,14 @@ from starlette.requests import ClientDisconnect
 
 from serrate.data.values.chunks import RecordError
 from serrate.errors import SerrateError
-from serrate.serving.http.batching import Batcher, Record, Scores
-from serrate.serving.http.openapi import predict_operation
+from serrate.objectives.routes import Record, Refusal, Route
+from serrate.serving.http.batching import Batcher
+from serrate.serving.http.openapi import operation_of
 from serrate.serving.http.watching import DeltaWatcher
-from serrate.serving.predictor import Predictor
-from serrate.serving.sharing import SharedError
+from serrate.serving.served import ServedModel
 
 BODY_SECONDS = 30  # A client that stalls must not keep its place in the queue, nor delay a stop.
 WATCH_SECONDS = 0.5
-WARM_ROWS = 256  # enough to reach the kernels that only large batches use
 
 _log = logging.getLogger(__name__)
 
@@ -42,18 +41,15 @@ class Limits:
     queue: int  # requests in hand: being read, waiting or being scored
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, **details: Any) -> None:
-        super().__init__(message)
-        self.status, self.body = status, {"error": message, **details}
-
-
 class Service:
-    """`POST /predict`, and the figures that `GET /metrics` gives of it."""
+    """The routes, and the figures that `GET /metrics` gives of them."""
 
-    def __init__(self, predictor: Predictor, limits: Limits) -> None:
-        self.predictor, self.limits = predictor, limits
-        self.batcher = Batcher(self._score, limits.rows)
+    def __init__(self, model: ServedModel, limits: Limits) -> None:
+        self.model, self.limits = model, limits
+        self.batchers = {
+            route: Batcher(partial(self._run, route), limits.rows)
+            for route in model.objective.routes
+        }
         self.in_hand = 0
         self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)
@@ -68,11 +64,17 @@ class Service:
         queue = prometheus.Gauge("queue_requests", "Requests in hand.", **ours)
         queue.set_function(lambda: self.in_hand)
 
-    async def predict(self, request: Request) -> Response:
+    def endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
+        async def respond(request: Request) -> Response:
+            return await self._respond(route, request)
+
+        return respond
+
+    async def _respond(self, route: Route, request: Request) -> Response:
         start = time.perf_counter()
         self.in_hand += 1
         try:
-            status, body = 200, {"scores": await self._answer(request)}
+            status, body = 200, await self._answer(route, request)
         except Refusal as refusal:
             status, body = refusal.status, refusal.body
         except Exception:
@@ -85,20 +87,19 @@ class Service:
         headers = {"Retry-After": "1"} if status == 503 else None
         return Response(json.dumps(body), status, headers, "application/json")
 
-    async def _answer(self, request: Request) -> Any:
+    async def _answer(self, route: Route, request: Request) -> dict[str, Any]:
         if self.in_hand > self.limits.queue:
             raise Refusal(503, f"{self.limits.queue} requests are in hand already. Try again.")
-        rows, shared = self._parse(await self._read(request))
+        body = await self._read(request)
         try:
-            scores = await self.batcher.score(rows, shared)
+            asked = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(400, f"the body is not JSON: {error}.") from error
+        try:
+            results = await self.batchers[route].score(*route.parse(asked, self.limits.rows))
         except RecordError as error:
             raise Refusal(422, str(error), row=error.row, field=error.column) from error
-        except SharedError as error:
-            raise Refusal(422, str(error), field=error.column) from error
-        if not np.isfinite(scores).all():  # JSON could not hold it.
-            row = int(np.nonzero(~np.isfinite(scores))[0][0])
-            raise Refusal(422, f"row {row} has no finite score. Look for a huge number.", row=row)
-        return scores.tolist()
+        return route.reply(results)
 
     async def _read(self, request: Request) -> bytearray:
         body, limit = bytearray(), self.limits.body_bytes
@@ -115,35 +116,14 @@ class Service:
             raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} seconds.") from error
         return body
 
-    def _parse(self, body: bytearray) -> tuple[list[Record], Record | None]:
-        try:
-            request = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"the body is not JSON: {error}.") from error
-        match request:
-            case {"rows": list(rows), **rest} if rest.keys() <= {"shared"}:
-                shared = rest.get("shared")
-            case _:
-                raise Refusal(422, 'the body must be {"rows": [...]}, and may have "shared" too.')
-        if len(rows) > self.limits.rows:
-            raise Refusal(
-                413, f"{len(rows)} rows are over the limit of {self.limits.rows}. Send fewer."
-            )
-        if not isinstance(shared, dict | None):
-            raise Refusal(422, '"shared" must be an object of the fields that all rows share.')
-        for number, row in enumerate(rows):
-            if not isinstance(row, dict):
-                raise Refusal(422, f"row {number} must be an object of fields.", row=number)
-        return rows, shared or None
-
-    def _score(self, rows: Sequence[Record], shared: Record | None) -> Scores:
-        scores = self.predictor.predict(rows, shared=shared)
+    def _run(self, route: Route, rows: Sequence[Record], shared: Record | None) -> Any:
+        results = route.answer(self.model.runner, rows, shared)
         self._batches.observe(len(rows))
-        return scores
+        return results
 
 
-def build_app(predictor: Predictor, limits: Limits, deltas: DeltaWatcher | None = None) -> FastAPI:
-    service = Service(predictor, limits)
+def build_app(model: ServedModel, limits: Limits, deltas: DeltaWatcher | None = None) -> FastAPI:
+    service = Service(model, limits)
 
     async def watch() -> None:
         while deltas is not None:
@@ -155,7 +135,8 @@ def build_app(predictor: Predictor, limits: Limits, deltas: DeltaWatcher | None 
         watching = asyncio.create_task(watch())
         yield
         watching.cancel()
-        service.batcher.close()
+        for batcher in service.batchers.values():
+            batcher.close()
 
     # FastAPI's documentation pages are left out: they load their scripts from another site.
     app = FastAPI(
@@ -165,12 +146,15 @@ def build_app(predictor: Predictor, limits: Limits, deltas: DeltaWatcher | None 
         docs_url=None,
         redoc_url=None,
     )
-    operation = predict_operation(predictor.encoder, limits.rows)
-    app.post("/predict", openapi_extra=operation)(service.predict)
+    for route in model.objective.routes:
+        operation = operation_of(route, model.encoder, limits.rows)
+        app.post(f"/{route.name}", name=route.name, openapi_extra=operation)(
+            service.endpoint(route)
+        )
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        state = {"status": "ok", "model": predictor.fingerprint, "format": predictor.format}
+        state = {"status": "ok", "model": model.fingerprint, "format": model.format}
         counts = (
             {"deltas_applied": deltas.applied, "deltas_refused": deltas.refused} if deltas else {}
         )
@@ -185,19 +169,17 @@ def build_app(predictor: Predictor, limits: Limits, deltas: DeltaWatcher | None 
 
 
 def serve(
-    predictor: Predictor, host: str, port: int, limits: Limits, deltas: Path | None = None
+    model: ServedModel, host: str, port: int, limits: Limits, deltas: Path | None = None
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the requests in hand and return."""
-    watcher = None if deltas is None else DeltaWatcher(predictor, deltas)
+    watcher = None if deltas is None else DeltaWatcher(model, deltas)
     if watcher is not None:
         watcher.catch_up()
-    # Kernels load on first use, which no request should have to wait for.
-    nulls = dict.fromkeys(predictor.encoder.inputs)
-    predictor.predict([nulls])
-    predictor.predict([{}] * WARM_ROWS, shared=nulls)
+    for route in model.objective.routes:
+        route.warm_up(model.runner)
     with _listen(host, port) as listener:
         config = uvicorn.Config(
-            build_app(predictor, limits, watcher),
+            build_app(model, limits, watcher),
             access_log=False,
             log_level="warning",
             timeout_graceful_shutdown=2 * BODY_SECONDS,
@@ -208,7 +190,7 @@ def serve(
             signal.signal(stop, server.handle_exit)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
-        print(f"Serving model {predictor.fingerprint} ({predictor.format}) at {url}", flush=True)
+        print(f"Serving model {model.fingerprint} ({model.format}) at {url}", flush=True)
         server.run([listener])
 
 

@@ -3,21 +3,15 @@
 import math
 from collections.abc import Sequence
 from html import escape
-from typing import Literal, NamedTuple
 
 import numpy as np
+
+from serrate.objectives.base import Line
 
 _WIDTH, _HEIGHT = 340, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 322, 10, 216
 _MOST_POINTS = 400
 _MOST_DOTS = 30
-
-
-class Line(NamedTuple):
-    name: str
-    x: Sequence[float]
-    y: Sequence[float]
-    style: Literal["plain", "dotted", "faint"] = "plain"
 
 
 class _Axis:
@@ -48,8 +42,8 @@ def chart(
     title: str,
     x_title: str,
     lines: Sequence[Line],
-    *,
     diagonal: bool = False,
+    *,
     best_step: int | None = None,
 ) -> str:
     """A figure, or nothing if there is no point to draw. Without `diagonal`, x counts steps."""

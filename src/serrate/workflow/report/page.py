@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from serrate.data.summary import ColumnSummary
-from serrate.metrics import Metrics
-from serrate.metrics.tally import Undefined
+from serrate.metrics import Meter
+from serrate.objectives.base import Line, Listing, Plot
 from serrate.storage import atomic
 from serrate.training.hooks.logs import read_log
-from serrate.workflow.report.charts import Line, chart
+from serrate.workflow.report.charts import chart
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
@@ -32,7 +32,8 @@ def write_report(
     *,
     title: str,
     log: Path,
-    evaluations: Mapping[str, Metrics],
+    evaluations: Mapping[str, Meter],
+    exhibits: Iterable[Plot | Listing],
     features: Sequence[ColumnSummary],
     seconds: Mapping[str, float],
     facts: Mapping[str, str],
@@ -45,13 +46,20 @@ def write_report(
         f"<div><dt>{escape(name)}</dt> <dd>{escape(str(value))}</dd></div>"
         for name, value in {**facts, **_training_facts(records, end)}.items()
     )
+    shown = list(exhibits)
+    plots = [chart(*each) for each in shown if isinstance(each, Plot)]
     sections = {
         "Results": _results(evaluations),
-        "Curves": _figures([*_learning_curves(records, best_step), *_score_plots(evaluations)]),
+        "Curves": _figures([*_learning_curves(records, best_step), *plots]),
+        **{
+            each.title: _table(each.header, each.rows)
+            for each in shown
+            if isinstance(each, Listing)
+        },
         "Features": _features(features),
         "Time": _time({**seconds, **end.get("seconds", {})}),
     }
-    body = "\n".join(f"<h2>{name}</h2>\n{part}" for name, part in sections.items() if part)
+    body = "\n".join(f"<h2>{escape(name)}</h2>\n{part}" for name, part in sections.items() if part)
     style = files("serrate.workflow.report").joinpath("style.css").read_text(encoding="utf-8")
     page = f"""<!doctype html>
 <html lang="en">
@@ -83,7 +91,7 @@ def _training_facts(records: list[dict[str, Any]], end: Mapping[str, Any]) -> di
     }
 
 
-def _results(evaluations: Mapping[str, Metrics]) -> str:
+def _results(evaluations: Mapping[str, Meter]) -> str:
     values = {part: metrics.compute(quiet=True) for part, metrics in evaluations.items()}
     names = list({name: None for measured in values.values() for name in measured})
     rows = [
@@ -120,25 +128,6 @@ def _repeats(line: Line, other: Line) -> bool:
     """As log loss does the loss, unless there are weights or several tasks."""
     pairs = zip(line.y, other.y, strict=False)
     return all(math.isclose(one, two, rel_tol=1e-5) for one, two in pairs)
-
-
-def _score_plots(evaluations: Mapping[str, Metrics]) -> Iterator[str]:
-    rocs, reliabilities = [], []
-    for part, metrics in evaluations.items():
-        for task, tally in metrics.tallies.items():
-            name = f"{part} {task}" if len(metrics.tallies) > 1 else part
-            try:
-                auc = tally.measure("auc") if "curve" in tally.needs else None
-            except Undefined:
-                continue
-            if auc is not None:
-                false, true = tally.curve.roc()
-                scores, labels = tally.curve.reliability()
-                rocs.append(Line(f"{name} {auc:.4f}", false.tolist(), true.tolist()))
-                reliabilities.append(Line(name, scores.tolist(), labels.tolist(), "dotted"))
-    yield chart("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
-    title = "Calibration: share of positives"
-    yield chart(title, "mean score, in tenths of the rows", reliabilities, diagonal=True)
 
 
 def _features(features: Sequence[ColumnSummary]) -> str:

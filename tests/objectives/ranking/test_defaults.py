@@ -8,11 +8,11 @@ import pytest
 
 from serrate import Predictor
 from serrate.data.preparation import prepare
+from serrate.objectives.ranking.defaults import ranker_defaults
 from serrate.recipe import read_recipe
 from serrate.workflow import train
-from serrate.workflow.defaults import fill_defaults
 
-RECIPES = Path(__file__).parents[2] / "recipes"
+RECIPES = Path(__file__).parents[3] / "recipes"
 
 
 def generate(rows, logit_of, seed):
@@ -56,7 +56,8 @@ def test_regularisers_follow_the_rows_weights_and_a_given_batch_size():
         recipe = read_recipe(
             {"data": {"label": "y", **data}, "training": {"batch_size": batch_size}}
         )
-        return fill_defaults(recipe, prepare(rows, data=recipe.data).train).optimizer.tables.options
+        train = prepare(rows, data=recipe.data).train
+        return ranker_defaults(recipe, train, None)["optimizer"]["tables"]
 
     plain, light = tables(10), tables(10, weight="w")
     assert tables(100)["eps"] == pytest.approx(plain["eps"] / 10)

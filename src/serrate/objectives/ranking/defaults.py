@@ -1,14 +1,17 @@
-"""The settings that follow from the data, wherever a recipe is silent.
+"""A ranker's settings that follow from the data, wherever a recipe is silent.
 
 The regularisers are fixed against the loss summed over all rows, as a prior would be. They rule a
 small data set and fade on a large one, so the same constants serve both.
 """
 
-import math
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from serrate.data.cache.dataset import Dataset
-from serrate.recipe import Named, Recipe, overlay, parse_recipe
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from serrate.data.cache.dataset import Dataset
+    from serrate.recipe import Named, Recipe
 
 
 class Size(NamedTuple):
@@ -32,8 +35,9 @@ SIZES = (
 _FAMILIAR = 20  # training rows for each table row, from which pairs of ids can be learned
 
 
-def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None = None) -> Recipe:
-    """`earlier_batch_size` is that of the run which this one continues, if any."""
+def ranker_defaults(
+    recipe: Recipe, train: Dataset, earlier_batch_size: int | None
+) -> dict[str, Any]:
     rows, encoder = len(train), train.encoder
     size = next(size for size in SIZES if rows < size.rows)
     familiar = rows >= max(SMALL.rows, _FAMILIAR * sum(table.rows for table in encoder.tables))
@@ -70,8 +74,7 @@ def fill_defaults(recipe: Recipe, train: Dataset, earlier_batch_size: int | None
         "tables": _rule(asked.tables, "RowWiseAdagrad", lr=0.1, eps=eps, weight_decay=table_decay),
         "dense": _rule(asked.dense, "Adam", lr=size.dense_lr, weight_decay=dense_decay),
     }
-    defaults = {"model": model, "training": training, "optimizer": optimizers}
-    return parse_recipe(overlay(defaults, recipe.given()), "the recipe")
+    return {"model": model, "training": training, "optimizer": optimizers}
 
 
 def _training(

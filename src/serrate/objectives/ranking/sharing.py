@@ -11,7 +11,7 @@ from serrate.data.encoder import Encoder
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
-from serrate.serving.scorers import CHUNK_ROWS
+from serrate.objectives.routes import CHUNK_ROWS, Refusal
 from serrate.sparse import Batch, KeyedJaggedTensor
 
 # A model that attends to a shared list copies it for each row: at most this many ids at a time.
@@ -63,11 +63,6 @@ def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any], once: Any
         )
     except RecordError as error:
         if error.column in shared:
-            raise SharedError(error.column, error.reason) from None
+            message = f"shared field {error.column!r}: {error.reason}."
+            raise Refusal(422, message, field=error.column) from None
         raise
-
-
-class SharedError(SerrateError):
-    def __init__(self, column: str, reason: str) -> None:
-        super().__init__(f"shared field {column!r}: {reason}.")
-        self.column = column

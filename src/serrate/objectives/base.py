@@ -1,0 +1,133 @@
+"""What training, the report and the server ask of an objective.
+
+A server imports this, and should load no file readers: they are imported where they are used.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+from torch import nn
+
+from serrate import data
+from serrate.data.encoder import Encoder
+from serrate.metrics import Meter
+from serrate.models.base import Spec, TableSpec, find_model
+from serrate.objectives.routes import Route, Runner
+from serrate.sparse import Batch
+
+if TYPE_CHECKING:
+    from serrate.data.preparation import Prepared
+    from serrate.data.scan import Scan
+    from serrate.data.settings import Reading
+    from serrate.recipe import Recipe
+
+_LEAST_EVALUATION_BATCH = 4096
+
+
+class Line(NamedTuple):
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+    style: Literal["plain", "dotted", "faint"] = "plain"
+
+
+class Plot(NamedTuple):
+    """A figure of the report. With `diagonal` both axes share a range; without, x is a count."""
+
+    title: str
+    x_title: str
+    lines: Sequence[Line]
+    diagonal: bool = False
+
+
+class Listing(NamedTuple):
+    """A table of the report, in a section of its own."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+class Objective(ABC):
+    """What is learnt, and what the stored model answers. The methods are in a run's order."""
+
+    spec: ClassVar[type[Spec]]
+    """Its stored description of a model, which builds the model and adds the loss."""
+    models: ClassVar[Mapping[str, Callable[..., nn.Module]]]
+    """What `--model` may name, besides a user's class."""
+    routes: ClassVar[Sequence[Route]]
+    advice: ClassVar[str]
+    """How to ask for this objective, said when a recipe suits none."""
+    modes: ClassVar[Mapping[str, Literal["min", "max"]]] = {}
+    """Which way is better, for each of its metrics that `Metrics` does not have."""
+
+    @abstractmethod
+    def suits(self, recipe: Recipe) -> bool:
+        """Whether the recipe names the targets that this objective learns from."""
+
+    def find_model(self, name: str) -> Callable[..., nn.Module]:
+        return find_model(name, self.models)
+
+    def prepare(self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None) -> Prepared:
+        """Encode the raw data and its targets. `base` is the encoder of the run to continue."""
+        seed = recipe.training.seed
+        return data.prepare(
+            train, valid, data=recipe.data, features=recipe.features, seed=seed, base=base
+        )
+
+    def reopen(self, folder: Path) -> Prepared:
+        """What `prepare` made, in each of the ranks."""
+        from serrate.data.preparation import Prepared
+
+        return Prepared.open(folder)
+
+    @abstractmethod
+    def defaults(
+        self, recipe: Recipe, prepared: Prepared, earlier_batch_size: int | None
+    ) -> dict[str, Any]:
+        """The sections over which the recipe is laid. The batch size is that of a continued run.
+
+        They give at least the model's `name` and `width`, both optimizers' `name`, and
+        training's `epochs`, `batch_size` and `metric`.
+        """
+
+    @abstractmethod
+    def describe(
+        self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
+    ) -> Spec:
+        """The model of a recipe whose defaults are filled in. It may continue an `earlier` one."""
+
+    def loaders(
+        self, recipe: Recipe, prepared: Prepared, rank: int, world_size: int
+    ) -> tuple[Iterable[Batch], Iterable[Batch] | None]:
+        """One rank's batches for training, and for validation if any rows are held out."""
+        size, seed = recipe.training.batch_size, recipe.training.seed
+        assert size
+        share: dict[str, Any] = {"rank": rank, "world_size": world_size}
+        train = prepared.train.loader(size, shuffle=True, seed=seed, **share)
+        if prepared.valid is None:
+            return train, None
+        size = max(size, _LEAST_EVALUATION_BATCH)
+        return train, prepared.valid.loader(size, shuffle=False, **share)
+
+    @abstractmethod
+    def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Meter:
+        """All its metrics; or, between epochs, the cheap ones and any that hooks have `watched`."""
+
+    def scan(self, encoder: Encoder, sources: Any, reading: Reading) -> Scan:
+        """Raw data with its targets, to evaluate on. A missing column raises at once."""
+        from serrate.data.scan import Scan
+
+        return Scan(encoder, sources, reading, labels=True)
+
+    @abstractmethod
+    def judge(self, model: Runner, batch: Batch) -> Any:
+        """What the metrics take for a batch of the `scan`, as they take the loss's output."""
+
+    def exhibits(self, evaluations: Mapping[str, Any]) -> Iterable[Plot | Listing]:
+        """What the report shows besides their values, given each set's filled `metrics`."""
+        return ()

@@ -1,0 +1,96 @@
+"""Ranking: a score for each row, learnt from one label or several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from serrate.data.encoder import Encoder
+from serrate.errors import SerrateError
+from serrate.metrics import Metrics, Scored
+from serrate.metrics.metrics import usual_names
+from serrate.metrics.tally import FORMULAS, Undefined
+from serrate.models.base import Spec, TableSpec
+from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec
+from serrate.objectives.base import Line, Objective, Plot
+from serrate.objectives.ranking.defaults import ranker_defaults
+from serrate.objectives.ranking.predict import PREDICT
+from serrate.objectives.routes import Runner
+from serrate.sparse import Batch
+
+if TYPE_CHECKING:
+    from serrate.data.preparation import Prepared
+    from serrate.recipe import Recipe
+
+
+class Ranking(Objective):
+    spec = RankerSpec
+    models = MODELS
+    routes = (PREDICT,)
+    advice = "there is no label. Name the column to predict with --label."
+
+    def suits(self, recipe: Recipe) -> bool:
+        return bool(recipe.data.label)
+
+    def defaults(
+        self, recipe: Recipe, prepared: Prepared, earlier_batch_size: int | None
+    ) -> dict[str, Any]:
+        return ranker_defaults(recipe, prepared.train, earlier_batch_size)
+
+    def describe(
+        self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
+    ) -> RankerSpec:
+        model = recipe.model
+        assert model.name and model.init_std is not None and model.numeric_bins is not None
+        labels = [LabelSpec(y.name, y.kind, y.mean, y.std) for y in encoder.labels]
+        return RankerSpec(
+            model.name,
+            tables,
+            len(encoder.dense_names),
+            # An earlier model's weights were trained around its own labels' means.
+            earlier.labels if isinstance(earlier, RankerSpec) else labels,
+            options=model.options,
+            numeric_bins=model.numeric_bins,
+            init_std=model.init_std,
+            weighted=encoder.weighted,
+        )
+
+    def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Metrics:
+        kinds = {label.name: label.kind for label in encoder.labels}
+        possible = usual_names(kinds.values(), grouped=bool(encoder.group))
+        if watched is None:
+            return Metrics(possible, kinds)
+        names: list[str] = [name for name in ("auc", "log_loss", "rmse") if name in possible]
+        for metric in watched:
+            name = metric.partition("/")[0]
+            if (formula := name.partition("@")[0]) in possible:
+                names.append(name)
+            elif formula in FORMULAS:
+                raise SerrateError(
+                    f"{metric!r} cannot be measured on these data: grouped metrics need --group,"
+                    " and each metric a label of its kind. Choose from loss,"
+                    f" {', '.join(possible)}."
+                )
+        return Metrics(list(dict.fromkeys(names)), kinds)
+
+    def judge(self, model: Runner, batch: Batch) -> Scored:
+        assert batch.labels is not None
+        return Scored(model.outputs(batch)[1], batch.labels, batch.weights, batch.groups)
+
+    def exhibits(self, evaluations: Mapping[str, Metrics]) -> Iterator[Plot]:
+        rocs, reliabilities = [], []
+        for part, metrics in evaluations.items():
+            for task, tally in metrics.tallies.items():
+                name = f"{part} {task}" if len(metrics.tallies) > 1 else part
+                try:
+                    auc = tally.measure("auc") if "curve" in tally.needs else None
+                except Undefined:
+                    continue
+                if auc is not None:
+                    false, true = tally.curve.roc()
+                    scores, labels = tally.curve.reliability()
+                    rocs.append(Line(f"{name} {auc:.4f}", false.tolist(), true.tolist()))
+                    reliabilities.append(Line(name, scores.tolist(), labels.tolist(), "dotted"))
+        yield Plot("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
+        title = "Calibration: share of positives"
+        yield Plot(title, "mean score, in tenths of the rows", reliabilities, diagonal=True)

@@ -1,0 +1,61 @@
+"""A stored model in use, whatever it was trained for."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Self
+
+from serrate.data.encoder import Encoder
+from serrate.models.base import Spec
+from serrate.objectives import objective_of
+from serrate.serving.deltas import apply_delta
+from serrate.serving.scorers import scorer_for
+from serrate.serving.stored import StoredModel
+
+
+class ServedModel:
+    """Holds the version that answers, and moves to the next. Any number of threads may share it."""
+
+    def __init__(self, stored: StoredModel, trust_code: bool = False) -> None:
+        self.objective = objective_of(stored.spec)
+        self.runner = scorer_for(stored, trust_code)  # Read once a call, and replaced whole.
+        self._applying = threading.Lock()
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *, trust_code: bool = False) -> Self:
+        """Open a run or an export. Its tables are mapped, not read.
+
+        Without `trust_code`, nothing that the folder chooses is run: a pt2 or AOTInductor graph is
+        passed over for the weights beside it, and a user's own class needs an ONNX graph.
+        """
+        return cls(StoredModel.open(folder), trust_code)
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.runner.encoder
+
+    @property
+    def spec(self) -> Spec:
+        return self.runner.spec
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the model in use. It changes with each delta."""
+        return self.runner.fingerprint
+
+    @property
+    def format(self) -> str:
+        """What does the scoring: "safetensors", which is Serrate's own kernels, or a graph."""
+        return self.runner.format
+
+    def apply(self, delta: str | os.PathLike[str]) -> None:
+        """Move to the model that `serrate export --since` described, or raise and stay as before.
+
+        Each call in progress finishes on the model that it began with.
+        """
+        with self._applying:
+            stored = apply_delta(self.runner.stored, Path(delta))
+            scorer = scorer_for(stored, self.runner.trust_code)
+            for route in self.objective.routes:
+                route.warm_up(scorer)
+            self.runner = scorer
