@@ -44,3 +44,17 @@ def test_a_wrapper_subclass_has_a_shape_and_is_handed_each_operator():
     huge = torch_private.wrapper_subclass(Named, torch.Size([2**40, 8]), torch.zeros(1).half())
     assert (huge.shape, huge.dtype) == ((2**40, 8), torch.float16)
     assert torch.Tensor.tolist(huge.neg().as_subclass(torch.Tensor)) == 1
+
+
+def test_every_kind_of_module_hook_is_seen():
+    module = torch.nn.Identity()
+    for register in (
+        module.register_forward_hook,
+        module.register_forward_pre_hook,
+        module.register_full_backward_hook,
+        module.register_full_backward_pre_hook,
+        torch.nn.modules.module.register_module_forward_hook,
+    ):
+        assert not torch_private.has_hooks(module)
+        with register(lambda *_: None):
+            assert torch_private.has_hooks(module)

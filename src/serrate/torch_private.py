@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -26,3 +27,13 @@ check_sizes: Callable[[Any], None] = torch._check
 def wrapper_subclass(cls: type[Subclass], shape: torch.Size, like: Tensor) -> Subclass:
     """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+_own_hooks = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module would run a hook, of its own or of all modules."""
+    return bool(_has_any_global_hook() or any(_own_hooks(module)))

@@ -9,7 +9,8 @@ import torch
 from serrate.data.encoder import Encoder
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings, FeatureSettings
-from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
+from serrate.models.base import TableSpec
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model
 from serrate.optim import RowWiseAdagrad
 from serrate.serving.stored import save_model
 

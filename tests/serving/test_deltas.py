@@ -22,7 +22,8 @@ from serrate import (
 from serrate.data.encoder import Encoder
 from serrate.data.schema import Category, Label, Schema, Vocabulary
 from serrate.data.values.keys import Texts
-from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
+from serrate.models.base import TableSpec
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.exporting import export_model
 from serrate.serving.stored import StoredModel, save_model

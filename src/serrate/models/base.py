@@ -1,7 +1,6 @@
 """A model described as JSON, from which training, scoring and export all build the same module."""
 
 import dataclasses
-import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -121,26 +120,3 @@ def find_model(
         f"there is no model {name!r}. Choose from {', '.join(models)}, or name your own"
         " nn.Module as file.py:Class."
     )
-
-
-class FieldFilter:
-    """Picks those of `Batch.fields` that a model's `forward` names after its first two arguments.
-
-    A `forward` with `**kwargs` takes them all.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        parameters = list(inspect.signature(model.forward).parameters.values())
-        # A wrapper such as torch.compile's or DistributedDataParallel passes on whatever it gets.
-        while parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
-            if len(children := list(model.children())) != 1:
-                break
-            model = children[0]
-            parameters = list(inspect.signature(model.forward).parameters.values())
-        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.names = [each.name for each in parameters[2:]]
-
-    def __call__(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.takes_all:
-            return fields
-        return {name: fields[name] for name in self.names if name in fields}

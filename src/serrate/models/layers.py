@@ -6,7 +6,6 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
@@ -14,6 +13,7 @@ from serrate.kernels.request import Layer
 from serrate.models.base import Device
 from serrate.ops.linear import linear, relu_dropout, run_layers
 from serrate.sparse import KeyedJaggedTensor
+from serrate.torch_private import has_hooks
 
 
 class Linear(nn.Linear):
@@ -111,15 +111,7 @@ def _flatten(module: nn.Module, layers: list[Layer]) -> bool:
 
 def _is_watched(module: nn.Module) -> bool:
     """Whether a compiler, a hook or a replaced `forward` would miss a call that was left out."""
-    return bool(
-        torch.compiler.is_compiling()
-        or _has_any_global_hook()
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-    )
+    return torch.compiler.is_compiling() or has_hooks(module) or "forward" in vars(module)
 
 
 class CrossNet(nn.Module):

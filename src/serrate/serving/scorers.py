@@ -46,7 +46,7 @@ class Scorer:
         features = batch.sparse_features
         # A user's class may read the features itself, and was trained on one bag a row.
         features = features.expanded() if self.spec.runs_user_code else features
-        return self.spec.infer(self.module, batch.dense_features, features, **batch.fields)
+        return self.spec.infer(self.module, batch.dense_features, features, **(batch.fields or {}))
 
     def _as_batch(self, rows: Encoded) -> Batch:
         return rows.to_batch(self.encoder.keys) if isinstance(rows, Arrays) else rows

@@ -18,8 +18,9 @@ from serrate import (
     quantize,
 )
 from serrate.models import DLRM, DLRM_DCN, MLP, DCNv2, DeepFM, FinalMLP, MMoE, WithLoss
+from serrate.models.base import TableSpec
 from serrate.models.ranking.adapted import Curves
-from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec, TableSpec, build_model
+from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec, build_model
 from serrate.optim import Adam
 from serrate.testing import Workload
 

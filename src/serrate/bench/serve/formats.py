@@ -17,7 +17,8 @@ from serrate.bench.train.step import SHAPES
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings
 from serrate.errors import SerrateError
-from serrate.models.ranking.spec import LabelSpec, RankerSpec, TableSpec, build_model
+from serrate.models.base import TableSpec
+from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model
 from serrate.serving.exporting import export_model
 from serrate.serving.scorers import Scorer, scorer_for
 from serrate.serving.stored import IN_RUN, StoredModel, save_model

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.kernels.dispatch import runs_on_kernels
-from serrate.models.base import FieldFilter
+from serrate.models.named_inputs import named_inputs, pick
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
@@ -22,7 +22,7 @@ class Adapted(nn.Module):
 
     shift: Tensor
     scale: Tensor
-    _named: FieldFilter | None = None  # None in a module pickled whole by an earlier release
+    _named: tuple[str, ...] = ()  # for a module that an earlier release pickled whole
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Adapted(nn.Module):
         scale: Sequence[float],
     ) -> None:
         super().__init__()
-        self.model, self._named = model, FieldFilter(model)
+        self.model, self._named = model, named_inputs(model)
         self.curves = Curves(numbers, bins) if numbers and bins else None
         self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
@@ -43,7 +43,7 @@ class Adapted(nn.Module):
     ) -> Tensor:
         if self.curves is not None:
             dense_features = torch.cat([dense_features, self.curves(dense_features)], dim=1)
-        named = self._named(fields) if fields and self._named else {}
+        named = pick(fields, self._named) if self._named else {}
         logits: Tensor = self.model(dense_features, sparse_features, **named)
         if logits.dim() == 1:
             logits = logits.unsqueeze(1)

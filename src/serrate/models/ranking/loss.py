@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from serrate.errors import SerrateError
 from serrate.metrics.scored import Scored
-from serrate.models.base import FieldFilter
+from serrate.models.named_inputs import named_inputs, pick
 from serrate.sparse import Batch
 
 LabelKind = Literal["binary", "regression"]
@@ -26,7 +26,7 @@ class WithLoss(nn.Module):
     The model gets, by keyword, those of the batch's `fields` that its `forward` names.
     """
 
-    _named: FieldFilter | None = None  # None in a module pickled whole by an earlier release
+    _named: tuple[str, ...] = ()  # for a module that an earlier release pickled whole
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class WithLoss(nn.Module):
         scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        self.model, self._named = model, FieldFilter(model)
+        self.model, self._named = model, named_inputs(model)
         self.kinds = [kinds] if isinstance(kinds, str) else list(kinds)
         self.scales = [1.0] * len(self.kinds) if scales is None else list(scales)
         if not self.kinds or not set(self.kinds) <= {"binary", "regression"}:
@@ -46,7 +46,7 @@ class WithLoss(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Scored]:
         if batch.labels is None:
             raise SerrateError("this batch has no labels. To score it, call the model inside.")
-        named = self._named(batch.fields) if batch.fields and self._named else {}
+        named = pick(batch.fields, self._named) if self._named else {}
         logits = _columns(self.model(batch.dense_features, batch.sparse_features, **named))
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         labels = _columns(batch.labels).to(logits.dtype)
