@@ -33,11 +33,11 @@ def write_report(
     title: str,
     log: Path,
     evaluations: Mapping[str, Meter],
-    exhibits: Iterable[Plot | Listing],
     features: Sequence[ColumnSummary],
     seconds: Mapping[str, float],
     facts: Mapping[str, str],
     best_step: int | None = None,
+    exhibits: Iterable[Plot | Listing] = (),
 ) -> None:
     """`log` is the run's JsonLog, and `seconds` the time that was spent outside the Trainer."""
     records = read_log(log)
