@@ -23,8 +23,9 @@ def test_both_contenders_find_the_same_ids_in_the_log(logs):
     assert found == [set(frame[column].dropna()) for column in frame.columns[1 + COUNTS :]]
 
 
-def test_the_reports_hold_every_contender(logs, monkeypatch):
+def test_the_reports_hold_every_contender(logs):
     report = data.race_readers(logs, 3000, rounds=1, scale=1)
     assert [row.contender for row in report.rows] == ["serrate", "pandas", "serrate"]
-    monkeypatch.setattr(data, "SHAPES", [Shape(Workload(2, 50, 8, 64), (8,), (8, 1))])
-    assert list(data.race_loader(logs, 3000, rounds=1).speed_ups()) == ["DLRM step, width 8"]
+    assert all(row.figures["peak MB"] > 10 for row in report.rows[:2])
+    shapes = [Shape(Workload(2, 50, 8, 64), (8,), (8, 1))]
+    assert list(data.race_loader(logs, 3000, 1, shapes).speed_ups()) == ["DLRM step, width 8"]

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from serrate import RowCache
+from serrate import RowCache, SerrateError
 from serrate.bench.report import Report
 from serrate.bench.tables.cache import CacheRace
 from serrate.bench.tables.dynamic import race_dynamic
@@ -18,18 +18,16 @@ def figures_of(report):
     return {row.contender: row.figures for row in report.rows}
 
 
-@pytest.mark.parametrize("endless", [False, True])
-def test_new_ids_come_only_in_the_case_that_evicts(endless):
-    race_dynamic(report := Report("", ""), SMALL, endless, with_peer=False, rounds=1)
-    figures = figures_of(report)
-    assert list(figures) == ["serrate", "fixed table"]
-    new = figures["serrate"]["new ids %"]
-    assert 20 < new < 80 if endless else new == 0
+def test_new_ids_come_only_in_the_case_that_evicts():
+    rows = race_dynamic(with_peer=False, rounds=1, workloads=[SMALL]).rows
+    assert [row.contender for row in rows] == ["serrate", "fixed table"] * 2
+    fitting, evicting = (row.figures["new ids %"] for row in rows[::2])
+    assert fitting == 0 and 20 < evicting < 80
 
 
 def test_torchrec_is_raced_where_it_is_installed():
     pytest.importorskip("torchrec")
-    race_dynamic(report := Report("", ""), SMALL, True, with_peer=True, rounds=1)
+    report = race_dynamic(with_peer=True, rounds=1, workloads=[SMALL])
     assert list(report.speed_ups()) == ["torchrec"]
 
 
@@ -51,5 +49,5 @@ def test_each_home_of_a_cached_table_reports_the_same_hit_rate(tmp_path):
 def test_a_cache_that_loses_updates_is_caught_before_any_figure(monkeypatch):
     swap = Store.swap
     monkeypatch.setattr(Store, "swap", lambda *arguments: swap(*arguments[:3], 2**62))
-    with pytest.raises(AssertionError, match=r"rows\["):
+    with pytest.raises(SerrateError, match=r"rows\["):
         race_caches(RowCache(200))

@@ -12,7 +12,7 @@ from serrate.testing import Workload
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     shapes = [Shape(Workload(26, 50, 8, 1), (8,), (8, 1))]
-    monkeypatch.setattr("serrate.bench.train.step.SHAPES", shapes)
+    monkeypatch.setattr("serrate.bench.train.dlrm.SHAPES", shapes)
     monkeypatch.setattr(serve, "SHAPES", shapes)
     monkeypatch.setattr(serve, "_LOG_ROWS", 500)
     monkeypatch.setattr(serve, "_CALLS", {1: 2, 256: 2})

@@ -6,10 +6,9 @@ import torch
 
 from serrate import SerrateError
 from serrate.bench import limits
-from serrate.bench.tables import step as table_race
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import peer_tables, serrate_tables
-from serrate.bench.timing import race
+from serrate.bench.tables.step import check_tables
 from serrate.cli import build_app
 from serrate.testing import Workload
 
@@ -47,6 +46,7 @@ def test_every_peer_agrees_with_us_and_is_reported(flags, peers, tmp_path):
 
 def test_a_peer_that_is_not_installed_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "fbgemm_gpu", None)
+    monkeypatch.delitem(sys.modules, "serrate.bench.peers.fbgemm", raising=False)
     report = bench(f"{SHAPE} --against fbgemm".split(), tmp_path)
     assert [row["contender"] for row in report["rows"]] == ["serrate"]
     assert "fbgemm_gpu is not installed" in capsys.readouterr().out
@@ -57,10 +57,10 @@ def test_a_peer_that_steps_otherwise_is_not_timed():
     ours = serrate_tables(traffic, "SGD")
     other = peer_tables("torch", traffic, ours.weights, "Adagrad")
     with (
-        pytest.raises(AssertionError, match="t0's touched rows"),
+        pytest.raises(SerrateError, match="t0's touched rows"),
         torch.sparse.check_sparse_tensor_invariants(False),
     ):
-        table_race.check_agreement(ours, other, traffic, None)
+        check_tables({"serrate": ours, "torch": other}, traffic, None)
 
 
 def test_ids_are_replayed_from_a_file(tmp_path):
@@ -72,14 +72,13 @@ def test_ids_are_replayed_from_a_file(tmp_path):
     assert report["rows"][1]["case"].startswith("log.csv T=2 E<=13 D=4 B=16")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+def test_each_contender_holds_at_least_its_weights(tmp_path):
+    flags = "--suite memory --rows 200000,100 --width 64 --batch 8 --optimizer SGD --against torch"
+    ours, peer = (row["figures"] for row in bench(flags.split(), tmp_path)["rows"])
+    assert min(ours["peak MB, saving and loading"], peer["peak MB, training"]) > 45  # of 51
+
+
 def test_a_wrong_choice_lists_the_right_ones(tmp_path):
     with pytest.raises(SerrateError, match=r"--against has no 'fbgem'\. Choose from fbgemm"):
         bench(["--against", "fbgem"], tmp_path)
-
-
-def test_contenders_take_turns_at_going_first_and_see_the_same_calls():
-    calls = []
-    steps = {name: lambda call, name=name: calls.append(f"{name}{call}") for name in "ab"}
-    timings = race(steps, rounds=2, calls=2, warmup=1)
-    assert " ".join(calls) == "a0 b0 a1 a2 b1 b2 b3 b4 a3 a4"
-    assert len(timings["a"].seconds) == 4

@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
-from serrate import Batch, SerrateError
-from serrate.bench.train.dlrm import Shape, serrate_learner, torch_learner
+from serrate import SerrateError
+from serrate.bench.peers.torch import learner
+from serrate.bench.train.dlrm import Shape, serrate_learner
 from serrate.bench.train.quality import race_to_quality
-from serrate.bench.train.step import check_agreement, race_steps
+from serrate.bench.train.step import check_learners, race_steps
 from serrate.testing import Workload
 
 SHAPE = Shape(Workload(5, 100, 16, 256, bag=2), (64, 16), (64, 1))
@@ -24,11 +24,11 @@ def test_a_step_agrees_with_the_peers_and_is_reported_beside_it(peer):
 
 
 def test_a_peer_that_trains_differently_stops_the_race():
-    batch = Batch(torch.randn(256, 13), SHAPE.workload.requests(1)[0], torch.rand(256, 1).round())
-    ours = serrate_learner(SHAPE, [batch])
-    with torch_learner(SHAPE, ours) as peer, pytest.raises(AssertionError, match="away from ours"):
+    ours = serrate_learner(SHAPE, SHAPE.batches(1))
+    theirs = learner(SHAPE, ours.weights, ours.batches)
+    with theirs as peer, pytest.raises(SerrateError, match="away from ours"):
         peer.optimizers[1].param_groups[0]["lr"] *= 1.2
-        check_agreement({"serrate": ours, "torch": peer})
+        check_learners({"serrate": ours, "torch": peer})
 
 
 def test_the_plain_deepfm_learns_from_categories_and_padded_lists(tmp_path):

@@ -3,7 +3,8 @@
 import os
 import platform
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -11,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
+from serrate.bench.peers import Unable
 from serrate.bench.timing import Timing
+from serrate.printing import format_table
 from serrate.storage import atomic, write_record
 
 OURS = "serrate"
@@ -47,9 +47,7 @@ class Report:
         timing: Timing | None = None,
         figures: Figures | None = None,
     ) -> None:
-        timed = (
-            {"median ms": timing.median * 1e3, "spread %": timing.spread * 100} if timing else {}
-        )
+        timed = timing.figures() if timing else {}
         self.rows.append(Row(case, contender, {**timed, **(figures or {})}))
 
     def add_race(
@@ -67,6 +65,14 @@ class Report:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    @contextmanager
+    def unless_unable(self, peer: str, extent: str = "") -> Iterator[None]:
+        """If the peer cannot do the work within, say why and go on without it."""
+        try:
+            yield
+        except Unable as reason:
+            self.note(f"{peer} was left out{extent}: {reason}.")
 
     def speed_ups(self) -> dict[str, dict[str, float]]:
         """For each rival, the geometric mean and the least of the speed-ups over it."""
@@ -94,23 +100,18 @@ class Report:
 
     def _print(self, machine: Mapping[str, Any]) -> None:
         headings = list(dict.fromkeys(heading for row in self.rows for heading in row.figures))
-        table = Table("case", "contender", box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in headings:
-            table.add_column(heading, justify="right")
-        above = None
+        lines, above = [], None
         for row in self.rows:
             cells = [_cell(row.figures.get(heading, "")) for heading in headings]
-            table.add_row("" if row.case == above else row.case, row.contender, *cells)
+            lines.append(["" if row.case == above else row.case, row.contender, *cells])
             above = row.case
-        # Wide enough never to cut a figure short; a case may hold a user's file name, not markup.
-        console = Console(width=200, markup=False, emoji=False, highlight=False)
-        console.print(self.title, style="bold")
-        console.print(", ".join(f"{key} {value}" for key, value in machine.items()))
-        console.print(table)
+        table = format_table(["case", "contender", *headings], lines, range(2, 2 + len(headings)))
+        facts = ", ".join(f"{key} {value}" for key, value in machine.items())
+        print(self.title, facts, "", table, "", sep="\n")
         for name, ratios in self.speed_ups().items():
             summary = ", ".join(f"{kind} {ratio:.2f}x" for kind, ratio in ratios.items())
-            console.print(f"Speed-up over {name}: {summary}")
-        console.print(*self.notes, "", sep="\n", soft_wrap=True)
+            print(f"Speed-up over {name}: {summary}")
+        print(*self.notes, "", sep="\n", flush=True)
 
     def _plot(self, path: Path) -> None:
         from matplotlib.figure import Figure

@@ -2,13 +2,16 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+K = TypeVar("K")
+T = TypeVar("T")
 Step = Callable[[int], object]
 """One unit of work. It is given the number of the call, from which to pick its request."""
 
@@ -17,7 +20,7 @@ Step = Callable[[int], object]
 class Timing:
     """The seconds that each call took."""
 
-    seconds: tuple[float, ...]
+    seconds: Sequence[float]
 
     def percentile(self, percent: float) -> float:
         return float(np.percentile(self.seconds, percent))
@@ -26,10 +29,30 @@ class Timing:
     def median(self) -> float:
         return self.percentile(50)
 
-    @property
-    def spread(self) -> float:
-        """The interquartile range, as a share of the median."""
-        return (self.percentile(75) - self.percentile(25)) / self.median
+    def per(self, steps: int) -> "Timing":
+        """Of one step, where each call took several."""
+        return Timing([seconds / steps for seconds in self.seconds])
+
+    def figures(self, heading: str = "median ms") -> dict[str, float]:
+        """The median, and the interquartile range as a share of it."""
+        spread = (self.percentile(75) - self.percentile(25)) / self.median
+        return {heading: self.median * 1e3, "spread %": spread * 100}
+
+
+def take_turns(
+    contenders: Iterable[K], turn: Callable[[K, int], Iterable[T]], rounds: int
+) -> dict[K, list[T]]:
+    """Gather what `turn(contender, round)` measures.
+
+    The order rotates, so that no contender always inherits the same rival's caches.
+    """
+    results: dict[K, list[T]] = {contender: [] for contender in contenders}
+    order = list(results)
+    for number in range(rounds):
+        for contender in order:
+            results[contender] += turn(contender, number)
+        order.append(order.pop(0))
+    return results
 
 
 def race(
@@ -42,20 +65,20 @@ def race(
 ) -> dict[str, Timing]:
     """Give each step `warmup` untimed calls, then `rounds` turns of `calls` timed ones.
 
-    Every step sees the same call numbers in the same order, and the turns rotate, so that no step
-    always inherits the same rival's caches.
+    Every step sees the same call numbers in the same order.
     """
-    names = list(steps)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+
+    def turn(name: str, number: int) -> list[float]:
+        numbers = range(warmup + number * calls, warmup + (number + 1) * calls)
+        if torch.device(device).type == "cuda":
+            return _timed_on_card(steps[name], numbers, device)
+        return [stopwatch(steps[name], call, device) for call in numbers]
+
     for step in steps.values():
         for call in range(warmup):
             step(call)
     with _collector_off():
-        for turn in range(rounds):
-            first, shift = warmup + turn * calls, turn % len(names)
-            for name in names[shift:] + names[:shift]:
-                seconds[name] += _timed(steps[name], range(first, first + calls), device)
-    return {name: Timing(tuple(taken)) for name, taken in seconds.items()}
+        return {name: Timing(taken) for name, taken in take_turns(steps, turn, rounds).items()}
 
 
 def measure(
@@ -65,18 +88,14 @@ def measure(
     return race({"": step}, rounds=1, calls=calls, warmup=warmup, device=device)[""]
 
 
-def _timed(step: Step, calls: range, device: torch.device | str) -> list[float]:
-    if torch.device(device).type == "cuda":
-        return _timed_on_card(step, calls, device)
+def stopwatch(step: Step, call: int, device: torch.device | str) -> float:
+    """The seconds of one call by the host's clock, from an idle device to an idle device."""
     wait = torch.get_device_module(device).synchronize
-    seconds = []
     wait()
-    for call in calls:
-        start = time.perf_counter()
-        step(call)
-        wait()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+    start = time.perf_counter()
+    step(call)
+    wait()
+    return time.perf_counter() - start
 
 
 def _timed_on_card(step: Step, calls: range, device: torch.device | str) -> list[float]:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
+from serrate.bench.choices import check_choices, split_names
 from serrate.errors import SerrateError
 
 
@@ -23,12 +24,11 @@ def bench_serve(
 
     from serrate.bench.serve.formats import Models, race_formats
     from serrate.bench.serve.load import load_server
-    from serrate.bench.train.step import SHAPES
+    from serrate.bench.train.dlrm import SHAPES
     from serrate.export.formats import FORMATS
 
-    names, known = [name.strip() for name in formats.split(",")], ["safetensors", *FORMATS]
-    if unknown := set(names) - set(known):
-        raise SerrateError(f"there is no format {min(unknown)!r}. Choose from {', '.join(known)}.")
+    names = split_names(formats) or [formats]
+    check_choices("--formats", names, ["safetensors", *FORMATS])
     with TemporaryDirectory() as temporary:
         models = Models(work or Path(temporary))
         if rounds:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from serrate.bench.choices import split_names
 from serrate.cli.options import with_lazy_data
 from serrate.errors import SerrateError
 
@@ -55,16 +56,11 @@ def bench_tables(
         "weighted": weighted,
     }  # fmt: skip
     given = {name: value for name, value in shape.items() if value is not None}
-    options = Options(
-        _names(against), optimizer, rounds, _names(suite), case or [], given, lookup, ids or []
-    )
+    peers, suites = split_names(against), split_names(suite)
+    options = Options(peers, optimizer, rounds, suites, case or [], given, lookup, ids or [])
     with process_group(device) as chosen:
         for report in run(options, data, chosen):
             report.publish(out)
-
-
-def _names(text: str | None) -> list[str]:
-    return list(dict.fromkeys((text or "").replace(",", " ").split()))
 
 
 def _sizes(text: str | None) -> "PerTable | None":

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
+from serrate.bench.choices import check_choices, split_names
 from serrate.errors import SerrateError
 
-_SUITES = "step", "quality", "trainer", "sharded"
 _SUITE = (
     "step: a whole DLRM step. quality: from files to a test AUC. trainer: the Trainer against a"
     " bare loop. sharded: a step over several ranks. The default is step, or quality with --data,"
@@ -28,15 +28,14 @@ def bench_train(
 ) -> None:
     """Time training beside TorchRec and plain torch."""
     suite = suite or ("quality" if data else "sharded" if workers else "step")
-    peers = list(dict.fromkeys(against.replace(",", " ").split()))
-    if suite not in _SUITES:
-        raise SerrateError(f"--suite has no {suite!r}. Choose from {', '.join(_SUITES)}.")
-    if not set(peers) <= {"torchrec", "torch"}:
-        raise SerrateError(f"--against is {against!r}. Choose from torchrec and torch.")
+    peers = split_names(against)
+    check_choices("--suite", [suite], ["step", "quality", "trainer", "sharded"])
+    check_choices("--against", peers, ["torchrec", "torch"])
     if (workers and suite != "sharded") or ((data or recipe) and suite != "quality"):
         raise SerrateError("--workers goes with --suite sharded, --data and --recipe with quality.")
     if suite == "step":
-        from serrate.bench.train.step import SHAPES, race_steps
+        from serrate.bench.train.dlrm import SHAPES
+        from serrate.bench.train.step import race_steps
 
         report = race_steps(SHAPES, peers, rounds)
     elif suite == "quality":

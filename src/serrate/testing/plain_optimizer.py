@@ -96,9 +96,5 @@ def _summed_rows(gradient: Tensor) -> dict[int, Vector]:
     gradient = gradient.cpu().double()
     if not gradient.is_sparse:
         return dict(enumerate(gradient.numpy()))
-    sums: dict[int, Vector] = defaultdict(lambda: np.zeros(1))
-    for row, values in zip(
-        gradient._indices()[0].tolist(), gradient._values().numpy(), strict=True
-    ):
-        sums[row] = sums[row] + values
-    return sums
+    summed = gradient.coalesce()
+    return dict(zip(summed.indices()[0].tolist(), summed.values().numpy(), strict=True))

@@ -1,4 +1,4 @@
-"""`serrate bench serve`: each export format against the eager model in plain torch."""
+"""Each export format against the eager model in plain torch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,11 +9,12 @@ import torch
 from pyarrow import csv
 from torch import Tensor
 
+from serrate.bench.agreement import check_agreement
 from serrate.bench.data.log import COUNTS, write_log
+from serrate.bench.peers.torch import learner
 from serrate.bench.report import Report
 from serrate.bench.timing import race
-from serrate.bench.train.dlrm import Learner, Shape, torch_learner
-from serrate.bench.train.step import SHAPES
+from serrate.bench.train.dlrm import SHAPES, Shape
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings
 from serrate.errors import SerrateError
@@ -107,9 +108,8 @@ def _race(
     encoded = [each.to_batch(encoder.keys) for each in arrays]
     encoded = [replace(b, sparse_features=b.sparse_features.select_keys(keys)) for b in encoded]
     weights = dict(stored.build().named_parameters())
-    ours = Learner(lambda _: torch.empty(0), [], weights, encoded)
     sized = replace(shape, workload=replace(shape.workload, rows=rows))
-    with torch_learner(sized, ours) as plain, torch.inference_mode():
+    with learner(sized, weights, encoded) as plain, torch.inference_mode():
 
         def scoring(scorer: Scorer) -> Callable[[int], Tensor]:
             return lambda call: scorer.outputs(arrays[call % _BATCHES])[0]
@@ -118,10 +118,9 @@ def _race(
             PLAIN: lambda call: plain.logits(call % _BATCHES).sigmoid(),
             **{name: scoring(scorer) for name, scorer in scorers.items()},
         }
-        for name in scorers:
-            for call in range(_BATCHES):
-                if (error := float((steps[name](call) - steps[PLAIN](call)).abs().max())) > 1e-5:
-                    raise SerrateError(f"{name} is {error:.1e} from {PLAIN}, so was not timed.")
+        for call in range(_BATCHES):
+            scores = {name: {"scores": step(call)} for name, step in steps.items()}
+            check_agreement(scores, rtol=0, atol=1e-5)
         steps["encoding"] = lambda call: encoder.encode_arrays(batches[call % _BATCHES])
         timings = race(steps, rounds=rounds, calls=_CALLS[len(batches[0])], warmup=5)
     for name, timing in timings.items():

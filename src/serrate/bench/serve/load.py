@@ -50,7 +50,7 @@ def load_server(
     report = Report("serve-load", "One raw record a request, over HTTP", plotted="p99 ms")
     figures: dict[str, float] = {"requests": len(tally.seconds), "errors": tally.errors}
     if tally.seconds:
-        timing, last = Timing(tuple(tally.seconds)), metrics[-1]
+        timing, last = Timing(tally.seconds), metrics[-1]
         figures["a second"] = len(tally.seconds) / seconds
         figures |= {f"p{percent} ms": timing.percentile(percent) * 1e3 for percent in (50, 99)}
         figures["rows a batch"] = last["serrate_batch_rows_sum"] / last["serrate_batch_rows_count"]

@@ -4,23 +4,22 @@ import gc
 import mmap
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from tempfile import gettempdir
 
 import torch
 
-from serrate.bench.memory import memory_held
+from serrate.bench.agreement import check_agreement
+from serrate.bench.process import memory_held, run_alone
 from serrate.bench.report import Report
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, serrate_tables
-from serrate.bench.tables.turns import OPTIMIZER, race_turns, request_count
+from serrate.bench.tables.dynamic import OPTIMIZER, race_turns, request_count
 from serrate.bench.timing import Timing
 from serrate.embedding import RowCache
 from serrate.embedding.cache import Cache
 from serrate.embedding.table import Table
-from serrate.testing import Workload, assert_same_weights
+from serrate.testing import Workload
 
 WORKLOAD = Workload(1, 1, 128, 4096, 20, alpha=1.15)  # Its rows follow from the memory limit.
 ALLOWANCE = 512 << 20  # bytes, beyond what Python, torch and Numba hold
@@ -34,8 +33,7 @@ def race_file(rounds: int) -> Report:
         report.note("The limit on memory and the paging out are Linux's, so nothing was run.")
         return report
     # The limit would outlast the suite, so it is set in a process of its own.
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_race_limited, report, rounds).result()
+    return run_alone(_race_limited, report, rounds)
 
 
 def _race_limited(report: Report, rounds: int) -> Report:
@@ -69,7 +67,7 @@ class CacheRace:
     def __init__(self, report: Report, workload: Workload, rounds: int) -> None:
         self.report, self.rounds, self.third = report, rounds, request_count(rounds)
         requests = workload.requests(3 * self.third)
-        self.traffic = Traffic.of(str(workload), workload.configs(), requests, torch.device("cpu"))
+        self.traffic = Traffic.of(str(workload), workload.configs(), requests)
         self.rival = serrate_tables(self.traffic, OPTIMIZER)
         self.own_bytes = self.rival.weights[0].nbytes + sum(r.size_in_bytes() for r in requests)
         # From the first race alone: Linux writing a file back slows the rival down as well.
@@ -103,15 +101,15 @@ class CacheRace:
         cache.lookups = cache.fetched = 0
         plain, cached = race_turns(contenders, gradient, self.rounds, self.third).values()
         touched = self.traffic.ids(self.third)[0].unique()
-        rows = [{"rows": _table_of(each).read_rows(touched)} for each in contenders.values()]
-        assert_same_weights(*rows, rtol=0, atol=0)
+        rows = {n: {"rows": _table_of(each).read_rows(touched)} for n, each in contenders.items()}
+        check_agreement(rows, rtol=0, atol=0)
         if self.baseline is None:
             self._add(_PLAIN, plain, None)
         self._add(name, cached, cache)
 
     def _add(self, name: str, timing: Timing, cache: Cache | None) -> None:
         self.baseline = self.baseline or timing
-        figures = {"ms a step": timing.median * 1e3, "spread %": timing.spread * 100}
+        figures = timing.figures("ms a step")
         if cache:
             share = self.baseline.median / timing.median
             figures |= {"% of uncached speed": 100 * share, "hit rate %": 100 * cache.hit_rate}
@@ -121,7 +119,7 @@ class CacheRace:
 def _compile_kernels() -> None:
     """Before the limit is chosen, so that compilers and thread pools count towards it."""
     small = replace(WORKLOAD, rows=100_000)
-    traffic = Traffic.of("", small.configs(), small.requests(1), torch.device("cpu"))
+    traffic = Traffic.of("", small.configs(), small.requests(1))
     traffic = replace(traffic, configs=small.configs(cache=RowCache(50_000)))
     serrate_tables(traffic, OPTIMIZER).step(0, traffic.gradient())
 

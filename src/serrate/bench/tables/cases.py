@@ -12,6 +12,7 @@ from serrate.errors import SerrateError
 from serrate.sparse import KeyedJaggedTensor
 from serrate.testing import Workload
 
+_CPU = torch.device("cpu")
 STANDARD = (
     Workload(26, 200_000, 16, 4096, 1, alpha=1.15),
     Workload(26, 200_000, 64, 2048, 1, alpha=1.15),
@@ -63,7 +64,7 @@ class Traffic:
         name: str,
         configs: Sequence[EmbeddingBagConfig],
         requests: Sequence[KeyedJaggedTensor],
-        device: torch.device,
+        device: torch.device = _CPU,
     ) -> "Traffic":
         ready = [
             KeyedJaggedTensor(
@@ -83,9 +84,13 @@ class Traffic:
     def weighted(self) -> bool:
         return self.requests[0].weights_or_none() is not None
 
+    @property
+    def widths(self) -> list[int]:
+        return [config.embedding_dim for config in self.configs]
+
     def gradient(self) -> Tensor:
         """Positive, so that no row's sum cancels to a sign that Adagrad would blow up."""
-        shape = self.requests[0].stride(), sum(config.embedding_dim for config in self.configs)
+        shape = self.requests[0].stride(), sum(self.widths)
         return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
 
     def ids(self, request: int) -> list[Tensor]:

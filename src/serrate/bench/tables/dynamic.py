@@ -1,47 +1,69 @@
-"""The `growth` suite: dynamic ids beside a fixed table and TorchRec's managed collisions."""
+"""Dynamic ids beside a fixed table and TorchRec's managed collisions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import torch
 
+from serrate.bench.peers import load_peer
 from serrate.bench.report import OURS, Report
-from serrate.bench.tables.cache import race_file
 from serrate.bench.tables.cases import STANDARD, Traffic
-from serrate.bench.tables.contender import Contender, Unable, needs, serrate_tables
-from serrate.bench.tables.turns import OPTIMIZER, STEPS, race_turns, request_count
+from serrate.bench.tables.contender import Contender, serrate_tables
+from serrate.bench.timing import Timing, race
 from serrate.embedding import DynamicIds
 from serrate.embedding.dynamic.id_map import IdMap
 from serrate.sparse import KeyedJaggedTensor
 from serrate.testing import Workload
 
 WORKLOADS = (*STANDARD[:2], replace(STANDARD[2], rows=250_000))
+OPTIMIZER = "RowWiseAdagrad"
+STEPS = 20  # in a turn
 _ENDLESS = 2**40  # ids to draw from, where new ones keep coming
 _FIXED = "fixed table"
 
 
-def run_growth(peers: Sequence[str], rounds: int) -> Iterator[Report]:
+def request_count(rounds: int) -> int:
+    """Enough that none is met twice, with its ids no longer new."""
+    return (1 + rounds) * STEPS
+
+
+def race_turns(
+    contenders: Mapping[str, Contender], gradient: torch.Tensor, rounds: int, first: int = 0
+) -> dict[str, Timing]:
+    """The mean seconds of a step in each turn but the first. Requests count from `first`.
+
+    A map's cost comes in bursts, which a median of single steps would leave out.
+    """
+
+    def turn(contender: Contender, number: int) -> None:
+        for step in range(STEPS):
+            contender.step(first + number * STEPS + step, gradient)
+
+    turns = {name: partial(turn, contender) for name, contender in contenders.items()}
+    timings = race(turns, rounds=rounds, calls=1, warmup=1)
+    return {name: timing.per(STEPS) for name, timing in timings.items()}
+
+
+def race_dynamic(with_peer: bool, rounds: int, workloads: Sequence[Workload] = WORKLOADS) -> Report:
     title = f"Lookup, backward and {OPTIMIZER} step with dynamic ids"
     report = Report("tables-dynamic", title, plotted="ms a step")
-    for workload in WORKLOADS:
+    for workload in workloads:
         for endless in (False, True):
-            race_dynamic(report, workload, endless, "torchrec" in peers, rounds)
-    yield report
-    yield race_file(rounds)
+            _race(report, workload, endless, with_peer, rounds)
+    return report
 
 
-def race_dynamic(
-    report: Report, workload: Workload, endless: bool, with_peer: bool, rounds: int
-) -> None:
+def _race(report: Report, workload: Workload, endless: bool, with_peer: bool, rounds: int) -> None:
     """Raw ids come from `endless` values, so that full tables evict, or from as many as fit."""
     capacity = workload.configs()[0].num_embeddings
     source = replace(workload, rows=_ENDLESS) if endless else workload
-    drawn, cpu = source.requests(request_count(rounds)), torch.device("cpu")
+    drawn = source.requests(request_count(rounds))
     hashed = [request.with_values(request.values() % capacity) for request in drawn]
-    fixed = Traffic.of("", workload.configs(), hashed, cpu)
+    fixed = Traffic.of("", workload.configs(), hashed)
     configs = workload.configs(dynamic=DynamicIds())
-    raw = Traffic.of("", configs, [_as_raw(request) for request in drawn], cpu)
+    raw = Traffic.of("", configs, [each.with_values(_scatter(each.values())) for each in drawn])
     raw = replace(raw, configs=configs)  # An init_fn would also fill every reused row.
 
     contenders = {OURS: serrate_tables(raw, OPTIMIZER), _FIXED: serrate_tables(fixed, OPTIMIZER)}
@@ -56,11 +78,9 @@ def race_dynamic(
     held, first = id_map.ids_and_rows()[0], raw.ids(0)[0]
     new = {"new ids %": 100 * float((id_map.find(first) < 0).float().mean())}
     if with_peer:
-        try:
-            contenders["torchrec"] = _managed_collisions(raw, _for_every_table(workload, held))
-        except Unable as reason:
-            report.note(f"torchrec was left out: {reason}.")
-        else:
+        with report.unless_unable("torchrec"):
+            known = _for_every_table(workload, held)
+            contenders["torchrec"] = load_peer("torchrec").managed_collisions(raw, known, STEPS)
             report.note(
                 f"torchrec admits and evicts every {STEPS} steps, and gives new ids one shared row"
                 " until then. Serrate does both at every step."
@@ -69,7 +89,7 @@ def race_dynamic(
     timings = race_turns(contenders, raw.gradient(), rounds)
     case = f"{workload}, {'evicting' if endless else 'all ids fit'}"
     for name, timing in timings.items():
-        figures = {"ms a step": timing.median * 1e3, "spread %": timing.spread * 100}
+        figures = timing.figures("ms a step")
         if name == OURS:
             figures |= new | {"times the fixed table's": timing.median / timings[_FIXED].median}
         elif name != _FIXED:
@@ -91,47 +111,6 @@ def _for_every_table(workload: Workload, ids: torch.Tensor) -> KeyedJaggedTensor
     return KeyedJaggedTensor(workload.keys, ids.repeat(workload.tables), lengths=lengths)
 
 
-def _as_raw(request: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    return request.with_values(_scatter(request.values()))
-
-
 def _scatter(ids: torch.Tensor) -> torch.Tensor:
     """Spread ids over 63 bits, keeping them distinct."""
     return ids * 0x2545F4914F6CDD1D & 2**63 - 1
-
-
-def _managed_collisions(traffic: Traffic, past: KeyedJaggedTensor) -> Contender:
-    """TorchRec's LRU maps, holding the ids of `past`, before its fastest tables."""
-    with needs("torchrec"):
-        import torchrec
-        from torchrec.modules import mc_modules
-        from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
-
-    def theirs(r: KeyedJaggedTensor) -> object:
-        return torchrec.KeyedJaggedTensor(r.keys(), r.values(), None, r.lengths()).sync()
-
-    configs = [
-        torchrec.EmbeddingBagConfig(
-            c.num_embeddings, c.embedding_dim, c.name, feature_names=list(c.feature_names)
-        )
-        for c in traffic.configs
-    ]
-    maps = {
-        config.name: mc_modules.MCHManagedCollisionModule(
-            config.num_embeddings, traffic.device, mc_modules.LRU_EvictionPolicy(), STEPS
-        )
-        for config in configs
-    }
-    managed = mc_modules.ManagedCollisionCollection(maps, configs)
-    tables = FusedEmbeddingBagCollection(
-        configs, torchrec.optim.RowWiseAdagrad, {"lr": 0.01, "eps": 1e-8}, device=traffic.device
-    )
-    inputs = [theirs(request) for request in traffic.requests]
-    managed(theirs(past))
-
-    def lookup(request: int) -> torch.Tensor:
-        output: torch.Tensor = tables(managed(inputs[request])).values()
-        managed.evict()
-        return output
-
-    return Contender(lookup, [])

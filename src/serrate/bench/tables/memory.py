@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from serrate.bench.memory import memory_held
+from serrate.bench.process import memory_held
 from serrate.bench.report import OURS, Report
 from serrate.bench.tables.cases import Traffic
-from serrate.bench.tables.contender import Contender, Unable, peer_tables, serrate_tables
+from serrate.bench.tables.contender import Contender, peer_tables, serrate_tables
 from serrate.checkpoint.state import load_state, save_state
 from serrate.testing import Workload
 
@@ -41,12 +41,8 @@ def measure_memory(
         shapes = [(config.num_embeddings, config.embedding_dim) for config in traffic.configs]
         return peer_tables(name, traffic, [torch.zeros(()).expand(s) for s in shapes], optimizer)
 
-    for name in (OURS, *peers):
-        try:
-            _train(build(name, small), small)
-        except Unable as reason:
-            report.note(f"{name} was left out: {reason}.")
-            continue
+    def measure(name: str) -> dict[str, int]:
+        _train(build(name, small), small)
         peak = watch_memory(device)
         contender = build(name, traffic)
         peaks = {"building": peak()}
@@ -57,10 +53,14 @@ def measure_memory(
                 save_state(folder, contender.module, contender.optimizer)
                 load_state(folder, contender.module, contender.optimizer)
             peaks["saving and loading"] = peak()
-        del contender
-        figures = {f"peak MB, {stage}": size / 1e6 for stage, size in peaks.items()}
-        figures["% of weights and state"] = 100 * max(peaks.values()) / needed
-        report.add(traffic.name, name, None, figures)
+        return peaks
+
+    for name in (OURS, *peers):
+        with report.unless_unable(name):
+            peaks = measure(name)
+            figures = {f"peak MB, {stage}": size / 1e6 for stage, size in peaks.items()}
+            figures["% of weights and state"] = 100 * max(peaks.values()) / needed
+            report.add(traffic.name, name, None, figures)
 
 
 def watch_memory(device: torch.device) -> Callable[[], int]:

@@ -1,18 +1,18 @@
 """Race our tables against one peer after another, once they are seen to agree."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from serrate.bench.agreement import check_agreement
 from serrate.bench.limits import copy_bandwidth, random_row_rates
 from serrate.bench.report import OURS, Report
 from serrate.bench.tables.cases import Traffic
-from serrate.bench.tables.contender import Contender, Unable, peer_tables, serrate_tables
+from serrate.bench.tables.contender import Contender, peer_tables, serrate_tables
 from serrate.bench.timing import Step, Timing, race
 from serrate.kernels.request import row_bytes
-from serrate.testing import assert_same_weights
 
 _CALLS, _WARMUP = 6, 2
 
@@ -33,12 +33,10 @@ class Race:
         case = f"{traffic.name}, {lookup_bits}-bit lookup" if lookup_bits else traffic.name
         pairs = {}
         for peer in self.peers:
-            try:
+            with report.unless_unable(peer, " of some or all cases"):
                 pairs[peer] = self._pair(traffic, peer, lookup_bits)
-            except Unable as reason:
-                report.note(f"{peer} was left out of some or all cases: {reason}.")
         turns = list(pairs.values()) or [self._pair(traffic, None, lookup_bits)]
-        ours = Timing(tuple(seconds for pair in turns for seconds in pair[OURS].seconds))
+        ours = Timing([seconds for pair in turns for seconds in pair[OURS].seconds])
         moved, floor = _cost(traffic, lookup_bits, report)
 
         def rates(timing: Timing) -> dict[str, float]:
@@ -66,29 +64,29 @@ class Race:
 
         with torch.set_grad_enabled(not bits), torch.sparse.check_sparse_tensor_invariants(False):
             if peer:
-                check_agreement(ours, contenders[peer], traffic, bits)
+                check_tables(contenders, traffic, bits)
             steps = {name: work(contender) for name, contender in contenders.items()}
             return race(
                 steps, rounds=self.rounds, calls=_CALLS, warmup=_WARMUP, device=traffic.device
             )
 
 
-def check_agreement(ours: Contender, peer: Contender, traffic: Traffic, bits: int | None) -> None:
+def check_tables(contenders: Mapping[str, Contender], traffic: Traffic, bits: int | None) -> None:
     """The same output; and, under the same rule, the same touched rows after each of two steps."""
     # FBGEMM rounds an 8-bit row's scale and bias to fp16, and ours stay in fp32.
     error = 2e-4 * int(traffic.requests[0].lengths().max()) if bits == 8 else 1e-4
-    outputs = [{"output": contender.lookup(0)} for contender in (ours, peer)]
-    assert_same_weights(*outputs, rtol=1e-4, atol=error)
-    if bits or not peer.same_rule:
+    outputs = {name: {"output": each.lookup(0)} for name, each in contenders.items()}
+    check_agreement(outputs, rtol=1e-4, atol=error)
+    if bits or not all(each.same_rule for each in contenders.values()):
         return
     for request in (0, len(traffic.requests) - 1):
         touched = [ids.unique() for ids in traffic.ids(request)]
-        rows = []
-        for contender in (ours, peer):
+        rows = {}
+        for name, contender in contenders.items():
             contender.step(request, traffic.gradient())
             tables = zip(traffic.configs, contender.weights, touched, strict=True)
-            rows.append({f"{config.name}'s touched rows": w[ids] for config, w, ids in tables})
-        assert_same_weights(*rows, rtol=1e-4, atol=1e-5)
+            rows[name] = {f"{config.name}'s touched rows": w[ids] for config, w, ids in tables}
+        check_agreement(rows, rtol=1e-4, atol=1e-5)
 
 
 def _cost(traffic: Traffic, bits: int | None, report: Report) -> tuple[float, float]:
@@ -101,8 +99,7 @@ def _cost(traffic: Traffic, bits: int | None, report: Report) -> tuple[float, fl
     bandwidth, passes = copy_bandwidth(str(traffic.device)), 1 if bits else 2
     report.note(f"A long copy moves {bandwidth / 1e9:.1f} GB/s here.")
     moved = floor = 0.0
-    for config, ids in zip(traffic.configs, traffic.ids(0), strict=True):
-        width = config.embedding_dim
+    for width, ids in zip(traffic.widths, traffic.ids(0), strict=True):
         size = row_bytes(width, bits) if bits and bits < 16 else width * (bits or 32) // 8
         streamed = passes * (ids.nbytes + traffic.requests[0].stride() * width * 4)
         moved += streamed + len(ids) * size * (1 if bits else 3)

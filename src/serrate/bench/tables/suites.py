@@ -1,4 +1,4 @@
-"""`serrate bench tables`: each suite, and a user's own shape or ids, as a report."""
+"""Each suite, and a user's own shape or ids, as a report."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from serrate.bench.choices import check_choices
 from serrate.bench.report import Report
 from serrate.bench.tables import memory
+from serrate.bench.tables.cache import race_file
 from serrate.bench.tables.cases import Case, Traffic, suite_cases
-from serrate.bench.tables.contender import TRAINED
+from serrate.bench.tables.dynamic import race_dynamic
 from serrate.bench.tables.step import Race
 from serrate.errors import SerrateError
 from serrate.testing import Workload
@@ -18,6 +20,7 @@ from serrate.testing import Workload
 if TYPE_CHECKING:
     from serrate.data.settings import DataSettings
 
+PEERS = ("fbgemm", "torchrec", "torch")
 SUITES = ("standard", "varied", "quantized", "mlperf", "memory", "growth")
 OPTIMIZERS = ("RowWiseAdagrad", "Adagrad", "SGD")  # those that FBGEMM has on a CPU
 _OWN = Workload(8, 100_000, 64, 2048, 10)  # what a user's shape leaves unsaid
@@ -35,12 +38,11 @@ class Options:
     files: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
-        _check("--against", self.peers, list(TRAINED))
-        _check("--optimizer", [self.optimizer], OPTIMIZERS)
-        _check("--suite", self.suites, SUITES)
-        _check(
-            "--lookup", [] if self.lookup_bits is None else [self.lookup_bits], (32, 16, 8, 4, 2)
-        )
+        check_choices("--against", self.peers, PEERS)
+        check_choices("--optimizer", [self.optimizer], OPTIMIZERS)
+        check_choices("--suite", self.suites, SUITES)
+        if self.lookup_bits is not None:
+            check_choices("--lookup", [self.lookup_bits], (32, 16, 8, 4, 2))
         own = self.files or (self.shape and list(self.suites) != ["memory"])
         if own and (self.suites or self.cases):
             raise SerrateError(
@@ -75,9 +77,8 @@ def run(
 
 def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -> Iterator[Report]:
     if suite == "growth":
-        from serrate.bench.tables.dynamic import run_growth
-
-        yield from run_growth(race.peers, race.rounds)
+        yield race_dynamic("torchrec" in race.peers, race.rounds)
+        yield race_file(race.rounds)
     elif suite == "memory":
         title = f"Memory of tables under {race.optimizer}"
         report = Report("tables-memory", title, str(device), "% of weights and state")
@@ -87,7 +88,7 @@ def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -
         yield report
     else:
         cases = dict(enumerate(suite_cases(suite, device), 1))
-        _check("--case", options.cases, list(cases))
+        check_choices("--case", options.cases, list(cases))
         chosen = [cases[number] for number in options.cases or cases]
         if options.lookup_bits:
             chosen = list(dict.fromkeys(Case(c.workload, options.lookup_bits) for c in chosen))
@@ -119,10 +120,3 @@ def _report(race: Race, name: str, bits: Sequence[int | None], device: torch.dev
 def _note_stand_in(report: Report, race: Race) -> None:
     if "torch" in race.peers and race.optimizer == "RowWiseAdagrad":
         report.note("torch has no row-wise Adagrad, so it runs its own Adagrad.")
-
-
-def _check(flag: str, given: Sequence[object], choices: Sequence[object]) -> None:
-    for value in given:
-        if value not in choices:
-            listed = ", ".join(map(str, choices))
-            raise SerrateError(f"{flag} has no {value!r}. Choose from {listed}.")

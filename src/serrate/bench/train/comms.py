@@ -1,8 +1,9 @@
 """Collectives over a sweep of sizes, alone and beside lookups, with PARAM's figures."""
 
-import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from serrate.bench.report import Report
-from serrate.bench.timing import Timing, measure
+from serrate.bench.timing import Step, Timing, measure, stopwatch
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
 from serrate.distributed.plan.cluster import Cluster
@@ -20,6 +21,7 @@ from serrate.testing import Workload
 
 LOOKUPS = Workload(tables=4, rows=100_000, width=64, batch=512, bag=10)
 _MOST_BYTES = 1 << 32
+_WARMUP = 2
 
 # Each starts on a whole buffer, a spare of that size, and one rank's share of the spare.
 COLLECTIVES: dict[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
@@ -61,29 +63,30 @@ def time_collectives(sizes: Sequence[int], calls: int, device_name: str) -> Repo
             f"Beside lookups, each collective overlaps one lookup of {LOOKUPS}, which alone takes"
             f" {lookup * 1e3:.3g} ms; the time is that of both."
         )
-        for name, collective in COLLECTIVES.items():
-            for size in sizes:
-                whole = torch.zeros(max(1, size // 4 // world) * world, device=device)
-                spare = torch.zeros_like(whole)
-                buffers = whole, spare, spare[: len(whole) // world]
-                for contender, beside in (("alone", None), ("beside lookups", features)):
-                    seconds = []
-                    for _ in range(calls + 2):
-                        dist.all_reduce(whole[:1])  # Line the ranks up.
-                        start = _now(device)
-                        work = collective(*buffers)
-                        if beside is not None:
-                            tables(beside)
-                        work.wait()
-                        seconds.append(_now(device) - start)
-                    figures = _figures(slowest(seconds[2:]), whole.nbytes, bus_factor(name, world))
-                    report.add(f"{name} {size:,} B", contender, None, figures | {"hosts": hosts})
+
+        def exchange(start: Callable[[], Any], beside_lookups: bool, _: int) -> None:
+            work = start()
+            if beside_lookups:
+                tables(features)
+            work.wait()
+
+        for (name, collective), size in product(COLLECTIVES.items(), sizes):
+            whole = torch.zeros(max(1, size // 4 // world) * world, device=device)
+            spare = torch.zeros_like(whole)
+            start = partial(collective, whole, spare, spare[: len(whole) // world])
+            for contender, beside_lookups in (("alone", False), ("beside lookups", True)):
+                timing = _on_slowest_rank(partial(exchange, start, beside_lookups), calls, device)
+                figures = _figures(timing, whole.nbytes, bus_factor(name, world))
+                report.add(f"{name} {size:,} B", contender, None, figures | {"hosts": hosts})
     return report
 
 
-def slowest(seconds: Sequence[float]) -> Timing:
-    """For each call, the longest that any rank took."""
-    return Timing(tuple(map(max, zip(*ranks.gather(seconds), strict=True))))
+def _on_slowest_rank(step: Step, calls: int, device: torch.device) -> Timing:
+    seconds = []
+    for call in range(_WARMUP + calls):
+        dist.all_reduce(torch.zeros(1, device=device))  # Line the ranks up.
+        seconds.append(stopwatch(step, call, device))
+    return Timing([max(each) for each in zip(*ranks.gather(seconds[_WARMUP:]), strict=True)])
 
 
 def _figures(timing: Timing, size: int, factor: float) -> dict[str, float]:
@@ -94,8 +97,3 @@ def _figures(timing: Timing, size: int, factor: float) -> dict[str, float]:
         "algbw GB/s": rate,
         "busbw GB/s": rate * factor,
     }
-
-
-def _now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from serrate.bench.report import Report
-from serrate.bench.timing import Timing, measure
+from serrate.bench.timing import Timing, measure, take_turns
 from serrate.distributed.comm import collectives
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
@@ -26,7 +26,7 @@ _MODES, _CALLS = (None, "copy", "ids"), 4
 def hide_latency(
     report: Report, model: nn.Module, optimizer: Optimizer, batches: Sequence[Batch], rounds: int
 ) -> None:
-    def timed(ahead: str | None, slow: bool) -> tuple[float, ...]:
+    def timed(ahead: str | None, slow: bool) -> Sequence[float]:
         source = _slowly(cycle(batches)) if slow else cycle(batches)
         run = plain_loop(model, optimizer, source)
         if ahead:
@@ -37,9 +37,7 @@ def hide_latency(
             return measure(lambda _: next(run), calls=_CALLS, warmup=2).seconds
 
     # Each turn is a new run, or a pipeline would read ahead in its rivals' time.
-    seconds = dict.fromkeys(product(_MODES, (False, True)), tuple[float, ...]())
-    for _, contender in product(range(rounds), seconds):
-        seconds[contender] += timed(*contender)
+    seconds = take_turns(product(_MODES, (False, True)), lambda mode, _: timed(*mode), rounds)
     added = {}
     for ahead in _MODES:
         quick, slow = Timing(seconds[ahead, False]), Timing(seconds[ahead, True])

@@ -1,30 +1,26 @@
-"""`serrate bench train --workers N`: a sharded DLRM step against TorchRec's, on local ranks."""
+"""A sharded DLRM step against TorchRec's, on local ranks."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 
 import torch
-from torch import Tensor
 
-from serrate.bench.peers.torchrec import torchrec_losses
+from serrate.bench.agreement import check_agreement
+from serrate.bench.peers import load_peer
 from serrate.bench.report import OURS, Report
-from serrate.bench.tables.contender import Unable
 from serrate.bench.timing import Step, race
-from serrate.bench.train.dlrm import DENSE_FEATURES, Shape
+from serrate.bench.train.dlrm import DENSE_FEATURES, RATES, SHAPES, Shape
 from serrate.bench.train.latency import hide_latency, plain_loop
-from serrate.bench.train.step import SHAPES
 from serrate.distributed import ranks, shard
 from serrate.distributed.comm import collectives
 from serrate.distributed.launch import run_workers
-from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.models import DLRM, WithLoss
+from serrate.models import WithLoss
 from serrate.optim import RowWiseAdagrad
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
 
-_LR, _EPS = 0.001, 1e-8
 _CALLS, _WARMUP = 6, 2
 _LIMIT = "no exchange"
 
@@ -46,21 +42,19 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
     )
     for shape in shapes:
         torch.manual_seed(0)
-        tables = EmbeddingBagCollection(shape.workload.configs())
-        dlrm = DLRM(tables, DENSE_FEATURES, shape.bottom, shape.top)
-        batches, runs = own_batches(shape, _WARMUP + rounds * _CALLS), {}
-        try:
-            if against_torchrec:
-                runs["torchrec"] = torchrec_losses(shape, dlrm.state_dict(), batches, _LR, _EPS)
-        except Unable as reason:
-            report.note(f"torchrec was left out: {reason}.")
+        dlrm, batches, runs = shape.model(), own_batches(shape, _WARMUP + rounds * _CALLS), {}
+        if against_torchrec:
+            with report.unless_unable("torchrec"):
+                peer = load_peer("torchrec")
+                runs["torchrec"] = peer.pipelined_losses(shape, dlrm.state_dict(), batches)
         alone = WithLoss(copy.deepcopy(dlrm))
-        unsharded = plain_loop(alone, RowWiseAdagrad(alone.parameters(), lr=_LR), cycle(batches))
+        unsharded = plain_loop(alone, RowWiseAdagrad(alone.parameters(), **RATES), cycle(batches))
         model = shard(WithLoss(dlrm), batch_size=shape.workload.batch)
-        optimizer = RowWiseAdagrad(model.parameters(), lr=_LR, eps=_EPS)
+        optimizer = RowWiseAdagrad(model.parameters(), **RATES)
         ours = TrainPipeline(model, optimizer, ahead="ids").run(batches * 2)
         runs = {OURS: (loss for loss, _ in ours), **runs}
-        _check_agreement(runs)
+        first = {name: {"losses": torch.stack(list(islice(run, 4)))} for name, run in runs.items()}
+        check_agreement(first, rtol=1e-3, atol=0)
         steps = {name: _step_of(run) for name, run in (runs | {_LIMIT: unsharded}).items()}
         timings = race(steps, rounds=rounds, calls=_CALLS, warmup=_WARMUP)
         report.add_race(str(shape), {name: timings[name] for name in runs})
@@ -80,13 +74,6 @@ def own_batches(shape: Shape, count: int) -> list[Batch]:
         for ids in shape.workload.requests(count)
         for numbers in [torch.randn(rows, DENSE_FEATURES)]
     ]
-
-
-def _check_agreement(runs: Mapping[str, Iterator[Tensor]]) -> None:
-    """From equal weights, the losses of the first few steps are the same."""
-    first, *others = (torch.stack(list(islice(run, 4))) for run in runs.values())
-    for losses in others:
-        torch.testing.assert_close(first, losses, rtol=1e-3, atol=0)
 
 
 def _step_of(run: Iterator[object]) -> Step:

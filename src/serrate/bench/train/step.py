@@ -1,26 +1,20 @@
-"""`serrate bench train`: a whole DLRM step against each peer's, once they are seen to agree."""
+"""A whole DLRM step against each peer's, once they are seen to agree."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from serrate.bench.agreement import check_agreement, disagreement
 from serrate.bench.limits import matrix_product_rate
+from serrate.bench.peers import load_peer
 from serrate.bench.report import OURS, Report
-from serrate.bench.tables.contender import Unable
 from serrate.bench.timing import Step, race
-from serrate.bench.train.dlrm import DENSE_FEATURES, PEERS, Learner, Shape, serrate_learner
+from serrate.bench.train.dlrm import Learner, Shape, serrate_learner
 from serrate.kernels.dispatch import has_bfloat16_units
-from serrate.sparse import Batch
-from serrate.testing import Workload
 
-SHAPES = (
-    Shape(Workload(26, 200_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1)),
-    Shape(Workload(26, 200_000, 64, 2048, alpha=1.15), (128, 64), (256, 128, 1)),
-)
 _CALLS, _WARMUP = 3, 2
 
 
@@ -45,19 +39,14 @@ def race_steps(shapes: Sequence[Shape], peers: Sequence[str], rounds: int) -> Re
 
 def _race(report: Report, shape: Shape, peers: Sequence[str], rounds: int) -> None:
     torch.manual_seed(0)
-    rows = shape.workload.batch
-    batches = [
-        Batch(torch.randn(rows, DENSE_FEATURES), ids, torch.rand(rows, shape.top[-1]).round())
-        for ids in shape.workload.requests(_WARMUP + rounds * _CALLS)
-    ]
-    learners = {OURS: serrate_learner(shape, batches)}
+    ours = serrate_learner(shape, shape.batches(_WARMUP + rounds * _CALLS))
+    learners = {OURS: ours}
     with ExitStack() as stack:
         for peer in peers:
-            try:
-                learners[peer] = stack.enter_context(PEERS[peer](shape, learners[OURS]))
-            except Unable as reason:
-                report.note(f"{peer} was left out: {reason}.")
-        check_agreement(learners)
+            with report.unless_unable(peer):
+                theirs = load_peer(peer).learner(shape, ours.weights, ours.batches)
+                learners[peer] = stack.enter_context(theirs)
+        check_learners(learners)
         exact: dict[str, Step] = {name: learner.step for name, learner in learners.items()}
         narrow: dict[str, Step] = {
             f"{name} bf16": partial(learner.step, bfloat16=True)
@@ -65,7 +54,7 @@ def _race(report: Report, shape: Shape, peers: Sequence[str], rounds: int) -> No
             if name == OURS or has_bfloat16_units()
         }
         timings = race(exact | narrow, rounds=rounds, calls=_CALLS, warmup=_WARMUP)
-    work = _operations(shape)
+    work = shape.operations
     rates = {name: {"GFLOP/s": work / timing.median / 1e9} for name, timing in timings.items()}
     for name in exact:
         rates[name]["% of limit"] = 100 * work / timings[name].median / matrix_product_rate()
@@ -75,23 +64,24 @@ def _race(report: Report, shape: Shape, peers: Sequence[str], rounds: int) -> No
     report.add_race(f"{shape}, autocast", under_autocast, rates, ours=f"{OURS} bf16")
 
 
-def check_agreement(learners: Mapping[str, Learner]) -> None:
+def check_learners(learners: Mapping[str, Learner]) -> None:
     """From equal weights: the same logits, in bf16 nearly so, and the same change in one step."""
     ours = learners[OURS]
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         narrow = ours.logits(0)
     logits, changes = _first_step(ours)
-    torch.testing.assert_close(narrow.float(), logits, rtol=0.03, atol=0.01)
+    exact = {OURS: {"logits": logits}}
+    check_agreement(exact | {f"{OURS} bf16": {"logits": narrow}}, rtol=0.03, atol=0.01)
     for name, peer in learners.items():
         if peer is ours:
             continue
         peer_logits, peer_changes = _first_step(peer)
-        torch.testing.assert_close(logits, peer_logits, rtol=1e-4, atol=1e-5)
+        check_agreement(exact | {name: {"logits": peer_logits}}, rtol=1e-4, atol=1e-5)
         for key, change in changes.items():
             # By norm: Adagrad's first step is a sign, which rounding flips for a gradient near 0.
             error = (change - peer_changes[key]).norm() / change.norm().clamp(min=1e-30)
             if not error < 0.05 and (peer.row_wise or not key.startswith("sparse_arch")):
-                raise AssertionError(f"{name}'s step on {key} is {error:.1%} away from ours")
+                raise disagreement(name, OURS, f"its step on {key} is {error:.1%} away from ours")
 
 
 def _first_step(learner: Learner) -> tuple[Tensor, dict[str, Tensor]]:
@@ -104,11 +94,3 @@ def _first_step(learner: Learner) -> tuple[Tensor, dict[str, Tensor]]:
 
     before, logits, after = watched(), learner.step(0), watched()
     return logits, {key: after[key] - before[key] for key in before}
-
-
-def _operations(shape: Shape) -> int:
-    """The FLOPs of a step's products: one forward and two backward, but none for the data."""
-    layers = [*pairwise([DENSE_FEATURES, *shape.bottom]), *pairwise([shape.top_input, *shape.top])]
-    pairs = (shape.top_input - shape.bottom[-1]) * shape.bottom[-1]
-    products = 3 * (sum(inputs * outputs for inputs, outputs in layers) + pairs)
-    return 2 * shape.workload.batch * (products - DENSE_FEATURES * shape.bottom[0])

@@ -1,4 +1,4 @@
-"""`serrate bench train --suite trainer`: what the Trainer and its hooks add to a bare loop."""
+"""What the Trainer and its hooks add to a bare loop."""
 
 import copy
 import io
@@ -14,32 +14,31 @@ from torch import nn
 from torch.optim import Optimizer
 
 from serrate import optim
+from serrate.bench.agreement import check_agreement
 from serrate.bench.report import Report
-from serrate.bench.timing import Timing, race
-from serrate.embedding import EmbeddingBagCollection
-from serrate.models import DLRM, WithLoss
+from serrate.bench.timing import race
+from serrate.bench.train.dlrm import Shape
+from serrate.models import WithLoss
 from serrate.sparse import Batch
 from serrate.testing import Workload
 from serrate.training import Hook, Trainer, hooks
 
-Learner = tuple[nn.Module, list[Optimizer]]
 Loop = Callable[[nn.Module, list[Optimizer], list[Batch]], None]
-# Each has the tables and ids, DLRM's bottom and top MLPs, and its runs in a round: the shorter a
-# run, the more it varies.
-Case = tuple[Workload, Sequence[int], Sequence[int], int]
-CASES: Sequence[Case] = (
-    (Workload(26, 20_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1), 3),
-    (Workload(7, 4_000, 16, 4096, alpha=1.15), (16,), (128, 64, 1), 15),
+# Each has its runs in a round: the shorter a run, the more it varies.
+CASES = (
+    (Shape(Workload(26, 20_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1)), 3),
+    (Shape(Workload(7, 4_000, 16, 4096, alpha=1.15), (16,), (128, 64, 1)), 15),
 )
 _BARE = "bare loop"
-_DENSE_FEATURES = 13
 
 
-def race_trainer(rounds: int, cases: Sequence[Case] = CASES, steps: int = 20) -> Report:
+def race_trainer(
+    rounds: int, cases: Sequence[tuple[Shape, int]] = CASES, steps: int = 20
+) -> Report:
     report = Report("trainer", f"The Trainer against a bare loop, over runs of {steps} steps")
-    for case in cases:
+    for shape, runs in cases:
         with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-            _race(report, case, rounds, steps, Path(folder))
+            _race(report, shape, rounds * runs, steps, Path(folder))
     report.note(
         "Times are for a step. The overhead is the median over pairs of neighbouring runs. A"
         " checkpoint is saved once an epoch or in five minutes, and is timed apart."
@@ -47,15 +46,9 @@ def race_trainer(rounds: int, cases: Sequence[Case] = CASES, steps: int = 20) ->
     return report
 
 
-def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> None:
-    workload, bottom, top, turns = case
+def _race(report: Report, shape: Shape, rounds: int, steps: int, folder: Path) -> None:
     torch.manual_seed(0)
-    rows = workload.batch
-    batches = [
-        Batch(torch.randn(rows, _DENSE_FEATURES), ids, torch.rand(rows).round())
-        for ids in workload.requests(steps)
-    ]
-    first = WithLoss(DLRM(EmbeddingBagCollection(workload.configs()), _DENSE_FEATURES, bottom, top))
+    batches, first = shape.batches(steps), WithLoss(shape.model())
     loops: dict[str, Loop] = {
         _BARE: _bare_loop,
         "Trainer": partial(_fit, None),
@@ -63,23 +56,31 @@ def _race(report: Report, case: Case, rounds: int, steps: int, folder: Path) -> 
             _fit, [hooks.EarlyStopping(), hooks.Progress(), hooks.JsonLog(folder / "log.jsonl")]
         ),
     }
-    _check_agreement(first, loops, batches)
+    ends = {}
+    for name, loop in loops.items():
+        model, optimizers = _learner(first)
+        loop(model, optimizers, batches[:3])
+        ends[name] = model.state_dict()
+    check_agreement(ends, rtol=0, atol=0)
     # One model serves all, so that none is favoured by where its weights lie in memory.
     learner = _learner(first)
-    runs = {name: partial(_run, loop, learner, batches) for name, loop in loops.items()}
-    timings = race(runs, rounds=rounds * turns, calls=1, warmup=1)
+
+    def run(loop: Loop, _: int) -> None:
+        loop(*learner, batches)
+
+    runs = {name: partial(run, loop) for name, loop in loops.items()}
+    timings = race(runs, rounds=rounds, calls=1, warmup=1)
     for name, timing in timings.items():
         ratio = np.median(np.divide(timing.seconds, timings[_BARE].seconds))
         figures = {} if name == _BARE else {"overhead %": 100 * (float(ratio) - 1)}
-        each_step = Timing(tuple(seconds / steps for seconds in timing.seconds))
-        report.add(str(workload), name, each_step, figures)
+        report.add(str(shape.workload), name, timing.per(steps), figures)
 
     task = Trainer(*learner, [hooks.Checkpoint(folder / "saved")]).fit(batches[:1], epochs=3)
     saving = {"mean ms": 1e3 * task.seconds["Checkpoint"] / 3}
-    report.add(str(workload), "one checkpoint", figures=saving)
+    report.add(str(shape.workload), "one checkpoint", figures=saving)
 
 
-def _learner(first: nn.Module) -> Learner:
+def _learner(first: nn.Module) -> tuple[nn.Module, list[Optimizer]]:
     model = copy.deepcopy(first)
     tables, dense = optim.split_parameters(model)
     return model, [optim.RowWiseAdagrad(tables, lr=0.001), optim.AdamW(dense, lr=1e-4)]
@@ -97,17 +98,3 @@ def _fit(
     made: list[Hook] | None, model: nn.Module, optimizers: list[Optimizer], batches: list[Batch]
 ) -> None:
     Trainer(model, optimizers, made).fit(batches)
-
-
-def _run(loop: Loop, learner: Learner, batches: list[Batch], _: int) -> None:
-    loop(*learner, batches)
-
-
-def _check_agreement(first: nn.Module, loops: dict[str, Loop], batches: list[Batch]) -> None:
-    """From equal weights, every loop must end with the same ones, to the bit."""
-    ends = []
-    for loop in loops.values():
-        model, optimizers = _learner(first)
-        loop(model, optimizers, batches[:3])
-        ends.append(model.state_dict())
-        torch.testing.assert_close(ends[-1], ends[0], rtol=0, atol=0)

@@ -1,0 +1,53 @@
+"""FBGEMM's table-batched embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
+from torch import Tensor
+
+from serrate.bench.peers import need_multiples
+from serrate.bench.tables.cases import Traffic
+from serrate.bench.tables.contender import RATES, Contender, copied
+from serrate.kernels.reference.rows import scales_and_biases
+from serrate.kernels.request import code_bytes
+
+
+def tables(traffic: Traffic, weights: Sequence[Tensor], optimizer: str | None) -> Contender:
+    """The training module, with the optimizer fused and its default bounds check."""
+    need_multiples(traffic.widths, 4)
+    place = (training.EmbeddingLocation.HOST, training.ComputeDevice.CPU)
+    if traffic.device.type == "cuda":
+        place = (training.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
+    rule = {"Adagrad": "ADAGRAD", "RowWiseAdagrad": "ROWWISE_ADAGRAD"}.get(optimizer or "", "SGD")
+    module = training.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*weight.shape, *place) for weight in weights],
+        optimizer=training.OptimType[f"EXACT_{rule}"],
+        learning_rate=RATES["lr"],
+        eps=RATES["eps"],
+        device=traffic.device,
+    )
+    inputs = [(r.values(), r.offsets(), r.weights_or_none()) for r in traffic.requests]
+    own = copied(weights, module.split_embedding_weights())
+    return Contender(lambda request: module(*inputs[request]), own)
+
+
+def quantized(traffic: Traffic, weights: Sequence[Tensor], bits: int) -> Contender:
+    """The inference module, holding our codes, with the int32 ids that it prefers."""
+    need_multiples(traffic.widths, 32 // bits)
+    kind = inference.SparseType["FP16" if bits == 16 else f"INT{bits}"]
+    place = inference.EmbeddingLocation["DEVICE" if traffic.device.type == "cuda" else "HOST"]
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [(c.name, c.num_embeddings, c.embedding_dim, kind, place) for c in traffic.configs],
+        output_dtype=inference.SparseType.FP32,
+        device=traffic.device,
+    )
+    module.initialize_weights()
+    parts = zip(traffic.widths, weights, module.split_embedding_weights(), strict=True)
+    for width, rows, (codes, ends) in parts:
+        codes.copy_(rows.view(torch.uint8)[:, : code_bytes(width, bits)])
+        if ends is not None:
+            ends.copy_(scales_and_biases(rows, width, bits).half().view(torch.uint8))
+    inputs = [(r.values().int(), r.offsets().int(), r.weights_or_none()) for r in traffic.requests]
+    return Contender(lambda request: module(*inputs[request]), weights)
