@@ -18,7 +18,7 @@ from torchrec.modules import mc_modules
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
-from serrate.bench.peers import Unable, need_multiples
+from serrate.bench.peers import need_multiples
 from serrate.bench.tables import contender
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, copied
@@ -35,10 +35,6 @@ def tables(traffic: Traffic, weights: Sequence[Tensor], optimizer: str | None) -
     inputs = [_features(request, request.offsets()) for request in traffic.requests]
     own = copied(weights, [module.embedding_bags[c.name].weight for c in traffic.configs])
     return Contender(lambda request: module(inputs[request]).values(), own)
-
-
-def quantized(traffic: Traffic, weights: Sequence[Tensor], bits: int) -> Contender:
-    raise Unable("its quantized collection is FBGEMM's module")
 
 
 def managed_collisions(traffic: Traffic, past: KeyedJaggedTensor, interval: int) -> Contender:

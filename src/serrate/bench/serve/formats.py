@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -81,16 +82,13 @@ def race_formats(models: Models, formats: Sequence[str], rounds: int) -> Report:
         scorers = {name: scorer_for(StoredModel.open(folder), True) for name, folder in folders}
         stored = StoredModel.open(models.exports(shape, ["safetensors"])["safetensors"])
         for size in _CALLS:
-            _race(report, shape, stored, scorers, _batches(models.records, size), rounds)
+            endless = cycle(models.records)
+            batches = [list(islice(endless, size)) for _ in range(_BATCHES)]
+            _race(report, shape, stored, scorers, batches, rounds)
     report.notes += models.left_out.values()
     report.note(f"{PLAIN} is eager, in inference mode, and is handed its ids split by table.")
     report.note("encoding is raw records to arrays, which comes before any of the others.")
     return report
-
-
-def _batches(records: Sequence[Record], size: int) -> list[list[Record]]:
-    starts = range(0, _BATCHES * size, size)
-    return [[records[(start + row) % len(records)] for row in range(size)] for start in starts]
 
 
 def _race(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import serrate.optim
-from serrate.bench.peers import load_peer
+from serrate.bench.peers import Unable, load_peer
 from serrate.bench.tables.cases import Traffic
 from serrate.embedding import EmbeddingBagCollection, quantize
 
@@ -48,6 +48,8 @@ def serrate_tables(traffic: Traffic, optimizer: str | None, bits: int = 32) -> C
 def peer_tables(
     name: str, traffic: Traffic, weights: Sequence[Tensor], optimizer: str | None, bits: int = 32
 ) -> Contender:
+    if name == "torchrec" and bits != 32:
+        raise Unable("its quantized collection is FBGEMM's module")
     peer = load_peer(name)
     build, setting = (peer.tables, optimizer) if bits == 32 else (peer.quantized, bits)
     contender: Contender = build(traffic, weights, setting)

@@ -1,7 +1,7 @@
 """Each suite, and a user's own shape or ids, as a report."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ class Options:
     rounds: int = 5
     suites: Sequence[str] = ()
     cases: Sequence[int] = ()  # counting from 1; all of them if empty
-    shape: Mapping[str, Any] | None = None  # fields of a `Workload`
+    shape: Mapping[str, Any] = field(default_factory=dict)  # fields of a `Workload`
     lookup_bits: int | None = None
     files: Sequence[Path] = ()
 
@@ -48,8 +48,8 @@ class Options:
             raise SerrateError(
                 "A suite has its own shapes. Drop --suite and --case, or your shape."
             )
-        width = (self.shape or {}).get("width", 1)
-        if self.files and ({*(self.shape or {})} - {"width", "batch"} or isinstance(width, tuple)):
+        width = self.shape.get("width", 1)
+        if self.files and ({*self.shape} - {"width", "batch"} or isinstance(width, tuple)):
             raise SerrateError(
                 "--ids takes its shape from the file. Give only --batch and a --width."
             )
@@ -63,7 +63,10 @@ def run(
     if options.files:
         from serrate.bench.tables.replay import replay
 
-        report, shape = _report(race, "replay", [options.lookup_bits], device), _own(options, _OWN)
+        report, shape = (
+            _report(race, "replay", bool(options.lookup_bits), device),
+            _own(options, _OWN),
+        )
         width = shape.configs()[0].embedding_dim
         traffic = replay(options.files, reading(), width, shape.batch, race.requests, device)
         race.run(report, traffic, options.lookup_bits)
@@ -96,7 +99,7 @@ def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -
 
 
 def _run_cases(race: Race, name: str, cases: Sequence[Case], device: torch.device) -> Report:
-    report = _report(race, name, [case.lookup_bits for case in cases], device)
+    report = _report(race, name, all(case.lookup_bits for case in cases), device)
     for case in cases:
         race.run(report, Traffic.generate(case.workload, race.requests, device), case.lookup_bits)
     return report
@@ -104,15 +107,15 @@ def _run_cases(race: Race, name: str, cases: Sequence[Case], device: torch.devic
 
 def _own(options: Options, base: Workload) -> Workload:
     """Sizes given for each table also say how many tables there are."""
-    shape = options.shape or {}
+    shape = options.shape
     counts = [{"tables": len(sizes)} for sizes in shape.values() if isinstance(sizes, tuple)]
     return replace(base, **{**(counts[0] if counts else {}), **shape})
 
 
-def _report(race: Race, name: str, bits: Sequence[int | None], device: torch.device) -> Report:
-    work = "Lookup" if all(bits) else f"Lookup, backward and {race.optimizer} step"
+def _report(race: Race, name: str, lookup_only: bool, device: torch.device) -> Report:
+    work = "Lookup" if lookup_only else f"Lookup, backward and {race.optimizer} step"
     report = Report(f"tables-{name}", f"{work}: {name}", str(device))
-    if not all(bits):
+    if not lookup_only:
         _note_stand_in(report, race)
     return report
 

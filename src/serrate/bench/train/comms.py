@@ -40,11 +40,6 @@ def sweep(smallest: int, largest: int) -> list[int]:
     return [size for power in range(17) if (size := smallest * 4**power) <= largest]
 
 
-def bus_factor(collective: str, world: int) -> float:
-    """The bytes that cross each rank's link, for each byte of the buffer."""
-    return (2 if collective == "all-reduce" else 1) * (world - 1) / world
-
-
 def time_collectives(sizes: Sequence[int], calls: int, device_name: str) -> Report:
     """Every rank calls this. A call takes as long as it does on the slowest rank."""
     world = ranks.world_size()
@@ -76,7 +71,7 @@ def time_collectives(sizes: Sequence[int], calls: int, device_name: str) -> Repo
             start = partial(collective, whole, spare, spare[: len(whole) // world])
             for contender, beside_lookups in (("alone", False), ("beside lookups", True)):
                 timing = _on_slowest_rank(partial(exchange, start, beside_lookups), calls, device)
-                figures = _figures(timing, whole.nbytes, bus_factor(name, world))
+                figures = _figures(name, timing, whole.nbytes, world)
                 report.add(f"{name} {size:,} B", contender, None, figures | {"hosts": hosts})
     return report
 
@@ -89,7 +84,9 @@ def _on_slowest_rank(step: Step, calls: int, device: torch.device) -> Timing:
     return Timing([max(each) for each in zip(*ranks.gather(seconds[_WARMUP:]), strict=True)])
 
 
-def _figures(timing: Timing, size: int, factor: float) -> dict[str, float]:
+def _figures(collective: str, timing: Timing, size: int, world: int) -> dict[str, float]:
+    # The bytes that cross each rank's link, for each byte of the buffer.
+    factor = (2 if collective == "all-reduce" else 1) * (world - 1) / world
     rate = size / timing.median / 1e9
     return {
         "p50 ms": timing.median * 1e3,
