@@ -79,6 +79,7 @@ class Recommend(Route):
 
 class Guessing(Objective):
     spec, routes, advice = GuessSpec, (Recommend(),), "Or give --model guess."
+    model_arguments = 3
     models, modes = {"guess": Guess}, {"hit_rate": "max"}
 
     def suits(self, recipe):

@@ -1,10 +1,9 @@
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from serrate.cli.options import with_reading
+from serrate.cli.options import Files, Run, TrustCode, with_reading
 
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
@@ -12,12 +11,10 @@ if TYPE_CHECKING:
 
 @with_reading
 def evaluate(
-    run: Annotated[Path, Argument(help="A run, or an export of one.")],
-    files: Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or globs.")],
+    run: Run,
+    files: Files,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    trust_code: Annotated[
-        bool, Option("--trust-code", help="Run the model class or graph that the folder holds.")
-    ] = False,
+    trust_code: TrustCode = False,
     *,
     reading: "Reading",
 ) -> None:

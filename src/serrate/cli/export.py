@@ -3,9 +3,11 @@ from typing import Annotated
 
 import typer
 
+from serrate.cli.options import Run, TrustCode
+
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A finished run, or an export.", metavar="RUN")],
+    run: Run,
     out: Annotated[Path, typer.Option(help="The folder to create.", metavar="DIR")],
     format: Annotated[
         str | None, typer.Option(help="A graph to write beside the weights: onnx, pt2 or aoti.")
@@ -21,9 +23,7 @@ def export(
             metavar="BASE",
         ),
     ] = None,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run the model class that RUN names, if it must.")
-    ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a folder that scores as RUN does, with no need of the run or its data."""
     from rich.filesize import decimal

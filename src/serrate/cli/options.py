@@ -1,8 +1,9 @@
-"""Groups of options that several commands share."""
+"""The arguments and the groups of options that several commands share."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,12 @@ from serrate.errors import SerrateError
 
 Command = Callable[..., None]
 Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help
+
+Run = Annotated[Path, typer.Argument(help="A finished run, or an export of one.", metavar="RUN")]
+Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or globs.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the model class or graph that RUN holds.")
+]
 
 _READING: Options = {
     "separator": (str, "--separator", "What stands between cells, such as ';', 'tab' or '::'."),
@@ -56,6 +63,11 @@ def with_lazy_data(command: Command) -> Command:
     return _with_options(command, "data", _ROLES | _READING, "DataSettings", lazy=True)
 
 
+def column_names(flags: list[str]) -> list[str]:
+    """From a flag that may be repeated, and may hold several names as A,B."""
+    return [name.strip() for name in ",".join(flags).split(",") if name.strip()]
+
+
 def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
     from pydantic import ValidationError
 
@@ -63,8 +75,7 @@ def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
 
     for name in given:
         if options[name][0] is list:
-            names = ",".join(given[name]).split(",")
-            given[name] = [column.strip() for column in names if column.strip()]
+            given[name] = column_names(given[name])
     try:
         return getattr(settings, model)(**given)
     except ValidationError as error:

@@ -3,11 +3,12 @@ from typing import Annotated
 
 import typer
 
+from serrate.cli.options import Run, TrustCode
 from serrate.errors import SerrateError
 
 
 def serve(
-    run: Annotated[Path, typer.Argument(help="A finished run, or an export.", metavar="RUN")],
+    run: Run,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     deltas: Annotated[
@@ -17,10 +18,7 @@ def serve(
     max_body: Annotated[int, typer.Option(min=1, help="Bytes in one request.")] = 8 << 20,
     max_rows: Annotated[int, typer.Option(min=1, help="Rows in one request.")] = 10_000,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests in hand at once.")] = 256,
-    trust_code: Annotated[
-        bool,
-        typer.Option("--trust-code", help="Run RUN's own model class, or its pt2 or aoti graph."),
-    ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score over HTTP: POST /predict {"rows": [...]} gives {"scores": [...]}."""
     import logging

@@ -2,9 +2,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from serrate.cli.options import with_data
+from serrate.cli.options import Files, with_data
 
 if TYPE_CHECKING:
     from serrate.data.settings import DataSettings
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @with_data
 def train(
-    files: Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or globs.")],
+    files: Files,
     out: Annotated[Path, Option(help="A new folder for the run.")],
     valid: Annotated[
         list[str] | None, Option(help="Validation data. Without it, some rows are held out.")

@@ -59,6 +59,8 @@ class Objective(ABC):
     """Its stored description of a model, which builds the model and adds the loss."""
     models: ClassVar[Mapping[str, Callable[..., nn.Module]]]
     """What `--model` may name, besides a user's class."""
+    model_arguments: ClassVar[int]
+    """How many arguments a model's constructor gets before the recipe's options."""
     routes: ClassVar[Sequence[Route]]
     advice: ClassVar[str]
     """How to ask for this objective, said when a recipe suits none."""

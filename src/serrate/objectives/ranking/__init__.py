@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class Ranking(Objective):
     spec = RankerSpec
     models = MODELS
+    model_arguments = 3  # tables, dense_in_features, out_features
     routes = (PREDICT,)
     advice = "there is no label. Name the column to predict with --label."
 
