@@ -58,3 +58,62 @@ def test_every_kind_of_module_hook_is_seen():
         assert not torch_private.has_hooks(module)
         with register(lambda *_: None):
             assert torch_private.has_hooks(module)
+
+
+def test_a_tensor_without_memory_can_refuse_its_address():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    hollow = torch_private.wrapper_subclass(Hollow, torch.Size([2]), torch.zeros(1))
+    torch_private.refuse_address(hollow)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        hollow.data_ptr()
+
+
+def test_backward_knows_which_inputs_it_was_asked_for():
+    leaves, reached = [torch.ones(1, requires_grad=True) for _ in range(2)], []
+    total = leaves[0] + leaves[1]
+    nodes = [node for node, _ in total.grad_fn.next_functions]
+    total.register_hook(lambda _: reached.extend(map(torch_private.will_run, nodes)))
+    total.backward(inputs=leaves[1:])
+    assert reached == [False, True]
+
+
+def test_a_tensors_hook_is_seen_until_it_is_removed():
+    tensor = torch.ones(1, requires_grad=True)
+    with tensor.register_hook(print):
+        assert torch_private.backward_hooks_of(tensor)
+    assert not torch_private.backward_hooks_of(tensor)
+
+
+def test_there_is_a_compile_context_only_while_the_compiler_runs():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(torch_private.compile_context())
+        return graph
+
+    torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
+    assert seen[0] and not torch_private.compile_context()
+
+
+def test_the_unscale_operator_multiplies_in_place_and_finds_infinity():
+    gradient, found = torch.tensor([4, torch.inf]), torch.zeros(1)
+    torch_private.UNSCALE([gradient], found, torch.tensor(0.5))
+    assert (gradient[0], found) == (2, 1)
+
+
+def test_an_operator_declares_what_it_writes_and_views():
+    aten, aliased = torch.ops.aten, torch_private.aliased_arguments
+    assert aliased(aten.add.out, "ab", {"out": "c"}) == ["c"]
+    assert aliased(aten.view.default, "ab", {}) == aliased(aten.add_.Tensor, "ab", {}) == ["a"]
+
+
+@pytest.mark.parametrize(("itself", "dtype"), [(True, torch.float32), (False, torch.float16)])
+def test_a_module_can_take_over_its_parents_conversion(itself, dtype):
+    module = torch_private.SelfConverting()
+    module.weight, module.convert = torch.nn.Parameter(torch.ones(1)), lambda _: itself
+    torch.nn.Sequential(module).half()
+    assert module.weight.dtype == dtype

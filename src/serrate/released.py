@@ -54,7 +54,7 @@ MOVED = {
     "distributed.turnout": "distributed.comm.uneven_inputs",
     "embedding.backing": "embedding.cache.tensor",
     "embedding.growing": "embedding.remapping",
-    "embedding.homes": "embedding.cache.memory",
+    "embedding.homes": "embedding.cache.backing",
     "embedding.id_map": "embedding.dynamic.id_map",
     "embedding.renewal": "embedding.dynamic.eviction",
     "embedding.row_log": "embedding.cache.row_log",

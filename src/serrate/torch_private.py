@@ -3,9 +3,9 @@
 Add a name only where torch has no public way to do the job.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,21 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 # Asserts a fact about sizes that a traced graph may then rely on.
 check_sizes: Callable[[Any], None] = torch._check
 
+# Makes code that takes a wrapper subclass's address raise, where it would get a null pointer.
+refuse_address: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+# Whether the backward pass under way reaches a node. It raises for a leaf of `autograd.grad`.
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+# What `register_hook` has put on a tensor; empty or None if nothing.
+backward_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+
+# True while the compiler inspects real tensors, which `torch.compiler.is_compiling` need not be.
+compile_context: Callable[[], Any] = torch._guards.CompileContext.try_get
+
+# The operator with which `GradScaler` unscales a list of gradients.
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+
 
 def wrapper_subclass(cls: type[Subclass], shape: torch.Size, like: Tensor) -> Subclass:
     """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`."""
@@ -37,3 +52,21 @@ _own_hooks = attrgetter(
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module would run a hook, of its own or of all modules."""
     return bool(_has_any_global_hook() or any(_own_hooks(module)))
+
+
+def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that its operator writes to, or returns a view of."""
+    declared = op._schema.arguments
+    given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
+    return [given.get(argument.name) for argument in declared if argument.alias_info is not None]
+
+
+class SelfConverting(nn.Module):
+    """A module that has a say in what `to`, `half`, `to_empty` and the like do to its tensors."""
+
+    def convert(self, conversion: Callable[[Tensor], Tensor]) -> bool:
+        """Do the conversion and give True, or give False and leave it to torch."""
+        return False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return self if self.convert(fn) else super()._apply(fn, recurse)

@@ -23,7 +23,9 @@ class NamedTables(nn.ModuleDict):
     """A ModuleDict that also takes the names of its own attributes, as "items" and "training"."""
 
     def add_module(self, name: str, module: Any) -> None:
-        self._modules[name] = module
+        attributes = dict(vars(self))
+        super().__setattr__(name, module)  # It takes any name, and drops an attribute that has it.
+        vars(self).update(attributes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not isinstance(value, nn.Module):
@@ -65,8 +67,7 @@ class Collection(nn.Module):
         self.add_module(self._holder, holder)
 
     def tables(self) -> list[Table]:
-        holder: Any = self._modules[self._holder]
-        return list(holder._modules.values())
+        return list(getattr(self, self._holder).values())
 
     @property
     def device(self) -> torch.device:

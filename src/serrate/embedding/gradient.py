@@ -7,13 +7,21 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.memory import addressable
 from serrate.kernels.request import Piece, Target
 from serrate.kernels.untraced import untraced
+from serrate.torch_private import (
+    UNSCALE,
+    aliased_arguments,
+    compile_context,
+    pytree,
+    refuse_address,
+    version_of,
+    wrapper_subclass,
+)
 
 aten = torch.ops.aten
 MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its memory
@@ -35,7 +43,7 @@ def _in_full(name: str) -> Any:
 
     def method(self: "RowGradient", *args: Any, **kwargs: Any) -> Any:
         dense = self._stay_dense()._dense_view()
-        args = tree_map_only(RowGradient, RowGradient._dense_view, args)
+        args = pytree.tree_map_only(RowGradient, RowGradient._dense_view, args)
         result = getattr(dense, name)(*args, **kwargs)
         return self if result is dense else result
 
@@ -50,23 +58,19 @@ class RowGradient(Tensor):
     """
 
     contents: Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def around(weight: Tensor, contents: Contents) -> "RowGradient":
-        gradient: RowGradient = Tensor._make_wrapper_subclass(
-            RowGradient, weight.shape, dtype=weight.dtype, device=weight.device
-        )
+        gradient = wrapper_subclass(RowGradient, weight.shape, weight)
         gradient.contents = contents
-        # Code that goes round the methods below gets an error, in place of a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(gradient)
+        refuse_address(gradient)  # for code that goes round the methods below
         return gradient
 
     @staticmethod
     def from_rows(weight: Tensor, rows: Tensor, values: Tensor) -> "RowGradient":
         """A gradient of `values[i]` for row `rows[i]`; rows may repeat, and -1 is passed over."""
         piece = Piece.from_rows(rows, values)
-        return RowGradient.around(weight, Contents([piece], [piece.gradient._version], None))
+        return RowGradient.around(weight, Contents([piece], [version_of(piece.gradient)], None))
 
     def rows_and_values(self) -> tuple[Tensor, Tensor]:
         """The touched rows in rising order, and each one's gradient as float32."""
@@ -78,7 +82,7 @@ class RowGradient(Tensor):
         """The gradient as the kernels take it."""
         contents = self.contents
         for piece, version in zip(contents.pieces, contents.versions, strict=True):
-            if piece.gradient._version != version:
+            if version_of(piece.gradient) != version:
                 raise SerrateError(
                     "a gradient passed to backward() was overwritten before step() had used it."
                     " Pass a clone, or step first."
@@ -101,7 +105,7 @@ class RowGradient(Tensor):
         if not contents.summed:
             sums = _sum_rows(self, self.pieces())
             contents.pieces, contents.summed = [Piece.from_rows(*sums)], True
-            contents.versions = [contents.pieces[0].gradient._version]
+            contents.versions = [version_of(contents.pieces[0].gradient)]
         return contents.pieces[0].request.ids, contents.pieces[0].gradient
 
     def accumulate(self, piece: Piece) -> None:
@@ -111,7 +115,7 @@ class RowGradient(Tensor):
         elif len(contents.pieces) >= MOST_PIECES:
             self.summed()
         contents.pieces.append(piece)
-        contents.versions.append(piece.gradient._version)
+        contents.versions.append(version_of(piece.gradient))
         contents.summed = False
 
     @untraced
@@ -145,8 +149,7 @@ class RowGradient(Tensor):
 
     def untyped_storage(self) -> Any:
         # The compiler asks this of each parameter's gradient, only to see which tensors alias.
-        compiling = torch._guards.CompileContext.try_get()
-        return super().untyped_storage() if compiling else self._full_storage()
+        return super().untyped_storage() if compile_context() else self._full_storage()
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
@@ -169,17 +172,14 @@ class RowGradient(Tensor):
         kwargs = kwargs or {}
         if op in _SHORTCUTS and (result := _SHORTCUTS[op](op, *args, **kwargs)) is not None:
             return result
-        if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if op is UNSCALE:
             return _edit_values(op, args[0], *args[1:])
 
         # What an op writes to or views must last; what it only reads need not.
-        names = [argument.name for argument in op._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        for argument in op._schema.arguments:
-            # Collectives, such as all_reduce, do not declare what they write to.
-            if argument.alias_info is not None or op.namespace == "c10d":
-                tree_map_only(cls, cls._stay_dense, given.get(argument.name))
-        args, kwargs = tree_map_only(cls, cls._dense_view, (args, kwargs))
+        # Collectives, such as all_reduce, do not declare what they write to.
+        lasting = (args, kwargs) if op.namespace == "c10d" else aliased_arguments(op, args, kwargs)
+        pytree.tree_map_only(cls, cls._stay_dense, lasting)
+        args, kwargs = pytree.tree_map_only(cls, cls._dense_view, (args, kwargs))
         return op(*args, **kwargs)
 
     def _stay_dense(self) -> Self:
@@ -194,7 +194,7 @@ def defer(weight: Tensor, piece: Piece, shard_sum: Callable[[Tensor], Tensor] | 
     """Add `piece` to `weight.grad`."""
     gradient = weight.grad
     if gradient is None:
-        contents = Contents([piece], [piece.gradient._version], shard_sum)
+        contents = Contents([piece], [version_of(piece.gradient)], shard_sum)
         weight.grad = RowGradient.around(weight, contents)
     elif isinstance(gradient, RowGradient):
         gradient.accumulate(piece)
@@ -239,7 +239,7 @@ def _edit_values(op: Any, gradients: Sequence[Tensor], *args: Any, **kwargs: Any
     lazy = [g for g in gradients if isinstance(g, RowGradient)]
     op([_values(g) if isinstance(g, RowGradient) else g for g in gradients], *args, **kwargs)
     for gradient in lazy:
-        gradient.contents.versions = [p.gradient._version for p in gradient.contents.pieces]
+        gradient.contents.versions = [version_of(p.gradient) for p in gradient.contents.pieces]
 
 
 def _values(gradient: RowGradient) -> Tensor:

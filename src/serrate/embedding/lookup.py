@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.utils.parametrize import is_parametrized
 
 from serrate.embedding.gradient import defer, dense_gradient
 from serrate.embedding.ops import look_up_traced
@@ -16,8 +17,8 @@ from serrate.kernels.faults import check_request
 from serrate.kernels.memory import addressable
 from serrate.kernels.request import Layout, Piece, Request
 from serrate.kernels.untraced import untraced
+from serrate.torch_private import backward_hooks_of, will_run
 
-_will_run = torch._C._will_engine_execute_node
 _INTEGERS = {getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
 
 
@@ -39,8 +40,9 @@ def look_up(
             raise SerrateError(
                 f"{name} must be integers, not {tensor.dtype}. Convert with .long()."
             )
-    indirect = any([table._modules or table.cache for table in tables])  # noqa: C419 (faster)
-    if indirect and torch.compiler.is_compiling():
+    mapped = any([table.maps for table in tables])  # noqa: C419 (faster)
+    compiling = torch.compiler.is_compiling()
+    if compiling and (mapped or any(is_parametrized(table) for table in tables)):
         if torch.compiler.is_exporting():
             raise SerrateError(
                 "tables with dynamic ids or a row cache cannot be traced as they are. Export the"
@@ -57,17 +59,17 @@ def look_up(
     # Backward and the step come later, and the caller may have reused its buffers by then.
     request = Request(
         layout,
-        _plain(ids, torch.int64, trains and not indirect),
+        _plain(ids, torch.int64, trains and not mapped),
         None if offsets is None else _plain(offsets, torch.int64, trains),
         None if id_weights is None else _plain(id_weights, torch.float32, trains),
     )
-    if torch.compiler.is_compiling():
+    if compiling:
         return look_up_traced(tables, request, skipped)
     kernels: Reads = backend_for(ids.device)
-    if indirect:
-        from serrate.embedding.remapping import IndirectReads
+    if mapped:
+        from serrate.embedding.remapping import RemappedLookup
 
-        kernels = reads = IndirectReads(tables, weights, request, skipped)
+        kernels = reads = RemappedLookup(tables, weights, request, skipped)
         request = reads.request
     else:
         check_request(weights, request)
@@ -103,7 +105,8 @@ class _Lookup(torch.autograd.Function):
             request = request._replace(weights=id_weights.detach())
         if ctx.needs_input_grad[1]:
             # Saved only so that autograd objects to a change. Evictions allow for this lookup.
-            ctx.save_for_backward(*(table.weight for table in ctx.tables if not table.id_map))
+            fixed = [t for t in ctx.tables if not (t.maps and t.maps[0].resets_rows)]
+            ctx.save_for_backward(*(table.weight for table in fixed))
         ctx.request, ctx.weights = request, weights
         output: Tensor = ctx.kernels.lookup(weights, request, skipped)
         return output
@@ -125,9 +128,9 @@ class _Lookup(torch.autograd.Function):
             if not needs[2 + index]:
                 continue
             try:
-                if not _will_run(edges[index][0]):
+                if not will_run(edges[index][0]):
                     continue  # backward(inputs=...) left this table out
-                wanted_now = not table.owned or not weight.is_leaf or weight._backward_hooks
+                wanted_now = not table.owned or not weight.is_leaf or backward_hooks_of(weight)
             except RuntimeError:  # torch.autograd.grad() wants it returned, and `.grad` untouched
                 wanted_now = True
             if wanted_now:

@@ -102,7 +102,7 @@ def _lookup_backward(
     request = Request(layout, ids.clone(), offsets, id_weights)
     gradient = gradient.clone(memory_format=torch.contiguous_format)
     # The tensors that reach an op may be aliases of the parameters.
-    owned = {t.weight.data_ptr(): t for t in live_tables() if t.owned and t.cache is None}
+    owned = {t.weight.data_ptr(): t for t in live_tables() if t.owned and not t.maps}
     for index in deferred:
         if table := owned.get(tables[index].data_ptr()):
             defer(table.weight, Piece(request, gradient, index), table.shard_sum)

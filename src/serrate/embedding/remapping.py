@@ -1,6 +1,5 @@
-"""From ids to rows, for a lookup in which some tables have dynamic ids or a row cache."""
+"""Taking a request through its tables' maps: from ids to rows, and from rows to cache slots."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -10,8 +9,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serrate.embedding.cache.cache import fetch_early, resident
-from serrate.embedding.dynamic.eviction import READERS, renew
+from serrate.embedding.cache.cache import fetch, resident
+from serrate.embedding.dynamic.eviction import PENDING_LOOKUPS, reset_evicted
+from serrate.embedding.row_map import MAPS_LOCK
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
@@ -21,10 +21,8 @@ from serrate.kernels.request import Layout, Request, id_range
 from serrate.kernels.untraced import untraced
 from serrate.sparse.bags import offsets_of
 
-_admitting = threading.RLock()  # Two threads that changed one map would break its index.
 
-
-class IndirectReads:
+class RemappedLookup:
     """Stands in for the back end in one lookup, whose `request` it has turned into rows."""
 
     def __init__(
@@ -34,12 +32,12 @@ class IndirectReads:
         request: Request,
         skipped: Tensor | None,
     ) -> None:
-        with _admitting if any(table.training for table in tables) else nullcontext():
+        with MAPS_LOCK if any(table.training for table in tables) else nullcontext():
             self.tables, self.request = tables, to_rows(tables, weights, request, skipped)
         self._backend = backend_for(request.ids.device)
         self._caches = [table.cache for table in tables]
         if torch.is_grad_enabled():
-            READERS.add(self)
+            PENDING_LOOKUPS.add(self)
 
     def lookup(self, tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
         # Every id has been checked, and those without a row are no fault.
@@ -54,7 +52,7 @@ class IndirectReads:
 
     def finish(self) -> None:
         """The backward pass has run, so what this lookup is owed now lies in `.grad`."""
-        READERS.discard(self)
+        PENDING_LOOKUPS.discard(self)
 
 
 def to_rows(
@@ -70,9 +68,9 @@ def to_rows(
     """
     readable, indexes, limits, admits, shards = [], [], [], [], []
     for number, (table, weight) in enumerate(zip(tables, weights, strict=True)):
-        id_map, rows = table.id_map, table.config.num_embeddings
-        readable.append(weight if table.cache is None else table.readable())
-        if table.cache is None and weight.shape[0] != rows:
+        id_map, cache, rows = table.id_map, table.cache, table.config.num_embeddings
+        readable.append(cache.readable(weight) if cache else weight)
+        if cache is None and weight.shape[0] != rows:
             if id_map:
                 raise SerrateError(
                     f"table {table.config.name!r} maps its ids to {rows} rows, but its weight has"
@@ -85,21 +83,19 @@ def to_rows(
         if id_map and id_map.config.num_embeddings != rows:
             shards.append((number, table))
     check_request(readable, request)
-    request = _unshared(request)
-    here = request.on_host()
-    translation = Translation(here, indexes, limits, admits)
+    translation = Translation(_unshared(request), indexes, limits, admits)
     if translation.outside and skipped is None:
-        _refuse_fixed_ids(here, limits)
+        _refuse_fixed_ids(translation.asked, limits)
     if skipped is not None:
         skipped += translation.outside
 
     if moved := [moves for moves in translation.assign() if moves.evicted]:
-        renew(tables, weights, moved)
+        reset_evicted(tables, weights, moved)
     for number, table in shards:
-        for span in here._replace(ids=translation.rows).spans_of(number):
+        for span in translation.asked._replace(ids=translation.rows).spans_of(number):
             span -= table.origin[0]
             span.masked_fill_((span < 0) | (span >= table.num_embeddings), -1)
-    return request._replace(ids=translation.rows.to(request.ids.device))
+    return translation.result()
 
 
 @untraced
@@ -109,9 +105,9 @@ def prefetch(tables: Sequence[Table], request: Request) -> None:
     if any(caches):
         offsets = None if request.offsets is None else request.offsets.long().contiguous()
         request = Request(request.layout, request.ids.long().contiguous(), offsets, None)
-        with suppress(SerrateError):  # The lookup itself will say what is wrong.
+        with MAPS_LOCK, suppress(SerrateError):  # The lookup itself will say what is wrong.
             weights, skipped = [table.weight for table in tables], request.ids.new_zeros(())
-            fetch_early(caches, to_rows(tables, weights, request, skipped, admit=False))
+            fetch(caches, to_rows(tables, weights, request, skipped, admit=False), early=True)
 
 
 def _refuse_fixed_ids(request: Request, limits: Sequence[int]) -> None:

@@ -6,15 +6,17 @@ import copy
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from serrate.embedding.configs import FLOAT_TYPES, TableConfig
+from serrate.embedding.row_map import PLAIN, RowMap, row_tensors
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import RowSum
+from serrate.torch_private import SelfConverting
 
 if TYPE_CHECKING:  # These load Numba, which a plain table on an accelerator has no use for.
     from serrate.embedding.cache import Cache
@@ -25,7 +27,7 @@ class Owner(Protocol):
     def state_of(self, parameter: Tensor) -> dict[str, Any]: ...
 
 
-class Table(nn.Module):
+class Table(SelfConverting):
     """A `[rows, width]` weight. Collections look up many tables at once, so it has no forward.
 
     While a `serrate.optim` optimizer holds the weight, the table is `owned`, and backward leaves a
@@ -43,14 +45,16 @@ class Table(nn.Module):
     shard_sum: Callable[[Tensor], Tensor] | None = None
     origin = (0, 0)  # its first row and column in the table that `id_map` describes
 
-    # With a cache, the weight and its optimizer state are still whole, and stay on the host.
-    cache: Cache | None = None
+    id_map: IdMap | None = None  # a submodule, if the table has dynamic ids
+    cache: Cache | None = None  # With one, the weight and its state are still whole, on the host.
+    maps: tuple[RowMap, ...] = ()  # those of the two that it has
 
     def __init__(self, config: TableConfig, weight: Tensor) -> None:
         super().__init__()
         self.config = config
         # Seeds stochastic rounding, without drawing from the generator.
         self.seed = zlib.crc32(f"{torch.initial_seed()} {config.name.casefold()}".encode())
+        self._register_hooks()
         self._start_unowned()
         if weight.is_floating_point():
             self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
@@ -59,7 +63,7 @@ class Table(nn.Module):
         if config.dynamic:
             from serrate.embedding.dynamic.id_map import IdMap
 
-            self._modules["id_map"] = IdMap(config, self.seed)
+            self.id_map = IdMap(config, self.seed)
 
     @classmethod
     def build(cls, config: TableConfig, device: torch.device) -> Self:
@@ -71,21 +75,23 @@ class Table(nn.Module):
         shape = config.num_embeddings, config.embedding_dim
         dtype = FLOAT_TYPES[config.data_type]
         if config.cache and device.type != "meta":
-            table = cls(config, _cached_weight(config, dtype, device))
+            from serrate.embedding.cache import cached_weight
+
+            table = cls(config, cached_weight(config, dtype, device))
         else:
             table = cls(config, allocate(shape, dtype, device))
         table.reset_parameters()
         return table
 
     @property
-    def id_map(self) -> IdMap | None:
-        """A submodule, if the table has dynamic ids."""
-        return self._modules.get("id_map")  # type: ignore[return-value]
+    def row_map(self) -> RowMap:
+        """The last of its maps, which knows where the values are."""
+        return self.maps[-1] if self.maps else PLAIN
 
     @property
     def device(self) -> torch.device:
         """Where lookups and steps run."""
-        return self.weight.device if self.cache is None else self.cache.device
+        return self.row_map.compute_device(self.weight)
 
     @property
     def num_embeddings(self) -> int:
@@ -121,31 +127,24 @@ class Table(nn.Module):
 
     def row_state(self) -> dict[str, Tensor]:
         """The newest owner's tensors for this table, each with one entry a row."""
-        state = self._state().items()
-        return {name: value for name, value in state if isinstance(value, Tensor) and value.ndim}
+        return row_tensors(self._state())
 
     def zero_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Zeros for an optimizer's state, kept where the weight is kept."""
-        if self.cache is None:
-            return allocate(shape, dtype, self.weight.device).zero_()
-        return self.cache.make_state(shape, dtype)
+        return self.row_map.zero_state(self.weight, shape, dtype)
 
     def readable(self) -> Tensor:
         """What the kernels read: the weight, or the rows of it that are cached."""
-        return self.weight if self.cache is None else self.cache.copies[0]
+        return self.row_map.readable(self.weight)
 
     def read_rows(self, rows: Tensor) -> Tensor:
         """`weight[rows]` on the compute device, without the cost of writing a cache back."""
-        return self.weight.detach()[rows] if self.cache is None else self.cache.read(rows)
+        return self.row_map.read_rows(self.weight, rows)
 
     @torch.no_grad()
     def restart_rows(self, rows: Tensor, values: Tensor) -> None:
         """Give distinct rows these weights, and their optimizer state its first value."""
-        weight, *state = self.weight, *self.row_state().values()
-        if self.cache is not None:
-            self.cache.follow(self._state())
-            rows = self.cache.places_to_write(rows)
-            weight, *state = self.cache.copies
+        (weight, *state), rows = self.row_map.writable(self.weight, self._state(), rows)
         weight[rows] = values.to(weight)
         for tensor in state:
             tensor[rows] = 0
@@ -155,75 +154,52 @@ class Table(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         # No optimizer holds a weight that has just been assigned.
-        if name == "weight" and param is not self._parameters.get(name):
+        if name == "weight" and param is not self._parameter():
             self._owners, self.owned = [], False
             if self.config.cache and param is not None:
-                param = self._behind_cache(param)
+                from serrate.embedding.cache.conversion import behind_cache
+
+                param = behind_cache(self, param)
         super().register_parameter(name, param)
 
-    def _behind_cache(self, weight: Any) -> Any:
-        if not weight.is_meta and getattr(weight, "home", None) is None:
-            device = weight.device if self.cache is None else self.cache.device
-            weight = _cached_weight(self.config, weight.dtype, device, weight)
-        self.cache = getattr(weight, "cache", None)
-        return weight
+    def convert(self, conversion: Callable[[Tensor], Tensor]) -> bool:
+        if self.config.cache:
+            from serrate.embedding.cache.conversion import convert
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if not self.config.cache:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-            return self
-        # The whole weight may fit nowhere else, so an empty tensor shows where `fn` leads.
-        old = self.weight
-        probe = fn(torch.empty(0, dtype=old.dtype, device=self.device))
-        if probe.is_meta:
-            self.weight = nn.Parameter(probe.new_empty(old.shape), old.requires_grad)
-        elif self.cache is not None and probe.dtype == old.dtype:
-            self.cache.move(probe.device)
-        elif self.cache is None:
-            self.weight = _cached_weight(self.config, probe.dtype, probe.device, old)
-        else:  # The parameter stays the same object, as an optimizer may hold it.
-            new, gradient = _cached_weight(self.config, probe.dtype, probe.device, old), old.grad
-            with torch._C.DisableTorchFunctionSubclass():
-                old.data = new.data
-                old.grad = None if gradient is None else gradient.to(probe.dtype)
-            vars(old).update(vars(new))
-            self.cache = vars(new)["cache"]
-        return self
+            convert(self, conversion)
+        return bool(self.config.cache)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Their shapes may agree: a row of 8 values takes 8 bytes at 4 bits.
-        saved = state.get(f"{prefix}weight")
-        if isinstance(saved, Tensor) and (saved.dtype == torch.uint8) != bool(self.bits):
-            raise SerrateError(
-                f"table {self.config.name!r} holds {self.weight.dtype}, but its saved weight is"
-                f" {saved.dtype}. Load floats before quantize, and quantized rows after it."
-            )
-        super()._load_from_state_dict(state, prefix, *args)
-        if self.config.cache and torch.__future__.get_swap_module_params_on_conversion():
-            self._recover_from_swap()
-
-    def _recover_from_swap(self) -> None:
-        """The weight is the same object, but holds a view of its home, or the saved tensor."""
-        weight = self.weight
-        if self.cache and (home := self.cache.store.homes[0]).tensor.is_set_to(weight):
-            vars(weight)["home"] = home
-        elif (cached := self._behind_cache(weight)) is not weight:
-            torch.utils.swap_tensors(weight, cached)
+    def _parameter(self) -> Tensor | None:
+        """The weight, unless it is quantized, or is derived from other parameters."""
+        try:
+            weight = self.__getattr__("weight")  # `self.weight` would derive it.
+        except AttributeError:
+            return None
+        return weight if isinstance(weight, nn.Parameter) else None
 
     def _state(self) -> dict[str, Any]:
-        owner = self._owners[-1]() if self._owners else None
-        weight = self._parameters.get("weight")
+        owner, weight = self._owners[-1]() if self._owners else None, self._parameter()
         if owner is None or weight is None or not weight.requires_grad:
             return {}
         return owner.state_of(weight)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("id_map", "cache"):
+            vars(self)[name] = value  # torch keeps a submodule elsewhere, and finds it slowly.
+            self.maps = tuple(row_map for row_map in (self.id_map, self.cache) if row_map)
+
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_owners": [], "listeners": [], "reset_listeners": [], "cache": None}
+        unowned: dict[str, Any] = {"_owners": [], "listeners": [], "reset_listeners": []}
+        return state | unowned | {"cache": None, "maps": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "maps" not in state:  # It was saved by the first release.
+            self._register_hooks()
         self._start_unowned()
+        self.id_map = cast("IdMap | None", dict(self.named_children()).get("id_map"))
         if self.config.cache:  # A copy of the weight comes with a cache of its own.
             self.cache = getattr(self.weight, "cache", None)
 
@@ -238,6 +214,10 @@ class Table(nn.Module):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
+    def _register_hooks(self) -> None:
+        self.register_load_state_dict_pre_hook(_check_saved_weight)
+        self.register_load_state_dict_post_hook(_keep_cache)
+
     def _start_unowned(self) -> None:
         self._owners = []
         self.owned = False  # a plain attribute, so that torch.compile guards on it
@@ -248,12 +228,21 @@ class Table(nn.Module):
         _LIVE.add(self)
 
 
-def _cached_weight(
-    config: TableConfig, dtype: torch.dtype, device: torch.device, source: Tensor | None = None
-) -> Tensor:
-    from serrate.embedding.cache import cached_weight
+def _check_saved_weight(table: Table, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    # Their shapes may agree: a row of 8 values takes 8 bytes at 4 bits.
+    saved = state.get(f"{prefix}weight")
+    if isinstance(saved, Tensor) and (saved.dtype == torch.uint8) != bool(table.bits):
+        raise SerrateError(
+            f"table {table.config.name!r} holds {table.weight.dtype}, but its saved weight is"
+            f" {saved.dtype}. Load floats before quantize, and quantized rows after it."
+        )
 
-    return cached_weight(config, dtype, device, source)
+
+def _keep_cache(table: Table, _: Any) -> None:
+    if table.config.cache and torch.__future__.get_swap_module_params_on_conversion():
+        from serrate.embedding.cache.conversion import recover_from_swap
+
+        recover_from_swap(table)
 
 
 # An optimizer is handed bare parameters, and marks set on those would not survive `deepcopy`.
@@ -262,4 +251,4 @@ _LIVE: weakref.WeakSet[Table] = weakref.WeakSet()
 
 def live_tables() -> Iterator[Table]:
     """Every table in this process that can train."""
-    return (table for table in list(_LIVE) if "weight" in table._parameters)
+    return (table for table in list(_LIVE) if table._parameter() is not None)

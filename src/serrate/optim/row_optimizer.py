@@ -160,8 +160,9 @@ class RowOptimizer(Optimizer):
                 continue
             state = self.state[parameter] or self.state_of(parameter)
             table, shape, device = self._tables.get(parameter), parameter.shape, parameter.device
-            if table is not None and table.cache is not None:
-                table.cache.follow(state)
+            weight = parameter
+            for row_map in () if table is None else table.maps:
+                weight = row_map.begin_step(weight, state)
             if gradient.shape != shape:
                 raise _misfit(parameter, "a gradient", gradient)
             for name, dimensions in of_others if table is None else of_tables:
@@ -177,12 +178,9 @@ class RowOptimizer(Optimizer):
                     Dense(parameter, addressable(gradient.to_dense()), first, second)
                 )
                 continue
-            weight, seed = parameter, (state.get("seed", table.seed) << 31) + step
-            if table.cache is not None:  # Until it is localized, only the shape is read.
-                weight = table.readable().new_empty(()).expand(shape)
-                device = weight.device
+            seed = (state.get("seed", table.seed) << 31) + step
             target = Target(weight, as_row_gradient(gradient).pieces(), first, second, seed)
-            tables[device, step].append((table, target))
+            tables[weight.device, step].append((table, target))
         return plan
 
     @classmethod
@@ -230,8 +228,8 @@ def _step_tables(
     whole_rows = RULES[rule].second == "row" or RULES[rule].norms or settings.max_norm
     together = []
     for table, target in pairs:
-        if table.cache is not None:
-            target = table.cache.localize(target)
+        for row_map in table.maps:
+            target = row_map.localize(target)
         if table.row_sum is None or not whole_rows:
             together.append(target)
         else:  # A column shard has to hear from the other ranks in the middle of the rule.

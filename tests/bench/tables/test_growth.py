@@ -7,7 +7,7 @@ from serrate import RowCache, SerrateError
 from serrate.bench.report import Report
 from serrate.bench.tables.cache import CacheRace
 from serrate.bench.tables.dynamic import race_dynamic
-from serrate.embedding.cache.storage import Store
+from serrate.embedding.cache.storage import Storage
 from serrate.testing import Workload
 
 SMALL = Workload(2, 300, 8, 32, 2, alpha=1.15)
@@ -47,7 +47,7 @@ def test_each_home_of_a_cached_table_reports_the_same_hit_rate(tmp_path):
 
 
 def test_a_cache_that_loses_updates_is_caught_before_any_figure(monkeypatch):
-    swap = Store.swap
-    monkeypatch.setattr(Store, "swap", lambda *arguments: swap(*arguments[:3], 2**62))
+    swap = Storage.swap
+    monkeypatch.setattr(Storage, "swap", lambda *arguments: swap(*arguments[:3], 2**62))
     with pytest.raises(SerrateError, match=r"rows\["):
         race_caches(RowCache(200))

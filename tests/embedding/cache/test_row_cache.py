@@ -147,7 +147,7 @@ def test_a_log_that_is_filled_many_times_over_stays_in_bounds_and_loses_no_row(
 
 def test_rows_that_leave_the_cache_do_not_touch_the_tables_own_file(tmp_path):
     run = Run(RowCache(16, tmp_path))
-    file = run.table.weight.home.tensor
+    file = run.table.weight.backing.tensor
     before = file.clone()
     assert run.train(SMALL.requests(20)) and file.equal(before)
     assert not run.table.weight.equal(before) and not file.equal(before)

@@ -130,7 +130,7 @@ def _table_of(contender: Contender) -> Table:
 
 
 def _page_out(cache: Cache) -> None:
-    log, files = cache.store.log, [home.file for home in cache.store.homes]
+    log, files = cache.storage.log, [backing.file for backing in cache.storage.backings]
     for file in filter(None, [*files, log.file if log else None]):
         os.fsync(file.handle.fileno())  # Only clean pages that nothing maps can be dropped.
         file.mapping.madvise(mmap.MADV_DONTNEED)

@@ -104,7 +104,7 @@ def build_part(
     seed, is_meta, maps_ids = ranks.gather([table.seed, table.weight.is_meta, maps_ids])[0]
     part.seed = zlib.crc32(salt.encode(), seed) if is_meta else seed
     if id_map := table.id_map:
-        part._modules["id_map"], part.origin = id_map, (region.start[0], region.start[1])
+        part.id_map, part.origin = id_map, (region.start[0], region.start[1])
         for buffer in id_map.buffers() if maps_ids else [id_map.seed]:
             copy_from_first_rank(buffer)
     if is_meta:

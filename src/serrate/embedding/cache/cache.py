@@ -13,37 +13,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
 
-from serrate.embedding.cache.memory import Home
-from serrate.embedding.cache.storage import Store
-from serrate.embedding.cache.tensor import Backed
+from serrate.embedding.cache.backing import Backing
+from serrate.embedding.cache.storage import Storage
+from serrate.embedding.cache.tensor import CachedTensor
 from serrate.embedding.configs import RowCache, TableConfig
+from serrate.embedding.row_map import MAPS_LOCK, RowMap, row_tensors
 from serrate.errors import SerrateError
 from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_request, zeroed
 from serrate.kernels.cpu.maps.rows import NEVER, Records, reads
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import Piece, Request, Target
 from serrate.kernels.untraced import untraced
+from serrate.torch_private import pytree, version_of
 
-_in_use = threading.RLock()  # Even a lookup changes a cache.
 
-
-class Visit(NamedTuple):
-    """Where a request's rows were put, so that its step need not find them again."""
+class Locations(NamedTuple):
+    """The slots of a request's rows, kept so that its step need not find them again."""
 
     rows: weakref.ref[Tensor]
     version: int
-    places: Tensor
-    clock: int  # just before
+    slots: Tensor
+    clock: int  # just before they were found
 
 
-class Cache:
-    """Holds `copies` of some rows of its `store`: the weight, then the optimizer's state.
+class Cache(RowMap):
+    """An LRU map from rows to slots, in which it holds `copies` of the rows in its `storage`.
 
-    Kernels run on the copies, with rows replaced by their places. A place is written back when it
-    is evicted, if it has been used since the first step after the last `write_back`.
+    The first copy is of the weight, and the others of the optimizer's state. A slot is written back
+    when it is evicted, if it has been used since the first step after the last `write_back`.
     """
 
     copies: list[Tensor]
@@ -51,116 +50,136 @@ class Cache:
     def __init__(self, config: TableConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.config, self.settings = config, config.cache or RowCache(1)
         self.device = device
-        self.lookups = self.fetched = 0  # ids asked for, and rows read from their home
+        self.lookups = self.fetched = 0  # ids asked for, and rows read from storage
         shape = config.num_embeddings, config.embedding_dim
-        self.store = Store([Home(shape, dtype, self.settings.folder)])
+        self.storage = Storage([Backing(shape, dtype, self.settings.folder)])
         self._dirty_since = NEVER
         self._unswapped = False  # whether the index names rows that the copies do not hold yet
         self._swapping: Future[None] | None = None
         self._worker: ThreadPoolExecutor | None = None
-        self._start(self.settings.rows)
+        self._allocate(self.settings.rows)
 
     @property
     def hit_rate(self) -> float:
         """The share of the ids looked up that needed no row to be fetched."""
         return 1 - self.fetched / max(self.lookups, self.fetched, 1)
 
+    def index(self) -> Index:
+        self._wait()
+        if self._stale:
+            self.storage.swap(self._occupied(1), self.copies, NEVER)
+            self._stale = False
+        return self._index
+
+    def compute_device(self, weight: Tensor) -> torch.device:
+        return self.device
+
+    def readable(self, weight: Tensor) -> Tensor:
+        return self.copies[0]
+
+    def read_rows(self, weight: Tensor, rows: Tensor) -> Tensor:
+        """It changes nothing of what is cached."""
+        with MAPS_LOCK:
+            rows, whole = rows.to("cpu", torch.int64), self.storage.backings[0].tensor
+            slots = self.find(rows)
+            values = self.copies[0][slots.clamp(min=0).to(self.device)]
+            missing = (slots < 0).nonzero()[:, 0]
+            ids = np.ravel_multi_index([rows[missing].numpy()], whole.shape[:1])  # checks them
+            stored = whole.new_empty((len(ids), *whole.shape[1:]))
+            self.storage.swap(reads(np.arange(len(ids)), ids), [stored], NEVER)
+            values[missing.to(self.device)] = stored.to(self.device)
+            return values
+
+    def writable(
+        self, weight: Tensor, state: dict[str, Any], rows: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        self._cache_state(state)
+        slots = self._fetch_to_write(rows)  # It may replace the copies with larger ones.
+        return self.copies, slots
+
+    def zero_state(self, weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._new_state(shape, dtype)
+
+    def begin_step(self, weight: Tensor, state: dict[str, Any]) -> Tensor:
+        self._cache_state(state)
+        # Until the target is localized, only its weight's shape and device are read.
+        return self.copies[0].new_empty(()).expand(self.storage.backings[0].tensor.shape)
+
+    def localize(self, target: Target) -> Target:
+        # A gradient that was made dense comes from beside the whole weight, on the host.
+        owed = [_on(self.copies[0].device, piece) for piece in target.pieces]
+        known = [found for piece in owed if (found := self._locations_of(piece.request.ids))]
+        if known and len(known) == len(owed):
+            self._dirty_since = min(self._dirty_since, *(found.clock + 1 for found in known))
+            ids = [found.slots for found in known]
+        else:
+            ids = self._fetch_together(owed)
+        pieces = [
+            piece._replace(request=piece.request._replace(ids=slots))
+            for piece, slots in zip(owed, ids, strict=True)
+        ]
+        copy_of = dict(zip(self.storage.backings, self.copies, strict=True))
+        first, second = (
+            copy_of[moment.backing] if isinstance(moment, CachedTensor) and moment.backing else None
+            for moment in (target.first, target.second)
+        )
+        return Target(self.copies[0], pieces, first, second, target.seed, self._row_ids)
+
     def maker(self) -> Callable[[Tensor], Tensor]:
         """What makes a copy of the weight, behind a cache of its own."""
-        return partial(cached_weight, self.config, self.store.homes[0].tensor.dtype, self.device)
-
-    def make_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # A number a row is small, and in a file it would cost each fetch a second page.
-        home = Home(shape, dtype, self.settings.folder if len(shape) > 1 else None)
-        return Backed.of(home.tensor, self, home)
-
-    def follow(self, state: dict[str, Any]) -> None:
-        """Cache the tensors of this optimizer state beside the weight."""
-        names = [name for name, value in state.items() if isinstance(value, Tensor) and value.ndim]
-        for name in names:
-            if getattr(value := state[name], "cache", None) is not self or value.home is None:
-                state[name] = self.make_state(value.shape, value.dtype).copy_(value)
-        homes = [self.store.homes[0], *(state[name].home for name in names)]
-        if homes != self.store.homes:
-            self.write_back()
-            self.store, self._current = Store(homes), False
-            self.copies = [self.copies[0], *map(self._copy_of, homes[1:])]
-        if self.settings.folder is not None and self.settings.rows < self.config.num_embeddings:
-            self.store.start_log(self.settings.folder)
-        self._refresh()
+        return partial(cached_weight, self.config, self.copies[0].dtype, self.device)
 
     def move(self, device: torch.device) -> None:
         if device != self.device:
             self.write_back()
             self.device = device
-            self._start(self.settings.rows)
+            self._allocate(self.settings.rows)
 
     @untraced
     def write_back(self) -> None:
-        """Bring the homes up to date. The cache stays warm."""
-        with _in_use:
+        """Bring the storage up to date. The cache stays warm."""
+        with MAPS_LOCK:
             self._wait()
             if self._dirty_since != NEVER:
                 records = self._occupied(self._dirty_since)
                 records[:, 1] = -1
-                self.store.write_back(records, self.copies)
+                self.storage.write_back(records, self.copies)
                 self._dirty_since = NEVER
-            self.store.expect(scattered=False)  # Whoever asked is about to read it.
+            self.storage.expect(scattered=False)  # Whoever asked is about to read it.
 
-    def forget_values(self) -> None:
-        """Something else has written a home, so the copies must be read again before their use."""
-        self._current = False
+    def invalidate(self) -> None:
+        """Something else has written the storage, so the copies must be read again before use."""
+        self._stale = True
 
-    def read(self, rows: Tensor) -> Tensor:
-        """Some rows of the weight, without changing what is cached."""
-        with _in_use:
-            self._wait()
-            self._refresh()
-            rows = rows.to("cpu", torch.int64).contiguous()
-            places = Translation(flat_request(rows), [self.index], [-1], [False]).rows
-            values = self.copies[0][places.clamp(min=0).to(self.device)]
-            absent = (places < 0).nonzero()[:, 0]
-            shape = self.store.homes[0].tensor.shape
-            ids = np.ravel_multi_index([rows[absent].numpy()], shape[:1])  # which checks them
-            stored = self.store.homes[0].tensor.new_empty((len(ids), *shape[1:]))
-            self.store.swap(reads(np.arange(len(ids)), ids), [stored], NEVER)
-            values[absent.to(self.device)] = stored.to(self.device)
-            return values
+    def _new_state(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # A number a row is small, and in a file it would cost each fetch a second page.
+        backing = Backing(shape, dtype, self.settings.folder if len(shape) > 1 else None)
+        return CachedTensor.of(backing.tensor, self, backing)
 
-    def places_to_write(self, rows: Tensor) -> Tensor:
-        """Bring rows in all at once, and give their places, which count as changed from now."""
-        with _in_use:
-            request = flat_request(rows.to(self.device).contiguous())
-            places = fetch([self], request).ids
-            self._dirty_since = min(self._dirty_since, self._visits[-1].clock + 1)
-            return places
+    def _cache_state(self, state: dict[str, Any]) -> None:
+        """Cache the tensors of this optimizer state beside the weight."""
+        backings = self.storage.backings[:1]
+        for name, part in row_tensors(state).items():
+            if getattr(part, "cache", None) is not self or state[name].backing is None:
+                state[name] = self._new_state(part.shape, part.dtype).copy_(part)
+            backings.append(state[name].backing)
+        if backings != self.storage.backings:
+            self.write_back()
+            self.storage, self._stale = Storage(backings), True
+            self.copies = [self.copies[0], *map(self._copy_of, backings[1:])]
+        if self.settings.folder is not None and self.settings.rows < self.config.num_embeddings:
+            self.storage.start_log(self.settings.folder)
+        if self._stale:
+            self.index()
 
-    def localize(self, target: Target) -> Target:
-        """The same update, made to the copies of the weight and of the state that is followed."""
-        # A gradient that was made dense comes from beside the whole weight, on the host.
-        owed = [
-            piece if piece.gradient.device == self.copies[0].device else _moved(piece, self.device)
-            for piece in target.pieces
-        ]
-        visits = [self._visit_of(piece.request.ids) for piece in owed]
-        found = [visit for visit in visits if visit]
-        if found and all(visits):
-            self._dirty_since = min(self._dirty_since, *(visit.clock + 1 for visit in found))
-            ids = [visit.places for visit in found]
-        else:
-            ids = self._bring_together(owed)
-        pieces = [
-            piece._replace(request=piece.request._replace(ids=places))
-            for piece, places in zip(owed, ids, strict=True)
-        ]
-        copy_of = dict(zip(self.store.homes, self.copies, strict=True))
-        first, second = (
-            copy_of[moment.home] if isinstance(moment, Backed) and moment.home else None
-            for moment in (target.first, target.second)
-        )
-        return Target(self.copies[0], pieces, first, second, target.seed, self._row_ids)
+    def _fetch_to_write(self, rows: Tensor) -> Tensor:
+        """Bring rows in all at once, and give their slots, which count as dirty from now."""
+        with MAPS_LOCK:
+            slots = fetch([self], flat_request(rows.to(self.device).contiguous())).ids
+            self._dirty_since = min(self._dirty_since, self._locations[-1].clock + 1)
+            return slots
 
-    def _bring_together(self, pieces: Sequence[Piece]) -> list[Tensor]:
+    def _fetch_together(self, pieces: Sequence[Piece]) -> list[Tensor]:
         ids = [piece.request.ids.clone() for piece in pieces]
         spans = [
             span
@@ -168,44 +187,43 @@ class Cache:
             for span in request._replace(ids=own).spans_of(table)
         ]
         if spans:
-            places = self.places_to_write(torch.cat(spans)).split([len(span) for span in spans])
-            for span, part in zip(spans, places, strict=True):
+            slots = self._fetch_to_write(torch.cat(spans)).split([len(span) for span in spans])
+            for span, part in zip(spans, slots, strict=True):
                 span.copy_(part)
         return ids
 
-    def _visit_of(self, rows: Tensor) -> Visit | None:
-        for visit in self._visits:
-            if visit.rows() is rows and visit.version == rows._version:
-                return visit if self._newest_evicted <= visit.clock else None
+    def _locations_of(self, rows: Tensor) -> Locations | None:
+        for found in self._locations:
+            if found.rows() is rows and found.version == version_of(rows):
+                return found if self._newest_evicted <= found.clock else None
         return None
 
-    def _start(self, capacity: int) -> None:
+    def _allocate(self, capacity: int) -> None:
         """Begin again, empty."""
         self.capacity = capacity = max(min(capacity, self.config.num_embeddings), 1)
         with torch.inference_mode(False):
-            self.index = Index(zeroed((capacity, 2), torch.int64), zeroed((), torch.int64))
-            self.copies = [self._copy_of(home) for home in self.store.homes]
+            self._index = Index(zeroed((capacity, 2), torch.int64), zeroed((), torch.int64))
+            self.copies = [self._copy_of(backing) for backing in self.storage.backings]
             self._row_ids = None
-            if self.copies[0].dtype != torch.float32:  # Rounding must not depend on a row's place.
+            if self.copies[0].dtype != torch.float32:  # Rounding must not depend on a row's slot.
                 self._row_ids = torch.zeros(capacity, dtype=torch.int64, device=self.device)
-        self._visits: deque[Visit] = deque(maxlen=4)
-        self._newest_evicted, self._current = 0, True
+        self._locations: deque[Locations] = deque(maxlen=4)
+        self._newest_evicted, self._stale = 0, False
 
-    def _copy_of(self, home: Home) -> Tensor:
-        return allocate((self.capacity, *home.tensor.shape[1:]), home.tensor.dtype, self.device)
+    def _resize(self, capacity: int) -> None:
+        self.write_back()
+        self._allocate(capacity)
+
+    def _copy_of(self, backing: Backing) -> Tensor:
+        whole = backing.tensor
+        return allocate((self.capacity, *whole.shape[1:]), whole.dtype, self.device)
 
     def _occupied(self, since: int) -> Records:
-        """Records that would swap each place used since then with its own row."""
-        entries = self.index.entries.numpy()
-        places = np.flatnonzero(entries[:, 1] >= since)
-        rows, uses = entries[places].T
-        return np.stack([places, rows, rows, uses], 1)
-
-    def _refresh(self) -> None:
-        if not self._current:
-            self._wait()
-            self.store.swap(self._occupied(1), self.copies, NEVER)
-            self._current = True
+        """Records that would swap each slot used since then with its own row."""
+        entries = self._index.entries.numpy()
+        slots = np.flatnonzero(entries[:, 1] >= since)
+        rows, uses = entries[slots].T
+        return np.stack([slots, rows, rows, uses], 1)
 
     def _wait(self) -> None:
         if self._swapping is not None:
@@ -217,16 +235,17 @@ class Cache:
                 " its cache. Build the model again, and load the last checkpoint."
             )
 
-    def _take(self, moves: Moves, early: bool) -> None:
+    def _swap(self, moves: Moves, early: bool) -> None:
+        """Write the evicted rows back, and read the admitted ones into their slots."""
         records = moves.records
         self.fetched += len(records)
         self._newest_evicted = max(self._newest_evicted, int(records[:, 3].max(initial=0)))
         if self._row_ids is not None:
-            places, rows = torch.from_numpy(records[:, :2]).to(self.device).unbind(1)
-            self._row_ids[places] = rows
+            slots, rows = torch.from_numpy(records[:, :2]).to(self.device).unbind(1)
+            self._row_ids[slots] = rows
 
         def swap(alone: bool, dirty_since: int = self._dirty_since) -> None:
-            self.store.swap(records, self.copies, dirty_since, alone)
+            self.storage.swap(records, self.copies, dirty_since, alone)
             self._unswapped = False
 
         if early and self.device.type == "cpu":
@@ -235,16 +254,14 @@ class Cache:
         else:
             swap(False)
 
-    def _swell(self, rows: Tensor) -> None:
-        needed = len(rows.unique())
+    def _grow(self, rows: Tensor) -> None:
         warnings.warn(
             f"a batch needs more rows of table {self.config.name!r} than its cache holds"
             f" ({self.settings.rows}), so the cache grows for that batch, which is slow. Raise"
             " RowCache.rows.",
             stacklevel=1,
         )
-        self.write_back()
-        self._start(needed)
+        self._resize(len(rows.unique()))
 
 
 @torch.inference_mode(False)  # Its version tells the cache of a write.
@@ -253,72 +270,61 @@ def cached_weight(
 ) -> Tensor:
     """A parameter behind a new cache: a copy of `source`, or zeros."""
     cache = Cache(config, dtype, device)
-    (home,) = cache.store.homes
+    (backing,) = cache.storage.backings
     if source is not None and not source.is_meta:
-        home.tensor.copy_(source.detach())
-    weight = Backed.of(home.tensor, cache, home)
-    vars(weight)["_is_param"] = True  # This is how a subclass counts as an nn.Parameter.
-    return weight.requires_grad_(source is None or source.requires_grad)
+        backing.tensor.copy_(source.detach())
+    trains = source is None or source.requires_grad
+    weight = nn.Parameter(CachedTensor.of(backing.tensor, cache, backing), trains)
+    vars(weight)["backing"] = backing  # nn.Parameter gave a view, which has none.
+    return weight
 
 
 def fetch(caches: Sequence[Cache | None], request: Request, early: bool = False) -> Request:
-    """Bring the request's rows into their caches, and replace them by their places.
+    """Bring the request's rows into their caches, and replace them by their slots.
 
     With `early`, it is a hint: the rows are copied on another thread, and need not all fit.
+    The caller holds `MAPS_LOCK`.
     """
-    present = [(table, cache) for table, cache in enumerate(caches) if cache is not None]
-    for _, cache in present:
-        cache._wait()
+    present = {table: cache for table, cache in enumerate(caches) if cache}
+    for cache in present.values():
         if cache.capacity > cache.settings.rows and not early:
-            cache.write_back()
-            cache._start(cache.settings.rows)
-        cache._refresh()
-    here = request.on_host()
-    limits = [-1 if cache is None else cache.config.num_embeddings for cache in caches]
+            cache._resize(cache.settings.rows)
+    limits = [cache.config.num_embeddings if cache else -1 for cache in caches]
     while True:
-        clocks = [int(cache.index.clock) for _, cache in present]
-        indexes = [cache.index if cache else None for cache in caches]
-        translation = Translation(here, indexes, limits, [cache is not None for cache in caches])
-        by_table = dict(present)
+        indexes = [cache.index() if cache else None for cache in caches]
+        clocks = [int(index.clock) for index in indexes if index]
+        translation = Translation(request, indexes, limits, list(map(bool, caches)))
         with _uninterrupted():
             moved = translation.assign()
             for moves in moved:
-                by_table[moves.table]._unswapped = True
+                present[moves.table]._unswapped = True
             for moves in moved:
-                by_table[moves.table]._take(moves, early)
+                present[moves.table]._swap(moves, early)
         overflowed = [moves.table for moves in moved if moves.overflowed and not early]
         if not overflowed:
             break
         for table in overflowed:
-            by_table[table]._swell(torch.cat(here.spans_of(table)))
-    places = translation.rows.to(request.ids.device)
-    version = 0 if request.ids.is_inference() else request.ids._version
-    for (_, cache), clock in zip(() if early else present, clocks, strict=False):
-        cache._visits.append(Visit(weakref.ref(request.ids), version, places, clock))
-    return request._replace(ids=places)
+            present[table]._grow(torch.cat(translation.asked.spans_of(table)))
+    located, rows = translation.result(), request.ids
+    version = 0 if rows.is_inference() else version_of(rows)
+    for cache, clock in zip(() if early else present.values(), clocks, strict=False):
+        cache._locations.append(Locations(weakref.ref(rows), version, located.ids, clock))
+    return located
 
 
 @contextmanager
 def resident(
     caches: Sequence[Cache | None], weights: Sequence[Tensor], request: Request
-) -> Iterator[tuple[list[Tensor], Request]]:
+) -> Iterator[tuple[Sequence[Tensor], Request]]:
     """The tensors and the request to hand to a kernel that reads rows."""
     if not any(caches):
-        yield list(weights), request
+        yield weights, request
         return
-    with _in_use:
+    with MAPS_LOCK:
         request = fetch(caches, request)
         for cache in filter(None, caches):
-            cache.lookups += int(cache.index.clock) - cache._visits[-1].clock
-        yield (
-            [w if c is None else c.copies[0] for c, w in zip(caches, weights, strict=True)],
-            request,
-        )
-
-
-def fetch_early(caches: Sequence[Cache | None], request: Request) -> None:
-    with _in_use:
-        fetch(caches, request, early=True)
+            cache.lookups += int(cache._index.clock) - cache._locations[-1].clock
+        yield [c.copies[0] if c else w for c, w in zip(caches, weights, strict=True)], request
 
 
 @contextmanager
@@ -338,6 +344,7 @@ def _uninterrupted() -> Iterator[None]:
             handler(*arguments)
 
 
-def _moved(piece: Piece, device: torch.device) -> Piece:
-    moved: Piece = tree_map_only(Tensor, lambda tensor: tensor.to(device), piece)
-    return moved
+def _on(device: torch.device, piece: Piece) -> Piece:
+    if piece.gradient.device != device:
+        piece = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), piece)
+    return piece

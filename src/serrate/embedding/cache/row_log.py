@@ -1,7 +1,7 @@
 """Where changed rows go when they leave the cache of a table in a file.
 
-Written to its home, each row would dirty a page of its own. Here rows fill the gaps in one segment
-of a second file, each beside its optimizer state. The part in use grows to two slots a row, so some
+Written in place, each row would dirty a page of its own. Here rows fill the gaps in one segment of
+a second file, each beside its optimizer state. The part in use grows to two slots a row, so some
 segment of it is always at least half empty, and that one is filled next. No row is ever moved to
 make room, and the disk is sent at most twice the rows' bytes.
 """
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serrate.embedding.cache.memory import Home, ScratchFile
+from serrate.embedding.cache.backing import Backing, ScratchFile
 from serrate.kernels.cpu.launcher import address
 from serrate.kernels.cpu.maps.index import zeroed
 from serrate.kernels.cpu.maps.rows import Logged, Records, Swap, reads, swap_rows
@@ -25,11 +25,14 @@ CHUNK = 1 << 16  # rows handled at a time
 
 
 class RowLog:
-    """The newest values of some rows of `homes`. Any other row's are in the homes themselves."""
+    """The newest values of some rows of `backings`. Any other row's are still in those."""
 
-    def __init__(self, homes: Sequence[Home], folder: str | os.PathLike[str]) -> None:
-        *columns, self._size = accumulate((home.row_bytes for home in homes), initial=0)
-        self._columns, self._rows = dict(zip(homes, columns, strict=True)), len(homes[0].tensor)
+    def __init__(self, backings: Sequence[Backing], folder: str | os.PathLike[str]) -> None:
+        *columns, self._size = accumulate((backing.row_bytes for backing in backings), initial=0)
+        self._columns, self._rows = (
+            dict(zip(backings, columns, strict=True)),
+            len(backings[0].tensor),
+        )
         wanted = min(self._rows * self._size // 64, LARGEST_SEGMENT)
         self._length = 1 << (max(wanted, self._size, mmap.ALLOCATIONGRANULARITY) - 1).bit_length()
         self._slots = self._length // self._size
@@ -44,8 +47,8 @@ class RowLog:
         # In one statement, which Ctrl-C cannot part.
         self._where, self._gaps, self.count, self._segments = where, gaps, 0, 0
 
-    def swap(self, swaps: Sequence[tuple[Home, Swap]], alone: bool) -> None:
-        """Do swaps that share their records, as if the log's rows were in their homes."""
+    def swap(self, swaps: Sequence[tuple[Backing, Swap]], alone: bool) -> None:
+        """Do swaps that share their records, as if the log's rows had been written back."""
         records, dirty_since = swaps[0][1].records, swaps[0][1].dirty_since
         leaving, done = np.flatnonzero(records[:, 3] >= dirty_since), 0
         while done < len(records):
@@ -66,7 +69,7 @@ class RowLog:
         return rows.compress(where == 0)
 
     def held(self) -> Iterator[Records]:
-        """Records that read each of the log's rows into the place of its own number."""
+        """Records that read each of the log's rows into the row of the same number."""
         for start in range(0, self._rows, CHUNK):
             rows = start + np.flatnonzero(self._where[start : start + CHUNK])
             if len(rows):
@@ -85,9 +88,9 @@ class RowLog:
     def _taken(self) -> NDArray[np.bool_]:
         return self._live[self._start // self._size :][: self._slots]
 
-    def _logged(self, home: Home, targets: NDArray[np.int64]) -> Logged:
-        if home not in self._columns:
+    def _logged(self, backing: Backing, targets: NDArray[np.int64]) -> Logged:
+        if backing not in self._columns:
             return Logged()
         arrays = address(self._where), address(self._live), address(targets)
         memory = self.file.bytes.data_ptr(), self._window.data_ptr()
-        return Logged(*arrays, *memory, self._start, self._size, self._columns[home])
+        return Logged(*arrays, *memory, self._start, self._size, self._columns[backing])

@@ -1,4 +1,4 @@
-"""Moving rows between a cache's copies and wherever the rest of the table is kept."""
+"""A cached table's whole rows, and how they move to and from the cache's slots."""
 
 import os
 from collections.abc import Sequence
@@ -7,39 +7,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from serrate.embedding.cache.memory import Home, blocks_read
+from serrate.embedding.cache.backing import Backing, blocks_read
 from serrate.embedding.cache.row_log import CHUNK, RowLog
 from serrate.kernels.cpu.maps.rows import NEVER, Records, Swap, swap_rows
 
 SEEK = 64 << 10  # bytes that a disk moves in order in about the time of one scattered row
 
 
-class Store:
-    """The `homes` of a weight and its optimizer state, and the `log` before those in files."""
+class Storage:
+    """The `backings` of a weight and its optimizer state, and the `log` before those in files."""
 
-    def __init__(self, homes: Sequence[Home]) -> None:
-        self.homes = list(homes)
+    def __init__(self, backings: Sequence[Backing]) -> None:
+        self.backings = list(backings)
         self.log: RowLog | None = None
         self._on_disk = False  # whether the last swap had to wait for it
         self._scattered = False
 
     def start_log(self, folder: str | os.PathLike[str]) -> None:
-        self.log = self.log or RowLog([home for home in self.homes if home.file], folder)
+        self.log = self.log or RowLog(
+            [backing for backing in self.backings if backing.file], folder
+        )
 
     def swap(
         self, records: Records, copies: Sequence[Tensor], dirty_since: int, alone: bool = False
     ) -> None:
-        """`copies` stand for the first homes."""
+        """`copies` stand for the first backings."""
         self.expect(scattered=True)
         self._stage(records, copies, dirty_since, alone, self.log)
 
     def write_back(self, records: Records, copies: Sequence[Tensor]) -> None:
-        """Send home the log's rows, and then the former rows of `records`, each in their order."""
+        """Empty the log, and then write the former rows of `records`, each in row order."""
         count = len(records) + (self.log.count if self.log else 0)
-        self.expect(scattered=count * SEEK < self.homes[0].tensor.nbytes)
+        self.expect(scattered=count * SEEK < self.backings[0].tensor.nbytes)
         if self.log and self.log.count:
             for held in self.log.held():
-                self._swap(held, [home.tensor for home in self.homes], NEVER, False, self.log)
+                self._swap(
+                    held, [backing.tensor for backing in self.backings], NEVER, False, self.log
+                )
             self.log.clear()
         self._stage(records[records[:, 2].argsort()], copies, 1, False, None)
 
@@ -66,9 +70,9 @@ class Store:
                 copy[chunk[coming, 0].to(copy.device)] = buffer[coming].to(copy.device)
 
     def expect(self, scattered: bool) -> None:
-        for home in self.homes:
-            if home.file and scattered != self._scattered:
-                home.file.expect(scattered)
+        for backing in self.backings:
+            if backing.file and scattered != self._scattered:
+                backing.file.expect(scattered)
         self._scattered = scattered
 
     def _swap(
@@ -79,16 +83,18 @@ class Store:
         alone: bool,
         log: RowLog | None,
     ) -> None:
-        homes, before = self.homes[: len(copies)], blocks_read()
+        backings, before = self.backings[: len(copies)], blocks_read()
         if self._on_disk:
             coming, leaving = records[:, 1], records[records[:, 3] >= dirty_since, 2]
             coming = coming[coming >= 0]
             rows = log.request(coming) if log else np.concatenate([leaving, coming])
-            for home in homes if self._scattered else ():
-                if home.file:
-                    home.file.request(rows * home.row_bytes, home.row_bytes)
-        pairs = zip(homes, copies, strict=True)
-        swaps = [(home, Swap(records, copy, home.tensor, dirty_since)) for home, copy in pairs]
+            for backing in backings if self._scattered else ():
+                if backing.file:
+                    backing.file.request(rows * backing.row_bytes, backing.row_bytes)
+        pairs = zip(backings, copies, strict=True)
+        swaps = [
+            (backing, Swap(records, copy, backing.tensor, dirty_since)) for backing, copy in pairs
+        ]
         if log:
             log.swap(swaps, alone)
         else:

@@ -1,4 +1,4 @@
-"""What happens to a row that passes to a new id: nothing of the old one may stay."""
+"""Resetting the row of an evicted id: nothing of that id may pass to the next."""
 
 import weakref
 from collections.abc import Sequence
@@ -18,21 +18,23 @@ from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows
 from serrate.kernels.request import Request
 
 
-class Reader(Protocol):
+class PendingLookup(Protocol):
     """A lookup whose backward pass is still to come."""
 
     tables: Sequence[Table]
     request: Request
 
 
-READERS: weakref.WeakSet[Reader] = weakref.WeakSet()
-# Masks of the renewed rows whose state is held by an optimizer that is not ours.
+PENDING_LOOKUPS: weakref.WeakSet[PendingLookup] = weakref.WeakSet()
+# Masks of the evicted rows whose state is held by an optimizer that is not ours.
 _UNRESET: weakref.WeakKeyDictionary[Table, Tensor] = weakref.WeakKeyDictionary()
 
 
-def renew(tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Moves]) -> None:
+def reset_evicted(
+    tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Moves]
+) -> None:
     """Give evicted rows fresh weights and state, and drop the gradients owed to their old ids."""
-    fills, renewed, readers = [], [], list(READERS)
+    fills, reset, pending = [], [], list(PENDING_LOOKUPS)
     for number, whole, evicted, _ in moved:
         table, weight = tables[number], weights[number]
         id_map, (first_row, column), size = table.id_map, table.origin, table.config.num_embeddings
@@ -42,9 +44,9 @@ def renew(tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Mo
         if size != id_map.config.num_embeddings:
             mine = np.flatnonzero((whole[:, 0] >= first_row) & (whole[:, 0] < first_row + size))
             records = whole[mine] - np.array([first_row, 0, 0, 0])
-        if weight.grad is not None or readers or table.listeners or not table.owned:
-            _let_go(table, _rows(table, records), readers)
-        renewed.append((table, weight, records))
+        if weight.grad is not None or pending or table.listeners or not table.owned:
+            _release(table, _rows(table, records), pending)
+        reset.append((table, weight, records))
         state = table.row_state().values()
         if table.cache is None and id_map.config.init_fn is None and can_fill(weight, state):
             fills.append(Fill(records, weight, column, *id_map.draws, *state))
@@ -52,8 +54,8 @@ def renew(tables: Sequence[Table], weights: Sequence[Tensor], moved: Sequence[Mo
             values = _fresh_values(id_map, whole)[mine, column : column + table.embedding_dim]
             table.restart_rows(torch.from_numpy(records[:, 0]).to(table.device), values)
     fill_rows(fills)
-    torch.autograd.graph.increment_version([weight for _, weight, _ in renewed])
-    for table, _, records in renewed:
+    torch.autograd.graph.increment_version([weight for _, weight, _ in reset])
+    for table, _, records in reset:
         for listener in table.reset_listeners:
             with torch.no_grad():
                 listener(_rows(table, records))
@@ -80,11 +82,12 @@ def _fresh_values(id_map: IdMap, records: Records) -> Tensor:
 
 
 @torch.no_grad()
-def _let_go(table: Table, rows: Tensor, readers: Sequence[Reader]) -> None:
+def _release(table: Table, rows: Tensor, pending: Sequence[PendingLookup]) -> None:
+    """Tell the listeners, and drop what gradients and pending lookups owe to these rows."""
     for listener in table.listeners:
         listener(rows)
     gradient: Tensor | None = table.weight.grad
-    owing = [(r.request, t) for r in readers for t, other in enumerate(r.tables) if other is table]
+    owing = [(r.request, t) for r in pending for t, other in enumerate(r.tables) if other is table]
     if isinstance(gradient, RowGradient):
         contents = gradient.contents
         owing += [(piece.request, piece.table) for piece in contents.pieces]
@@ -92,10 +95,10 @@ def _let_go(table: Table, rows: Tensor, readers: Sequence[Reader]) -> None:
     if gradient is not None:
         gradient[rows.to(gradient.device)] = 0
     if owing:
-        renewed = torch.zeros(table.num_embeddings + 1, dtype=torch.bool, device=rows.device)
-        renewed[rows] = True  # The spare entry is for row -1.
+        evicted = torch.zeros(table.num_embeddings + 1, dtype=torch.bool, device=rows.device)
+        evicted[rows] = True  # The spare entry is for row -1.
         for span in (span for request, index in owing for span in request.spans_of(index)):
-            span.masked_fill_(renewed[span], -1)
+            span.masked_fill_(evicted[span], -1)
     if not table.owned:
         _watch_other_optimizers()
         if table not in _UNRESET:
@@ -108,9 +111,9 @@ def _watch_other_optimizers() -> None:
     def reset_state(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for table in list(_UNRESET):
             if any(p is table.weight for group in optimizer.param_groups for p in group["params"]):
-                renewed = _UNRESET.pop(table)
+                evicted = _UNRESET.pop(table)
                 for state in optimizer.state.get(table.weight, {}).values():
-                    if isinstance(state, Tensor) and state.shape[:1] == renewed.shape:
-                        state[renewed.to(state.device)] = 0
+                    if isinstance(state, Tensor) and state.shape[:1] == evicted.shape:
+                        state[evicted.to(state.device)] = 0
 
     register_optimizer_step_pre_hook(reset_state)

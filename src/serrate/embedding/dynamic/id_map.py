@@ -1,25 +1,31 @@
 """Which raw id each row of a dynamic table holds."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from serrate.embedding.configs import DynamicIds, TableConfig
-from serrate.kernels.cpu.maps.index import Index, Translation, flat_request, zeroed
+from serrate.embedding.row_map import RowMap
+from serrate.kernels.cpu.maps.index import Index, zeroed
 from serrate.kernels.untraced import untraced
+from serrate.torch_private import SelfConverting, version_of
 
 LEAST_CANDIDATES = 1 << 16
+_BUFFERS = "entries", "clock", "seed"
+_ADMISSION_BUFFERS = *_BUFFERS, "waiting", "sightings"
 
 
-class IdMap(nn.Module):
+class IdMap(SelfConverting, RowMap):
     """The map's whole state is its int64 buffers, which stay on the host wherever the table goes.
 
     `entries[row]` is the row's id and its use: 0 if the row is free, and least for the next to
     leave. `clock` counts the ids seen in training, and `seed` gives reused rows their values. Ids
     not yet admitted have entries in `waiting`, and counts in `sightings`.
     """
+
+    resets_rows = True
 
     entries: Tensor
     clock: Tensor
@@ -41,12 +47,7 @@ class IdMap(nn.Module):
             self.register_buffer("sightings", zeroed((room,), torch.int64))
         self._index: tuple[object, Index] | None = None
 
-    @untraced
-    def find(self, ids: Tensor) -> Tensor:
-        """Each id's row, or -1. It changes nothing."""
-        request = flat_request(ids.to("cpu", torch.int64).contiguous().view(-1))
-        rows = Translation(request, [self.index()], [-1], [False]).rows
-        return rows.view(ids.shape).to(ids.device)
+    find = untraced(RowMap.find)
 
     def ids_and_rows(self) -> tuple[Tensor, Tensor]:
         """The ids that have rows, and those rows in rising order."""
@@ -64,10 +65,9 @@ class IdMap(nn.Module):
 
     def index(self) -> Index:
         """What the kernels search, built anew if anything but them has written the buffers."""
-        stamp = self._stamp()
-        if self._index is None or self._index[0] != stamp:
+        if self._index is None or self._index[0] != self._stamp():
             for name, buffer in list(self.named_buffers()):
-                setattr(self, name, buffer.to("cpu", torch.int64).contiguous())
+                setattr(self, name, _for_kernels(buffer))
             index = Index(self.entries, self.clock, self.settings.eviction == "lfu")
             if self.settings.admit_after > 1:
                 waiting = Index(self.waiting, self.clock)
@@ -84,19 +84,23 @@ class IdMap(nn.Module):
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_index": None}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._index = None
-        super()._load_from_state_dict(*args, **kwargs)
+    def convert(self, conversion: Callable[[Tensor], Tensor]) -> bool:
+        return True
 
     def _stamp(self) -> object:
-        buffers: Any = self._buffers.values()
+        names = _BUFFERS if self.settings.admit_after == 1 else _ADMISSION_BUFFERS
+        buffers: Any = map(self.__getattr__, names)  # many times as quick as `buffers()`
         try:
-            return [(buffer.data_ptr(), buffer._version) for buffer in buffers]
-        except RuntimeError:  # Those made in inference mode have no version.
-            return [(b.data_ptr(), b.is_inference() or b._version) for b in buffers]
+            return [(buffer.data_ptr(), version_of(buffer)) for buffer in buffers]
+        except RuntimeError:  # A buffer that was made in inference mode has been assigned.
+            return None
+
+
+@torch.inference_mode(False)
+def _for_kernels(buffer: Tensor) -> Tensor:
+    """As host int64 with a version, which shows later writes. Its memory is kept where it fits."""
+    buffer = buffer.to("cpu", torch.int64).contiguous()
+    return torch.from_numpy(buffer.numpy()) if buffer.is_inference() else buffer
 
 
 class SortedIds(nn.Module):

@@ -50,15 +50,15 @@ def scramble(value: int) -> int:
 
 
 @register_jitable
-def _home(hashed: int, count: int) -> int:
+def _first_bucket(hashed: int, count: int) -> int:
     return (((hashed >> 32) & 0xFFFFFFFF) * count) >> 32
 
 
 @register_jitable
-def _place_of(table: Any, key: int) -> tuple[int, int]:
+def _bucket_and_tag(table: Any, key: int) -> tuple[int, int]:
     """An id's first bucket, and the part of its slot that is not the row."""
     hashed = scramble(key ^ table.salt)
-    return _home(hashed, table.bucket_count), hashed & 0xFFFFFFFF & ~table.row_mask
+    return _first_bucket(hashed, table.bucket_count), hashed & 0xFFFFFFFF & ~table.row_mask
 
 
 @register_jitable
@@ -68,7 +68,7 @@ def _next(table: Any, bucket: int) -> int:
 
 @register_jitable
 def prefetch_bucket(table: Any, key: int) -> None:
-    prefetch(table.buckets + _place_of(table, key)[0] * 64, 64)
+    prefetch(table.buckets + _bucket_and_tag(table, key)[0] * 64, 64)
 
 
 @register_jitable
@@ -81,10 +81,10 @@ def guess(table: Any, ids: Any, rows: Any, start: int, end: int) -> None:
     for coming in range(start, end + AHEAD):
         if coming < end:
             rows[coming] = hashed = scramble(ids[coming] ^ salt)
-            prefetch(buckets + _home(hashed, count) * 64, 64)
+            prefetch(buckets + _first_bucket(hashed, count) * 64, 64)
         if coming >= start + AHEAD:
             hashed = rows[coming - AHEAD]
-            bucket = buckets + _home(hashed, count) * 64
+            bucket = buckets + _first_bucket(hashed, count) * 64
             slot = _first_within(bucket, (hashed & ~mask) + 1, mask)
             word = np.int64(pointer(bucket, np.uint32)[slot])
             found, went_on = slot != SLOTS, (slot == SLOTS) & (word != 0)
@@ -95,7 +95,7 @@ def guess(table: Any, ids: Any, rows: Any, start: int, end: int) -> None:
 def locate(table: Any, key: int) -> int:
     """An id's row, or -1."""
     entries, mask = pointer(table.entries, np.int64), table.row_mask
-    bucket, tag = _place_of(table, key)
+    bucket, tag = _bucket_and_tag(table, key)
     for _ in range(table.bucket_count):
         address = table.buckets + bucket * 64
         slots = pointer(address, np.uint32)
@@ -111,7 +111,7 @@ def locate(table: Any, key: int) -> int:
 
 @register_jitable
 def insert(table: Any, key: int, row: int) -> None:
-    bucket, tag = _place_of(table, key)
+    bucket, tag = _bucket_and_tag(table, key)
     while True:  # There are more slots than rows.
         address = table.buckets + bucket * 64
         slots, slot = pointer(address, np.uint32), _first_within(address, 0, 1)
@@ -124,7 +124,7 @@ def insert(table: Any, key: int, row: int) -> None:
 
 @register_jitable
 def remove(table: Any, key: int, row: int) -> None:
-    bucket, tag = _place_of(table, key)
+    bucket, tag = _bucket_and_tag(table, key)
     for _ in range(table.bucket_count):
         address = table.buckets + bucket * 64
         slots, slot = pointer(address, np.uint32), _first_within(address, tag + row + 1, 1)

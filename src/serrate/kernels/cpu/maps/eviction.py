@@ -29,7 +29,7 @@ def used(use: int, count_step: int, tick: int) -> int:
 
 
 @register_jitable
-def place(table: Any, ids: Any, uses: Any, rows: Any, count: int, start: int, left: Any) -> bool:
+def admit(table: Any, ids: Any, uses: Any, rows: Any, count: int, start: int, left: Any) -> bool:
     """Give rows to `count` distinct new ids, sparing the rows used since the tick `start`.
 
     `left` gets the (id, use) that each row held before. If the batch alone has more ids than there

@@ -73,6 +73,11 @@ class Index:
                 " Load all of its buffers from one checkpoint."
             )
 
+    def find(self, ids: Tensor) -> Tensor:
+        """Each id's row, or -1. It changes nothing."""
+        request = flat_request(ids.to(torch.int64).contiguous().view(-1))
+        return Translation(request, [self], [-1], [False]).result().ids.view(ids.shape)
+
     def admit_after(self, count: int, waiting: "Index", sightings: Tensor) -> None:
         """Make ids wait in another map, whose rows count their `sightings`."""
         self._waiting = waiting, sightings
@@ -97,7 +102,7 @@ class Translation:
 
     Each table has an Index, or None to keep its ids; a limit, or -1 for none; and a flag that says
     whether it admits. Making this changes no map, and counts the ids `outside` their limits. The
-    rows of tables that admit are only final after `assign`.
+    request as `asked` and its `rows` are on the host. Where a table admits, `assign` settles them.
     """
 
     def __init__(
@@ -107,12 +112,13 @@ class Translation:
         limits: Sequence[int],
         admits: Sequence[bool],
     ) -> None:
-        layout, ids, offsets, _ = self._request = request
+        self._request = request
+        layout, ids, offsets, _ = self.asked = request if request.ids.is_cpu else request.on_host()
         self._indexes, self._admits = indexes, np.array(admits, bool)
         self.rows = torch.empty_like(ids)
         self._bounds = None if offsets is None else offsets.numpy()
         if self._bounds is not None and (self._bounds[0] != 0 or self._bounds[-1] != len(ids)):
-            check_offsets(request)
+            check_offsets(self.asked)
         template, table_of, self._starts = _template(layout, thread_count(len(ids) * COST))
         maps = [0 if index is None else index.address for index in indexes]
         self._searches = words = template.copy()
@@ -120,7 +126,11 @@ class Translation:
         words[:, 7:] = ids.data_ptr(), len(ids), address_of(offsets), self.rows.data_ptr()
         self.outside = launch(words, len(ids) * COST)
         if self.outside >= BROKEN:
-            check_offsets(request)
+            check_offsets(self.asked)
+
+    def result(self) -> Request:
+        """The request, on its own device, with rows in place of its ids."""
+        return self._request._replace(ids=self.rows.to(self._request.ids.device))
 
     def assign(self) -> list[Moves]:
         """Note each id's use, and admit new ones."""

@@ -16,7 +16,7 @@ from serrate.kernels.cpu.maps.buckets import (
     prefetch_bucket,
     scramble,
 )
-from serrate.kernels.cpu.maps.eviction import TICKS, place, used
+from serrate.kernels.cpu.maps.eviction import TICKS, admit, used
 from serrate.kernels.cpu.pooling import BROKEN, _bags_of_part
 from serrate.kernels.intrinsics import pointer, prefetch, record
 
@@ -153,7 +153,7 @@ def _count_sightings(
         elif seen[number] < table.admit_after:
             ids[strangers], ticks[strangers], counts[strangers] = new[number], tick, seen[number]
             strangers += 1
-    place(room, ids, ticks, rows, strangers, start, pointer(scratch + count * 32, np.int64))
+    admit(room, ids, ticks, rows, strangers, start, pointer(scratch + count * 32, np.int64))
     for stranger in range(strangers):
         if rows[stranger] >= 0:
             sightings[rows[stranger]] = counts[stranger]
@@ -164,7 +164,7 @@ def assign_kernel() -> int:
     def assign(address: int, part: int, scratch: int) -> int:
         job = record(address, ASSIGN)
         first = record(job.searches, SEARCH)
-        table, lane = record(first.map, MAP), (job.id_count + 1) * 8
+        table, stride = record(first.map, MAP), (job.id_count + 1) * 8
         ids, rows = pointer(first.ids, np.int64), pointer(first.rows, np.int64)
         clock, misses = pointer(table.clock, np.int64), pointer(scratch, np.int64)
         start, tick, missed = clock[0], clock[0], np.int64(0)
@@ -175,9 +175,12 @@ def assign_kernel() -> int:
         if not missed:
             return 0
 
-        new, uses = pointer(scratch + 2 * lane, np.int64), pointer(scratch + 3 * lane, np.int64)
-        seen, given = pointer(scratch + 4 * lane, np.int64), pointer(scratch + 5 * lane, np.int64)
-        left, spare = pointer(scratch + 6 * lane, np.int64), scratch + 8 * lane
+        new, uses = pointer(scratch + 2 * stride, np.int64), pointer(scratch + 3 * stride, np.int64)
+        seen, given = (
+            pointer(scratch + 4 * stride, np.int64),
+            pointer(scratch + 5 * stride, np.int64),
+        )
+        left, spare = pointer(scratch + 6 * stride, np.int64), scratch + 8 * stride
         count = _distinct(table, ids, misses, missed, new, uses, seen, spare)
         if table.waiting:
             _count_sightings(table, new, uses, seen, count, start, spare)
@@ -187,7 +190,7 @@ def assign_kernel() -> int:
             new[admitted], uses[admitted] = new[number], uses[number]
             numbers[number] = admitted if enters else -1
             admitted += enters
-        job.overflowed = place(table, new, uses, given, admitted, start, left)
+        job.overflowed = admit(table, new, uses, given, admitted, start, left)
 
         for miss in range(missed):
             number = numbers[misses[2 * miss + 1]]

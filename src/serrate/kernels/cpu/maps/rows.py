@@ -24,7 +24,7 @@ Records = NDArray[np.int64]  # a map's moves: (row, id, former id, former use)
 
 
 class Logged(NamedTuple):
-    """A log that stands before a home: its arrays' addresses, and its measures in bytes."""
+    """A log that stands before a backing: its arrays' addresses, and its measures in bytes."""
 
     where: int = 0  # int64 a row: 1 + the start of its slot in the file, or 0 if it has none
     live: int = 0  # a flag a slot
@@ -33,7 +33,7 @@ class Logged(NamedTuple):
     window: int = 0  # a second mapping, of the part of the file from `start`
     start: int = 0
     slot: int = 0
-    column: int = 0  # where in a slot this home's part lies; the first also keeps the books
+    column: int = 0  # where in a slot this backing's part lies; the first also keeps the books
 
 
 class Swap(NamedTuple):
@@ -44,12 +44,12 @@ class Swap(NamedTuple):
 
     records: Records
     cache: Tensor
-    home: Tensor
+    backing: Tensor
     dirty_since: int
     log: Logged = Logged()
 
 
-_SWAP = job_type("moves count size cache home dirty_since " + " ".join(Logged._fields))
+_SWAP = job_type("moves count size cache backing dirty_since " + " ".join(Logged._fields))
 _FILL = job_type(
     "moves count width target column seed first first_width second second_width", "low span"
 )
@@ -72,10 +72,10 @@ class Fill(NamedTuple):
     second: Tensor | None = None
 
 
-def reads(places: NDArray[np.int64], ids: NDArray[np.int64]) -> Records:
-    """Moves that read these ids into these places, and write nothing back."""
+def reads(rows: NDArray[np.int64], ids: NDArray[np.int64]) -> Records:
+    """Moves that read these ids into these rows, and write nothing back."""
     records = np.zeros((len(ids), 4), np.int64)
-    records[:, 0], records[:, 1] = places, ids
+    records[:, 0], records[:, 1] = rows, ids
     return records
 
 
@@ -90,11 +90,11 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
             len(records),
             cache.stride(0) * cache.itemsize,
             cache.data_ptr(),
-            home.data_ptr(),
+            backing.data_ptr(),
             since,
             *log,
         )
-        for records, cache, home, since, log in swaps
+        for records, cache, backing, since, log in swaps
     ]
     return _launch(_swap_kernel(), _SWAP, fields, alone)
 
@@ -164,7 +164,7 @@ def _swap_kernel() -> int:
                 prefetch(job.live + where[moves[coming + 2]] // job.slot, 1)
                 _prefetch_row(job.window + targets[coming // 4] + job.column, size)
             elif moves[coming + 3] >= since:
-                _prefetch_row(job.home + moves[coming + 2] * size, size)
+                _prefetch_row(job.backing + moves[coming + 2] * size, size)
 
             row, former = job.cache + moves[4 * move] * size, moves[4 * move + 2]
             if moves[4 * move + 3] >= since and job.where:
@@ -177,7 +177,7 @@ def _swap_kernel() -> int:
                     where[former] = 1 + job.start + target
                     live[(job.start + target) // job.slot] = 1
             elif moves[4 * move + 3] >= since:
-                _copy(job.home + former * size, row, size)
+                _copy(job.backing + former * size, row, size)
             if moves[4 * move + 1] >= 0:
                 _copy(row, _newest(job, moves[4 * move + 1]), size)
         return added
@@ -189,7 +189,7 @@ def _swap_kernel() -> int:
 def _newest(job: Any, row: int) -> Any:
     """The address of a row's newest value outside the cache."""
     where = pointer(job.where, np.int64)[row] if job.where else 0
-    return job.file + where - 1 + job.column if where else job.home + row * job.size
+    return job.file + where - 1 + job.column if where else job.backing + row * job.size
 
 
 @register_jitable

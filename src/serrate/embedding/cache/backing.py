@@ -1,4 +1,4 @@
-"""Where a cached table's rows live: host memory, or a scratch file."""
+"""The memory behind a cached tensor: the host's, or a scratch file."""
 
 import math
 import mmap
@@ -62,7 +62,7 @@ class ScratchFile:
                 self.mapping.madvise(mmap.MADV_WILLNEED, start - before, before + size)
 
 
-class Home:
+class Backing:
     """A tensor of zeros in host memory, or in a scratch file in `folder`."""
 
     def __init__(
