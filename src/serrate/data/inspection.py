@@ -6,14 +6,14 @@ from typing import Any
 import tomli_w
 
 from serrate.data.preparation import Prepared, prepare
-from serrate.data.settings import DataSettings
+from serrate.data.settings import LISTED_ROLES, ROLES, DataSettings
 from serrate.errors import SerrateError
 from serrate.storage import atomic
 
 _WIDTH = 16
 _PREFACE = """\
 # Edit this recipe, then: serrate train FILE... --recipe {name} --out RUN
-# Roles: categorical, numeric, list, timestamp, ignore.
+# Roles: {roles}.
 
 """
 
@@ -37,7 +37,8 @@ def inspect_data(sources: Any, data: DataSettings, recipe: Path | None = None) -
     if recipe:
         with atomic(recipe) as draft:
             text = tomli_w.dumps(recipe_of(prepared, data))
-            draft.write_text(_PREFACE.format(name=repr(recipe.name)) + text, encoding="utf-8")
+            preface = _PREFACE.format(name=repr(recipe.name), roles=", ".join(ROLES))
+            draft.write_text(preface + text, encoding="utf-8")
         lines.append(f"Wrote the recipe {recipe}.")
     return "\n".join(lines)
 
@@ -48,19 +49,15 @@ def recipe_of(prepared: Prepared, data: DataSettings) -> dict[str, Any]:
     for column in prepared.summary.columns:
         if column.role != "weight":
             features[column.name] = {"role": "ignore" if column.role == "left out" else column.role}
-    for feature in schema.lists:
-        features[feature.name]["separator"] = feature.separator
-    for number in schema.numbers:
-        if number.part:
-            features[number.column].setdefault("parts", []).append(number.part)
-            features[number.column] |= {"format": number.format} if number.format else {}
+    for feature in schema.features:
+        if settings := feature.recipe(schema.features):
+            features[next(iter(feature.inputs()), feature.name)] |= settings
     for label in schema.labels:
         features[label.name] = (
             {"positive": label.positive} if label.positive else {"task": label.kind}
         )
-    in_features = {"categorical", "numeric", "ignore", "positive", "task"}
-    settings = data.model_dump(exclude=in_features, exclude_defaults=True)
-    return {"data": {"label": data.label, **settings}, "features": features}
+    others = data.model_dump(exclude={*LISTED_ROLES, "positive", "task"}, exclude_defaults=True)
+    return {"data": {"label": data.label, **others}, "features": features}
 
 
 def _size(size: float) -> str:

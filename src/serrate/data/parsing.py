@@ -1,153 +1,131 @@
-"""A chunk's columns in the form that their roles need, with every bad cell found."""
+"""Columns, or a server's records, as their features parse them, with every bad cell found."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from serrate.data.features.scaling import LARGEST, Singles, part_of
-from serrate.data.schema import List, Number, Schema
-from serrate.data.targets import as_labels
-from serrate.data.values.cells import BLANKS, respell, text_of
-from serrate.data.values.chunks import Chunk
-from serrate.data.values.columns import (
-    BadCells,
-    Column,
-    Floats,
-    as_cells,
-    as_lists,
-    as_moments,
-    as_numbers,
-    as_texts,
-    for_each_value,
-    refuse,
+from serrate.data.features.feature import (
+    ArrayFeature,
+    BagFeature,
+    IdFeature,
+    Items,
+    Record,
+    ScalarFeature,
 )
-from serrate.data.values.keys import Cells, Keys, Longs
+from serrate.data.schema import Schema
+from serrate.data.targets import Targets, read_targets
+from serrate.data.values.cells import respell, show
+from serrate.data.values.chunks import Chunk, RecordError, find_column
+from serrate.data.values.columns import Singles, Values
+from serrate.data.values.keys import Keys, Longs, Texts
+from serrate.errors import SerrateError
 
-BAD_WEIGHT = "an item's weight is missing or infinite. Mend it"
-UNEVEN_WEIGHTS = "the list and its weights differ in length. Give each item one weight"
-
-
-class Values(NamedTuple):
-    cells: Cells
-    keys: Keys
-
-    @classmethod
-    def of(cls, column: Column, respelled: bool) -> "Values":
-        cells = as_cells(column)
-        keys, in_doubt = cells.keys_and_doubt()
-        if not (respelled and in_doubt):
-            return cls(cells, keys)
-        texts = as_texts(column).cast(pa.large_binary())  # Parquet's may not be valid UTF-8.
-        texts = for_each_value(texts, lambda text: respell(text_of(text)), pa.large_string())
-        return cls.of(texts, respelled=False)
+_ABSENT = "the field is absent. Give it a value, or null if there is none"
+_NOT_UNICODE = "the text is not valid Unicode. Mend it"
 
 
-class Items(NamedTuple):
-    """A list column: all its items end to end, and how many each row has."""
+class Keyed(NamedTuple):
+    """Rows whose texts are reduced to keys. From here on, columns and records are alike."""
 
-    values: Values
-    lengths: Longs
-    weights: Singles | None
-
-
-class Targets(NamedTuple):
-    labels: Singles  # [B, K]
-    weights: Singles | None
-    groups: Longs | None
+    keys: Keys  # Feature after feature, with the bags last.
+    bags: list[tuple[Longs, Singles | None]]  # Lengths and weights.
+    numbers: Singles  # [N, B]
+    arrays: dict[str, NDArray[Any]]
 
 
 @dataclass
 class Parsed:
-    categories: list[Values]
-    lists: list[Items]
-    numbers: Singles  # [N, B]
+    ids: list[Values]
+    bags: list[Items]
+    numbers: Singles
+    arrays: dict[str, NDArray[Any]]
     targets: Targets | None
 
-
-def parse(chunk: Chunk, schema: Schema, labelled: bool) -> Parsed:
-    targets = _read_targets(chunk, schema) if labelled else None
-    numbers, columns = np.empty((len(schema.numbers), len(chunk)), np.float32), {}
-    for row, number in zip(numbers, schema.numbers, strict=True):
-        if number.column not in columns:
-            columns[number.column] = read_numbers(chunk, number)
-        values = columns[number.column]
-        row[:] = part_of(values, number.part) if number.part else values.clip(-LARGEST, LARGEST)
-    as_values = partial(Values.of, respelled=schema.respelled)
-    categories = [chunk.read(c.name, as_values) for c in schema.categories]
-    lists = [_read_items(chunk, feature, schema.respelled) for feature in schema.lists]
-    return Parsed(categories, lists, numbers, targets)
+    def keyed(self) -> Keyed:
+        columns = [*self.ids, *(items.values for items in self.bags)]
+        keys = np.concatenate([np.empty(0, np.uint64), *(column.keys for column in columns)])
+        return Keyed(keys, [items[1:] for items in self.bags], self.numbers, self.arrays)
 
 
-def read_numbers(chunk: Chunk, number: Number) -> Floats:
-    """The column behind a number: seconds, if it is a timestamp."""
-    if number.part:
-        form = chunk.notation.date_format or number.format
-        return chunk.read(number.column, partial(as_moments, date_format=form))
-    return chunk.read(number.column, partial(as_numbers, notation=chunk.notation))
+class Parser:
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self._inputs = schema, list(schema.inputs())
+        self._ids, self._scalars = schema.of(IdFeature), schema.of(ScalarFeature)
+        self._bags, self._arrays = schema.of(BagFeature), schema.of(ArrayFeature)
+        # A call for each run of one kind, since one for each feature would slow a single record.
+        self._id_runs = [list(run) for _, run in groupby(self._ids, type)]
+        self._scalar_runs = [list(run) for _, run in groupby(self._scalars, type)]
 
+    def parse(self, chunk: Chunk, labelled: bool) -> Parsed:
+        schema, respelled, targets = self._schema, self._schema.respelled, None
+        if labelled:
+            targets = read_targets(chunk, schema.labels, schema.weight, schema.group, respelled)
+        numbers = np.empty((len(self._scalars), len(chunk)), np.float32)
+        columns = (column for run in self._scalar_runs for column in run[0].parse(run, chunk))
+        for row, column in zip(numbers, columns, strict=True):
+            row[:] = column
+        ids = [feature.parse(chunk, respelled) for feature in self._ids]
+        bags = [feature.parse(chunk, respelled) for feature in self._bags]
+        arrays = {feature.name: feature.parse(chunk) for feature in self._arrays}
+        return Parsed(ids, bags, numbers, arrays, targets)
 
-def _read_targets(chunk: Chunk, schema: Schema) -> Targets:
-    def as_weights(column: pa.Array) -> Singles:
-        weights = as_numbers(column, chunk.notation)
-        valid = (weights >= 0) & (weights <= LARGEST)
-        refuse(~valid, "a sample weight must be a finite number, 0 or more. Mend it")
-        return weights.astype(np.float32)
-
-    labels = np.empty((len(chunk), len(schema.labels)), np.float32)
-    for at, label in enumerate(schema.labels):
-        labels[:, at] = chunk.read(
-            label.name, partial(as_labels, label=label, notation=chunk.notation)
-        )
-    weights = chunk.read(schema.weight, as_weights) if schema.weight else None
-    as_values = partial(Values.of, respelled=schema.respelled)
-    keys = chunk.read(schema.group, as_values).keys if schema.group else None
-    return Targets(labels, weights, None if keys is None else (keys >> 1).astype(np.int64))
-
-
-def _read_items(chunk: Chunk, feature: List, respelled: bool) -> Items:
-    items, lengths = chunk.read(feature.name, partial(as_lists, separator=feature.separator))
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-
-    def split(_: pa.Array) -> tuple[pa.Array, Floats | None]:
+    def parse_records(self, records: Sequence[Record]) -> Keyed:
         try:
-            texts = as_texts(items)
-            if not feature.weight_separator:
-                return texts, None
-            pairs = pc.split_pattern(
-                texts.fill_null(""), feature.weight_separator, max_splits=1, reverse=True
+            return self._parse_records(records)
+        except (LookupError, TypeError, ValueError, OverflowError):
+            # The quick way keeps no note of where it is, so go over the records again.
+            return self._parse_records([self._check(*each) for each in enumerate(records)])
+
+    def _parse_records(self, records: Sequence[Record]) -> Keyed:
+        texts: list[str] = []
+        numbers: list[float] = []
+        for ids in self._id_runs:
+            texts += ids[0].parse_records(ids, records)
+        for scalars in self._scalar_runs:
+            numbers += scalars[0].parse_records(scalars, records)
+        bags = []
+        for feature in self._bags:
+            rows = list(map(feature.parse_record, records))
+            texts += [item for items, _ in rows for item in items]
+            weights = [weight for _, weights in rows for weight in weights]
+            lengths = np.array([len(items) for items, _ in rows], np.int64)
+            bags.append((lengths, np.array(weights, np.float32) if feature.weighted else None))
+        arrays = {feature.name: feature.parse_records(records) for feature in self._arrays}
+        if self._schema.respelled and ("+" in (joined := "".join(texts)) or not joined.isascii()):
+            texts = list(map(respell, texts))
+        keys = Texts.of(list(map(str.encode, texts))).cells().keys()
+        matrix = np.array(numbers, np.float32).reshape(len(self._scalars), len(records))
+        return Keyed(keys, bags, matrix, arrays)
+
+    def _check(self, row: int, record: Any) -> Record:
+        """Raise what is wrong with a record, or give it with its fields named as the columns."""
+        if not isinstance(record, Mapping):
+            raise SerrateError(f"row {row} is {show(record)}. Give each row as a dict of fields.")
+        fields, renamed = list(record), {}
+        for name in self._inputs:
+            found = (
+                [name]
+                if name in record
+                else [fields[at] for at in find_column(name, fields, self._inputs)]
             )
-            has_weight = pc.list_value_length(pairs).to_numpy() == 2
-            lasts = pairs.flatten().take(pairs.offsets.to_numpy()[1:] - 1)
-            return pc.list_element(pairs, 0), weigh(pc.if_else(has_weight, lasts, "1"))
-        except BadCells as cells:
-            raise BadCells(rows[cells.positions], str(cells)) from None
-
-    def weights_beside(column: pa.Array) -> Floats:
-        numbers, counts = as_lists(column, feature.separator)
-        refuse(counts != lengths, UNEVEN_WEIGHTS)
-        try:
-            return weigh(numbers)
-        except BadCells as cells:
-            raise BadCells(rows[cells.positions], str(cells)) from None
-
-    def weigh(column: pa.Array) -> Floats:
-        weights = as_numbers(column, chunk.notation)
-        refuse(~(np.abs(weights) <= LARGEST), BAD_WEIGHT)
-        return weights
-
-    texts, weights = chunk.read(feature.name, split)
-    if feature.weights:
-        weights = chunk.read(feature.weights, weights_beside)
-    kept = np.asarray(pc.binary_length(pc.utf8_trim(texts, BLANKS)).fill_null(0)) > 0
-    if feature.max_length:
-        ends = np.cumsum(np.bincount(rows[kept], minlength=len(lengths)))
-        kept &= ends[rows] - np.cumsum(kept) < feature.max_length
-    return Items(
-        Values.of(texts if kept.all() else texts.filter(pa.array(kept)), respelled),
-        np.bincount(rows[kept], minlength=len(lengths)),
-        None if weights is None else weights[kept].astype(np.float32),
-    )
+            if len(found) != 1:
+                raise RecordError(row, name, _ABSENT)
+            renamed[name] = record[found[0]]
+        checks: list[tuple[Sequence[Any], Callable[[Any], object]]] = [
+            (self._ids, lambda f: "".join(f.parse_records([f], [renamed])).encode()),
+            (self._scalars, lambda f: f.parse_records([f], [renamed])),
+            (self._bags, lambda f: "".join(f.parse_record(renamed)[0]).encode()),
+            (self._arrays, lambda f: f.parse_records([renamed])),
+        ]
+        for features, check in checks:
+            for feature in features:
+                try:
+                    check(feature)
+                except ValueError as error:
+                    reason = _NOT_UNICODE if isinstance(error, UnicodeError) else str(error)
+                    raise RecordError(row, next(iter(feature.inputs())), reason) from None
+        return renamed

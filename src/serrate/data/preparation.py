@@ -1,6 +1,5 @@
 """From raw data to an encoder and encoded datasets, through a cache that later runs reuse."""
 
-import copy
 import hashlib
 import json
 import shutil
@@ -15,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from serrate.data.cache.dataset import Dataset, DatasetWriter, Layout
 from serrate.data.cache.fitting import fit_encoder
-from serrate.data.cache.staging import Holdout, Stage
+from serrate.data.cache.holdout import Holdout
+from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
-from serrate.data.planning import Plan, order_column, plan_features
+from serrate.data.planning import continue_schema, plan_schema
 from serrate.data.settings import DataSettings, FeatureSettings
-from serrate.data.sources import Source, align_headerless, expand, find_jobs, open_sources
+from serrate.data.sources import align_headerless, expand, find_jobs, open_sources
 from serrate.data.sources.digests import cache_home, stamp_of
 from serrate.data.summary import (
     Summary,
@@ -29,7 +29,6 @@ from serrate.data.summary import (
     find_rare_labels,
     unknown_rates,
 )
-from serrate.data.values.chunks import fold
 from serrate.errors import SerrateError
 from serrate.storage import atomic, read_record, write_record
 
@@ -113,16 +112,17 @@ def _build(
 ) -> None:
     train = open_sources(training, data, data.label)
     valid = open_sources(validation, data, data.label) if validation else []
-    plan = _continue_plan(base, train) if base else plan_features(train, data, features)
-    schema = plan.schema
+    schema, plan = (
+        continue_schema(train, base.schema) if base else plan_schema(train, data, features)
+    )
     align_headerless([*train, *valid], schema.headerless_width, [y.name for y in schema.labels])
     holdout = Holdout(0 if valid else data.holdout, seed)
     if holdout.share and data.split_by:
-        holdout = Holdout.latest(train, order_column(train, data, schema), holdout.share, data)
+        holdout = Holdout.latest(train, schema, data)
     find_jobs(valid, schema.targets())  # A mistake here should not wait for the training rows.
 
     writer = DatasetWriter(folder, schema)
-    stage = Stage(plan, base.vocabularies if base else {}, writer)
+    stage = Stage(schema, plan, base.vocabularies if base else {}, writer)
     stage.read(train, data, holdout)
     if not stage.rows:
         reasons = stage.skipped.notes()
@@ -150,16 +150,6 @@ def _build(
 
 def _datasets(folder: Path, layout: Layout, encoder: Encoder) -> tuple[Dataset, Dataset]:
     return Dataset(folder, "train", layout, encoder), Dataset(folder, "valid", layout, encoder)
-
-
-def _continue_plan(base: Encoder, sources: list[Source]) -> Plan:
-    schema = copy.deepcopy(base.schema)
-    used = set(map(fold, [*schema.inputs(), *schema.targets()]))
-    plan = Plan(schema, list(sources[0].columns), required={*base.keys, *base.dense_names})
-    plan.left_out = {
-        n: "the earlier run does not use it" for n in plan.columns if fold(n) not in used
-    }
-    return plan
 
 
 def _key(*facts: object) -> str:

@@ -9,9 +9,9 @@ import pyarrow as pa
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.vocabulary import UNKNOWN
-from serrate.data.parsing import Targets, parse
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
+from serrate.data.targets import Targets
 from serrate.data.values.chunks import Chunk, Skipped
 from serrate.data.values.keys import Longs
 
@@ -61,11 +61,9 @@ class Scan:
         ):
             skipped, rows = skipped + chunk.skipped, rows + len(chunk)
             counts += arrays.occurrences(UNKNOWN) if len(chunk) else 0
-            bounds = np.append(0, arrays.lengths.cumsum())
             kept = pa.table({name: chunk.array(name) for name in self._keep})
-            for start in range(0, len(chunk), self._batch_size):
-                part = slice(start, min(start + self._batch_size, len(chunk)))
-                yield _slice(arrays, bounds, part), _slice_targets(targets, part), kept[part]
+            for run, part in arrays.split(self._batch_size):
+                yield part, targets and targets.select(run), kept[run]
         if not rows:
             nothing = pa.array([], pa.string())
             empty = Chunk(dict.fromkeys(self._names, nothing), np.arange(0))
@@ -87,24 +85,5 @@ class Scan:
                 )
 
     def _encode(self, chunk: Chunk) -> tuple[Arrays, Targets | None]:
-        parsed = parse(chunk, self._encoder.schema, self._labels)
+        parsed = self._encoder.parser.parse(chunk, self._labels)
         return self._encoder.encode_parsed(parsed), parsed.targets
-
-
-def _slice(arrays: Arrays, bounds: np.ndarray, rows: slice) -> Arrays:
-    size = len(arrays.dense)
-    if rows.stop - rows.start == size:
-        return arrays
-    firsts = range(0, len(arrays.lengths), size)
-    spans = [slice(bounds[first + rows.start], bounds[first + rows.stop]) for first in firsts]
-
-    def cut(array: np.ndarray) -> np.ndarray:
-        return np.concatenate([array[:0], *(array[span] for span in spans)])
-
-    lengths = arrays.lengths.reshape(-1, size)[:, rows].flatten()
-    weights = None if arrays.weights is None else cut(arrays.weights)
-    return Arrays(arrays.dense[rows], cut(arrays.values), lengths, weights)
-
-
-def _slice_targets(targets: Targets | None, rows: slice) -> Targets | None:
-    return targets and Targets._make(None if part is None else part[rows] for part in targets)

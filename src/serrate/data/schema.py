@@ -1,102 +1,30 @@
-"""Which features the columns give, and all that was fitted for them but the vocabularies.
+"""Which features and targets the columns give, with all that was fitted but the vocabularies.
 
-These records are the stored form too: `encoder.json` is a `Schema`, field for field.
+`encoder.json` holds a list for each section of features, and then the other fields as they are.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TypeVar
 
-Scaling = Literal["standard", "log", "quantile", "none"]
-Part = Literal["time", "hour", "weekday", "day", "month"]
+from serrate.data.features import KINDS
+from serrate.data.features.category import Category
+from serrate.data.features.cross import Cross
+from serrate.data.features.feature import Feature, Record, Tensors
+from serrate.data.features.lists import List
+from serrate.data.features.number import Number
+from serrate.data.features.vocabulary import Vocabulary
+from serrate.data.targets import Label
 
+F = TypeVar("F", bound=Feature)
 
-@dataclass
-class Vocabulary:
-    """How a table gives rows to texts: those seen often enough, or all by a hash.
-
-    With `dynamic`, the hash gives raw ids, and the model's table maps them to so many rows.
-    """
-
-    table: str
-    min_count: int = 1
-    max_values: int | None = None
-    hash: int | None = None
-    dynamic: int | None = None
-    eviction: Literal["lru", "lfu"] = "lru"
-
-    @property
-    def coded(self) -> bool:
-        """Whether the cache holds a code for each value, and a map from codes to ids."""
-        return bool(self.dynamic or not self.hash)
-
-
-@dataclass
-class Category:
-    name: str
-    table: str
-
-
-@dataclass
-class List:
-    name: str
-    table: str
-    separator: str = "|"
-    ordered: bool = False
-    max_length: int | None = None  # The last items are kept.
-    weights: str | None = None  # A column with a weight for each item,
-    weight_separator: str | None = None  # or what stands between an item and its weight.
-    mean_length: float = 1.0
-
-    @property
-    def weighted(self) -> bool:
-        return bool(self.weights or self.weight_separator)
-
-
-@dataclass
-class Number:
-    """A column of numbers, or one part of a column of timestamps.
-
-    It gives a dense value if it has a `scaling`, and a bucket if it has a `table`.
-    """
-
-    name: str
-    column: str
-    part: Part | None = None
-    format: str | None = None
-    scaling: Scaling | None = None
-    knots: list[float] = field(default_factory=list)
-    levels: list[float] = field(default_factory=list)
-    table: str | None = None
-    edges: list[float] = field(default_factory=list)
-
-
-@dataclass
-class Cross:
-    name: str
-    table: str
-    features: list[str]
-    hash: int
-
-
-@dataclass
-class Label:
-    """What is predicted. A binary label with no `negative` is `positive` against all the rest."""
-
-    name: str
-    kind: Literal["binary", "regression"]
-    positive: str | None = None
-    negative: str | None = None
-    mean: float = 0.0
-    std: float = 1.0
+# These are stored even if empty. Others are not, so a new kind changes no model's fingerprint.
+_FIRST_SECTIONS = ("categories", "numbers", "crosses", "lists")
 
 
 @dataclass
 class Schema:
-    categories: list[Category] = field(default_factory=list)
-    numbers: list[Number] = field(default_factory=list)
-    crosses: list[Cross] = field(default_factory=list)
-    lists: list[List] = field(default_factory=list)
+    features: list[Feature] = field(default_factory=list)  # Section after section.
     vocabularies: list[Vocabulary] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     weight: str | None = None
@@ -105,30 +33,63 @@ class Schema:
     unknown_rates: dict[str, float] = field(default_factory=dict)  # As seen in training.
     respelled: bool = False  # Whether categories go through `cells.respell`.
 
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> "Schema":
-        parts = {
-            "categories": Category,
-            "numbers": Number,
-            "crosses": Cross,
-            "lists": List,
-            "vocabularies": Vocabulary,
-            "labels": Label,
-        }
-        record = {"respelled": False, **record}
-        fields = {name: record[name] for name in cls.__dataclass_fields__}
-        for name, part in parts.items():
-            fields[name] = [part(**item) for item in record[name]]
-        return cls(**fields)
+    def add(self, features: Iterable[Feature]) -> None:
+        order = _sections()
+        self.features = sorted([*self.features, *features], key=lambda f: order.index(f.section))
+
+    def of(self, kind: Callable[..., F]) -> list[F]:
+        """The features of one kind, or of one shape."""
+        return [f for f in self.features if isinstance(f, kind)]  # type: ignore[arg-type, misc]
+
+    @property
+    def categories(self) -> list[Category]:
+        return self.of(Category)
+
+    @property
+    def numbers(self) -> list[Number]:
+        return self.of(Number)
+
+    @property
+    def crosses(self) -> list[Cross]:
+        return self.of(Cross)
+
+    @property
+    def lists(self) -> list[List]:
+        return self.of(List)
 
     def inputs(self) -> dict[str, str]:
         """The role of each column that scoring needs."""
-        roles = {category.name: "categorical" for category in self.categories}
-        roles |= {n.column: "timestamp" if n.part else "numeric" for n in self.numbers}
-        for feature in self.lists:
-            roles |= {name: "list" for name in (feature.name, feature.weights) if name}
-        return roles
+        return {name: role for feature in self.features for name, role in feature.inputs().items()}
 
     def targets(self) -> list[str]:
         """The further columns that training and evaluation need."""
         return [label.name for label in self.labels] + [n for n in (self.weight, self.group) if n]
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The JSON, and the features' own tensors."""
+        sections: dict[str, Any] = {section: [] for section in _FIRST_SECTIONS}
+        tensors: dict[str, Any] = {}
+        for feature in self.features:
+            record, own = feature.state()
+            sections.setdefault(feature.section, []).append(record)
+            tensors |= own
+        others = asdict(replace(self, features=[]))
+        del others["features"]
+        return sections | others, tensors
+
+    @classmethod
+    def from_json(cls, record: Record, tensors: Tensors | None = None) -> "Schema":
+        record = {"respelled": False, **record}
+        schema = cls(**{each.name: record[each.name] for each in fields(cls)[1:]})
+        schema.vocabularies = [Vocabulary(**item) for item in record["vocabularies"]]
+        schema.labels = [Label(**item) for item in record["labels"]]
+        for section in _sections():
+            kinds = [kind for kind in reversed(KINDS) if kind.section == section]
+            for item in record[section] if section in _FIRST_SECTIONS else record.get(section, ()):
+                found = (kind.from_state(dict(item), tensors or {}) for kind in kinds)
+                schema.features.append(next(filter(None, found)))
+        return schema
+
+
+def _sections() -> list[str]:
+    return list(dict.fromkeys([*_FIRST_SECTIONS, *(kind.section for kind in KINDS)]))

@@ -1,9 +1,10 @@
 """What a user can say about their data: the `[data]` and `[features.NAME]` sections of a recipe."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from serrate.data.features import KINDS
 from serrate.data.limits import MAX_LIST_LENGTH, MAX_TABLE_ROWS
 from serrate.data.sources.reading import Reading
 
@@ -11,7 +12,11 @@ __all__ = ["DataSettings", "FeatureSettings", "Reading"]
 
 Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 Value = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
-Role = Literal["categorical", "numeric", "list", "timestamp", "ignore"]
+ROLES = (*(kind.role for kind in KINDS if not kind.derived_by), "ignore")
+if TYPE_CHECKING:
+    Role = str
+else:
+    Role = Literal[ROLES]
 
 
 class DataSettings(Reading):
@@ -30,6 +35,10 @@ class DataSettings(Reading):
     min_count: int = Field(default=2, ge=1)
     max_values: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
     buckets: int | None = Field(default=None, ge=0, le=4096)
+
+
+# The roles that `[data]`, and so the command line, can give to a list of columns.
+LISTED_ROLES = [role for role in ROLES if role in DataSettings.model_fields]
 
 
 class FeatureSettings(BaseModel):

@@ -8,12 +8,11 @@ import numpy as np
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
-from serrate.data.features.vocabulary import MISSING, RESERVED, UNKNOWN
-from serrate.data.parsing import Targets
-from serrate.data.planning import Plan
-from serrate.data.schema import Label
+from serrate.data.features.plan import Plan
+from serrate.data.features.vocabulary import MISSING, UNKNOWN
 from serrate.data.sources import Source
-from serrate.data.values.cells import show
+from serrate.data.targets import Targets
+from serrate.printing import format_table
 
 _LISTED_FILES = 5
 _LEAK_CORRELATION = 0.95
@@ -42,18 +41,20 @@ class Summary:
         return cls(**{**record, "columns": [ColumnSummary(**one) for one in record["columns"]]})
 
     def __str__(self) -> str:
-        table: list[tuple[str, ...]] = [("column", "role", "table rows", "missing", "unknown", "")]
-        for column in self.columns:
-            name = column.name if column.name.isprintable() else repr(column.name)
-            rates = (f"{rate:.1%}" if rate else "" for rate in (column.missing, column.unknown))
-            table.append(
-                (name, column.role, f"{column.rows:,}" * bool(column.rows), *rates, column.detail)
+        rows = [
+            (
+                c.name,
+                c.role,
+                f"{c.rows:,}" * bool(c.rows),
+                *(f"{rate:.1%}" if rate else "" for rate in (c.missing, c.unknown)),
+                c.detail,
             )
-        widths = [min(max(map(len, cells)), 40) for cells in zip(*table, strict=True)]
-        layout = "{{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(*widths)
+            for c in self.columns
+        ]
+        header = "column", "role", "table rows", "missing", "unknown", ""
+        table = format_table(header, rows, right=(2, 3, 4))
         counts = f"{self.train_rows:,} rows to train on, {self.valid_rows:,} to validate"
-        lines = [layout.format(*cells).rstrip() for cells in table]
-        return "\n".join([*self.files, counts, "", *lines, *[""] * bool(self.notes), *self.notes])
+        return "\n".join([*self.files, counts, "", table, *[""] * bool(self.notes), *self.notes])
 
 
 def describe_files(sources: Sequence[Source]) -> list[str]:
@@ -87,36 +88,15 @@ def describe_columns(
     if schema.weight:
         found[schema.weight] = ColumnSummary(schema.weight, "weight")
 
-    def add(column: str, role: str, feature: str, table: str | None, details: list[str]) -> None:
+    for line in (line for f in schema.features for line in f.describe(schema.features)):
+        table, feature, details = line.table or "", line.feature or "", list(line.details)
         others = [name for name in tables[table].features if name != feature] if table else []
         details += [kinds[table]] if table in kinds else []
         details += [f"shares a table with {', '.join(others)}"] * bool(others)
-        details += ["also the group"] * (column == schema.group)
+        details += ["also the group"] * (line.column == schema.group)
         facts = tables[table].rows if table else 0, missing.get(feature, 0), unknown.get(feature, 0)
-        found[column] = ColumnSummary(column, role, ", ".join(details), *facts)
-
-    for category in schema.categories:
-        add(category.name, "categorical", category.name, category.table, [])
-    for f in schema.lists:
-        details = ["in order"] * f.ordered + ["weighted"] * f.weighted
-        add(f.name, "list", f.name, f.table, [f"{f.mean_length:.1f} items a row", *details])
-        if f.weights:
-            found[f.weights] = ColumnSummary(f.weights, "weights", f"of {f.name}")
-    for n in schema.numbers:
-        if n.part:
-            details = [str(other.part) for other in schema.numbers if other.column == n.column]
-            details += [f"read as {n.format}"] * bool(n.format)
-            add(n.column, "timestamp", n.name, None, details)
-        else:
-            buckets = tables[n.table].rows - RESERVED if n.table else 0
-            details = [f"{n.scaling} scaling" if n.scaling != "none" else "unscaled"]
-            details += [f"{buckets} buckets"] * (buckets > 1)
-            add(n.column, "numeric", n.name, n.table, details)
-    for cross in schema.crosses:
-        add(cross.name, "cross", cross.name, cross.table, [" x ".join(cross.features)])
-    found |= {
-        label.name: ColumnSummary(label.name, "label", _describe(label)) for label in schema.labels
-    }
+        found[line.column] = ColumnSummary(line.column, line.role, ", ".join(details), *facts)
+    found |= {y.name: ColumnSummary(y.name, "label", y.describe()) for y in schema.labels}
     position = {name: at for at, name in enumerate(plan.columns)}
     return sorted(found.values(), key=lambda column: position.get(column.name, len(position)))
 
@@ -124,9 +104,9 @@ def describe_columns(
 def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
     """Warn of each feature that alone predicts a label almost perfectly, on unseen rows."""
     rows, warnings = len(sample.dense), []
-    singles = encoder.sparse[: len(encoder.sparse) - len(encoder.schema.lists)]
+    singles = [feature for feature in encoder.sparse if feature.kind != "list"]
     ids = sample.values[: len(singles) * rows].reshape(len(singles), rows)
-    columns = [number.column for number in encoder.schema.numbers if number.scaling]
+    columns = [next(iter(f.inputs()), f.name) for f in encoder.schema.features for _ in f.dense()]
     for label, truth in zip(encoder.labels, targets.labels.T.astype(np.float64), strict=True):
         if rows < 30 or np.ptp(truth[rows // 2 :]) == 0:
             continue
@@ -176,10 +156,3 @@ def _leaks(values: np.ndarray, truth: np.ndarray) -> bool:
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     first, second = first - first.mean(dtype=np.float64), second - second.mean()
     return float((first * second).sum() / (np.sqrt((first**2).sum() * (second**2).sum()) or 1))
-
-
-def _describe(label: Label) -> str:
-    if label.kind == "regression":
-        return f"regression, mean {label.mean:.4g}, deviation {label.std:.4g}"
-    negative = "all others" if label.negative is None else show(label.negative)
-    return f"{show(label.positive)} is positive ({label.mean:.1%}), {negative} negative"

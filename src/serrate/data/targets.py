@@ -1,26 +1,82 @@
-"""Which kind of label a column is, and its cells as the numbers that a model learns."""
+"""What an objective may ask of the data beside its features: labels, sample weights and groups.
+
+Data may be prepared with none of them.
+"""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from serrate.data.features.scaling import LARGEST
-from serrate.data.schema import Label
 from serrate.data.values.cells import BadCell, Notation, number_of, respell, show
-from serrate.data.values.columns import Column, Floats, as_numbers, as_texts, for_each_value, refuse
-from serrate.data.values.keys import Cells
+from serrate.data.values.chunks import Chunk
+from serrate.data.values.columns import (
+    LARGEST,
+    Column,
+    Floats,
+    Singles,
+    Values,
+    as_numbers,
+    as_texts,
+    for_each_value,
+    refuse,
+)
+from serrate.data.values.keys import Cells, Longs
 from serrate.data.values.plain_numbers import read_plain_numbers
 from serrate.errors import SerrateError
 
 _TRUTHS = dict.fromkeys(["yes", "y", "t"], 1.0) | dict.fromkeys(["no", "n", "f"], 0.0)
 _USUAL_PAIRS = ({0.0, 1.0}, {-1.0, 1.0})
 _MISSING = "the label is missing. Fill it in"
+
+
+@dataclass
+class Label:
+    """What is predicted. A binary label with no `negative` is `positive` against all the rest."""
+
+    name: str
+    kind: Literal["binary", "regression"]
+    positive: str | None = None
+    negative: str | None = None
+    mean: float = 0.0
+    std: float = 1.0
+
+    def fit(self, mean: float, square: float) -> None:
+        """From the mean of its training values, and of their squares."""
+        # Rounded, since the sums' last bits depend on how the rows were cut into chunks.
+        self.mean, self.std = np.array([mean, max(square - mean**2, 0) ** 0.5], "f4").tolist()
+
+    def describe(self) -> str:
+        if self.kind == "regression":
+            return f"regression, mean {self.mean:.4g}, deviation {self.std:.4g}"
+        negative = "all others" if self.negative is None else show(self.negative)
+        return f"{show(self.positive)} is positive ({self.mean:.1%}), {negative} negative"
+
+
+class Targets(NamedTuple):
+    labels: Singles  # [B, K]
+    weights: Singles | None
+    groups: Longs | None
+
+    def select(self, rows: slice) -> "Targets":
+        return Targets._make(None if part is None else part[rows] for part in self)
+
+
+def read_targets(
+    chunk: Chunk, labels: Sequence[Label], weight: str | None, group: str | None, respelled: bool
+) -> Targets:
+    values, notation = np.empty((len(chunk), len(labels)), np.float32), chunk.notation
+    for at, label in enumerate(labels):
+        values[:, at] = chunk.read(label.name, partial(as_labels, label=label, notation=notation))
+    weights = chunk.read(weight, partial(_as_weights, notation=notation)) if weight else None
+    keys = chunk.read(group, partial(Values.of, respelled=respelled)).keys if group else None
+    return Targets(values, weights, None if keys is None else (keys >> 1).astype(np.int64))
 
 
 def meaning_of(text: str | None) -> float | str | None:
@@ -121,3 +177,10 @@ def _class_of(label: Label, text: str | None) -> float:
         f"the label is {show(text)}, which is neither {label.positive!r} nor {label.negative!r}."
         " Mend it, train with --positive or --task regression"
     )
+
+
+def _as_weights(column: Column, notation: Notation) -> Singles:
+    weights = as_numbers(column, notation)
+    valid = (weights >= 0) & (weights <= LARGEST)
+    refuse(~valid, "a sample weight must be a finite number, 0 or more. Mend it")
+    return weights.astype(np.float32)

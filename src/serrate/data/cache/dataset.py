@@ -10,7 +10,7 @@ is taken. That spares a second pass over the data.
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +22,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.encoder import Encoder
-from serrate.data.features.scaling import Singles
+from serrate.data.features.feature import ArrayFeature, BagFeature, IdFeature, ScalarFeature
 from serrate.data.features.vocabulary import Ints
 from serrate.data.loader import Loader
-from serrate.data.parsing import Targets
+from serrate.data.parsing import Parsed
 from serrate.data.schema import Schema
+from serrate.data.targets import Targets
+from serrate.data.values.columns import Singles
 from serrate.data.values.keys import Longs, kernel, prefetch
 
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
@@ -38,24 +40,30 @@ _SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
 class Layout:
     """The features in the files. Fitting may leave some of them out of the encoder."""
 
-    categories: list[str]
+    ids: list[str]
     numbers: list[str]
     lists: list[str]
+    arrays: dict[str, tuple[str, int]]  # The type and width of each.
 
     @classmethod
     def of(cls, schema: Schema) -> "Layout":
-        kinds: list[Sequence[Any]] = [schema.categories, schema.numbers, schema.lists]
-        return cls(*([feature.name for feature in features] for features in kinds))
+        return cls(
+            [feature.name for feature in schema.of(IdFeature)],
+            [feature.name for feature in schema.of(ScalarFeature)],
+            [feature.name for feature in schema.of(BagFeature)],
+            {feature.name: (feature.dtype, feature.width) for feature in schema.of(ArrayFeature)},
+        )
 
     def record(self, schema: Schema) -> np.dtype[np.void]:
-        fields = {
+        fields: dict[str, tuple[Any, int]] = {
             "starts": (np.int64, len(self.lists)),
             "group": (np.int64, int(bool(schema.group))),
             "lengths": (np.int32, len(self.lists)),
-            "codes": (np.int32, len(self.categories)),
+            "codes": (np.int32, len(self.ids)),
             "numbers": (np.float32, len(self.numbers)),
             "labels": (np.float32, len(schema.labels)),
             "weight": (np.float32, int(bool(schema.weight))),
+            **{f"array {name}": shape for name, shape in self.arrays.items()},
         }
         return np.dtype(
             [(name, kind, (size,)) for name, (kind, size) in fields.items()], align=True
@@ -66,26 +74,23 @@ class DatasetWriter:
     def __init__(self, folder: Path, schema: Schema) -> None:
         self.layout = Layout.of(schema)
         self._folder, self._record = folder, self.layout.record(schema)
-        self._items, self._flushing, self._unflushed = [0] * len(schema.lists), Thread(), 0
+        self._items, self._flushing, self._unflushed = [0] * len(self.layout.lists), Thread(), 0
         self._buffer, self._waiting = np.empty(0, np.uint8), 0  # It starts with unwritten bytes.
 
     def write(
-        self,
-        held: NDArray[np.bool_],
-        codes: Ints,
-        numbers: Singles,
-        lists: Sequence[Bags],
-        targets: Targets,
+        self, held: NDArray[np.bool_], codes: Ints, lists: Sequence[Bags], parsed: Parsed
     ) -> None:
-        """Append rows, given as codes [C, B] and numbers [N, B]. The `held` ones validate."""
+        """Append rows, with codes for their texts: [C, B], and in lists. The `held` validate."""
+        assert parsed.targets is not None
         order = np.argsort(held, kind="stable")
         end = self._waiting + len(held) * self._record.itemsize
         if end > len(self._buffer):
             self._buffer = np.resize(self._buffer, end + _HUGE_PAGE)
         rows = self._buffer[self._waiting : end].view(self._record)
         _transpose(codes, order, rows["codes"])
-        _transpose(numbers.view(np.int32), order, rows["numbers"].view(np.int32))
-        for field, values in zip(("labels", "weight", "group"), targets, strict=True):
+        _transpose(parsed.numbers.view(np.int32), order, rows["numbers"].view(np.int32))
+        targets = zip(("labels", "weight", "group"), parsed.targets, strict=True)
+        for field, values in (*targets, *((f"array {n}", a) for n, a in parsed.arrays.items())):
             if values is not None:
                 rows[field] = values[order].reshape(rows[field].shape)
         for at, bags in enumerate(lists):
@@ -111,10 +116,10 @@ class DatasetWriter:
     def write_map(self, vocabulary: int, rows: Ints | Longs) -> None:
         self._append(f"{vocabulary}.map", rows)
 
-    def sample_numbers(self) -> Singles:
-        """The numbers [N, B] of a sample of the training rows."""
+    def sample(self) -> tuple[Singles, dict[str, NDArray[Any]]]:
+        """The numbers [N, B] and the arrays of a sample of the training rows."""
         rows = _read_sample(self._folder / "train.rows", self._record, _SAMPLED_ROWS)
-        return np.ascontiguousarray(rows["numbers"].T)
+        return np.ascontiguousarray(rows["numbers"].T), _arrays(rows, self.layout.arrays)
 
     def _append_waiting(self, size: int) -> None:
         """Linux caches a file that is written in whole huge pages as such, and can map it so. That
@@ -140,17 +145,18 @@ class Dataset:
             for at, v in enumerate(schema.vocabularies)
             if v.coded
         }
-        self._categories = _positions(schema.categories, layout.categories)
-        self._numbers = _positions(schema.numbers, layout.numbers)
+        ids, bags = schema.of(IdFeature), schema.of(BagFeature)
+        self._ids, self._tables = _positions(ids, layout.ids), [feature.table for feature in ids]
+        self._numbers = _positions(schema.of(ScalarFeature), layout.numbers)
+        self._arrays = [feature.name for feature in schema.of(ArrayFeature)]
         self._lists = [
             (
+                feature,
                 at,
                 _mapped(folder / f"{at}.codes", np.int32),
                 _mapped(folder / f"{at}.weights", np.float32) if feature.weighted else None,
             )
-            for at, feature in zip(
-                _positions(schema.lists, layout.lists), schema.lists, strict=True
-            )
+            for at, feature in zip(_positions(bags, layout.lists), bags, strict=True)
         ]
 
     def __len__(self) -> int:
@@ -190,28 +196,32 @@ class Dataset:
 
     def _finish(self, rows: NDArray[np.void]) -> tuple[Arrays, Targets]:
         schema = self.encoder.schema
-        codes = np.empty((len(self._categories), len(rows)), np.int32)
+        codes = np.empty((len(self._ids), len(rows)), np.int32)
         numbers = np.empty((len(self._numbers), len(rows)), np.float32)
-        _transpose(rows["codes"], self._categories, codes)
+        _transpose(rows["codes"], self._ids, codes)
         _transpose(rows["numbers"].view(np.int32), self._numbers, numbers.view(np.int32))
-        categories = [self._map(c.table, codes[at]) for at, c in enumerate(schema.categories)]
-        lists = []
-        for (at, items, weights), feature in zip(self._lists, schema.lists, strict=True):
+        ids = [self._map(table, codes[at]) for at, table in enumerate(self._tables)]
+        bags = {}
+        for feature, at, items, weights in self._lists:
             lengths = rows["lengths"][:, at].astype(np.int64)
             places = np.repeat(rows["starts"][:, at] - np.cumsum(lengths) + lengths, lengths)
             places += np.arange(len(places))
-            ids = self._map(feature.table, items[places])
-            lists.append(Bags(ids, lengths, None if weights is None else weights[places]))
+            found = self._map(feature.table, items[places])
+            bags[feature.name] = Bags(found, lengths, None if weights is None else weights[places])
         targets = Targets(
             rows["labels"].copy(),
             rows["weight"][:, 0].copy() if schema.weight else None,
             rows["group"][:, 0].copy() if schema.group else None,
         )
-        return Arrays.join(*self.encoder.complete(categories, numbers), lists), targets
+        return self.encoder.assemble(ids, bags, numbers, _arrays(rows, self._arrays)), targets
 
     def _map(self, table: str, codes: Ints) -> NDArray[Any]:
         """A hashed table has no map: its codes are its rows."""
         return self._maps[table].take(codes) if table in self._maps else codes
+
+
+def _arrays(rows: NDArray[np.void], names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    return {name: rows[f"array {name}"].copy() for name in names}
 
 
 def _flush(file: BinaryIO) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,11 +10,16 @@ import numpy as np
 
 from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
-from serrate.data.features.integers import FEW_VALUES
-from serrate.data.features.scaling import PART_VALUES, Singles, fit_edges, fit_scaling
-from serrate.data.features.vocabulary import Tally
-from serrate.data.planning import Plan
-from serrate.data.schema import Category, List, Number, Schema, Vocabulary
+from serrate.data.features.feature import (
+    BagFeature,
+    Feature,
+    Lookup,
+    Observed,
+    ScalarFeature,
+)
+from serrate.data.features.plan import Plan
+from serrate.data.features.vocabulary import Tally, Vocabulary
+from serrate.data.schema import Schema
 from serrate.data.sources.threads import in_order
 from serrate.data.values.cells import show
 from serrate.data.values.keys import Texts
@@ -25,7 +31,7 @@ _COMPARED_VALUES = 500
 def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
     """Fit the training rows. Features that tell nothing join the plan's `left_out`.
 
-    If `extending`, the plan's schema is fitted already, and only vocabularies grow.
+    If `extending`, the stage's schema is fitted already, and only vocabularies grow.
     """
     schema = _useful_features(plan, stage)
     if not extending:
@@ -47,40 +53,34 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
 
 
 def _useful_features(plan: Plan, stage: Stage) -> Schema:
-    draft = plan.schema
-
-    def keeps(name: str, column: str, fault: str | None) -> bool:
-        if fault and name not in plan.required:
+    faults = [(f, fault) for f, fault in _faults(stage) if fault and f.name not in plan.required]
+    dropped = {feature.name for feature, _ in faults}
+    kept = [feature for feature in stage.schema.features if feature.name not in dropped]
+    schema = replace(stage.schema, features=kept)
+    inputs = schema.inputs()
+    for feature, fault in faults:  # A column is in use if any of its features is.
+        if (column := next(iter(feature.inputs()))) not in inputs:
             plan.left_out[column] = fault
-        return not fault or name in plan.required
-
-    def texts_vary(feature: Category | List) -> bool:
-        return keeps(feature.name, feature.name, _fault_of_texts(feature, stage))
-
-    schema = replace(
-        draft,
-        categories=list(filter(texts_vary, draft.categories)),
-        lists=list(filter(texts_vary, draft.lists)),
-        numbers=[
-            number
-            for at, number in enumerate(draft.numbers)
-            if keeps(number.name, number.column, _fault_of_numbers(at, stage))
-        ],
-    )
-    for number in schema.numbers:  # A timestamp is in use if any of its parts is.
-        plan.left_out.pop(number.column, None)
-    if not schema.inputs():
+    if not inputs:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in plan.left_out.items())
         raise SerrateError(
             f"No column is left to learn from ({reasons}). Add rows or columns, or keep a"
             " column with --categorical or --numeric."
         )
-    used = {c.table for c in schema.categories} | {feature.table for feature in schema.lists}
-    schema.vocabularies = [v for v in draft.vocabularies if v.table in used]
+    used = {feature.table for feature in schema.of(Lookup)}
+    schema.vocabularies = [v for v in schema.vocabularies if v.table in used]
     return schema
 
 
-def _fault_of_texts(feature: Category | List, stage: Stage) -> str | None:
+def _faults(stage: Stage) -> Iterator[tuple[Feature, str | None]]:
+    """Each feature that was counted, and why it tells nothing if that is so."""
+    for lookup in stage.schema.of(Lookup):
+        yield lookup, _fault_of_texts(lookup, stage)
+    for at, scalar in enumerate(stage.schema.of(ScalarFeature)):
+        yield scalar, _fault_of_numbers(at, stage)
+
+
+def _fault_of_texts(feature: Lookup, stage: Stage) -> str | None:
     if feature.table not in stage.tallies:  # It is hashed.
         return None
     values, filled = stage.tallies[feature.table].totals()
@@ -98,31 +98,18 @@ def _fault_of_numbers(at: int, stage: Stage) -> str | None:
 
 
 def _fit_statistics(plan: Plan, stage: Stage) -> None:
-    schema, samples = plan.schema, stage.writer.sample_numbers()
-    for number, sample, has_gaps in zip(schema.numbers, samples, stage.has_gaps, strict=True):
-        fit_scaling(number, sample)
-        _fit_buckets(number, sample, plan, stage.rows, bool(has_gaps))
-    for feature, items in zip(schema.lists, stage.items, strict=True):
-        feature.mean_length = float(items / stage.rows)
-    for label, (mean, square) in zip(schema.labels, stage.label_sums.T / stage.rows, strict=True):
-        # Rounded, since the sums' last bits depend on how the rows were cut into chunks.
-        label.mean, label.std = np.array([mean, max(square - mean**2, 0) ** 0.5], "f4").tolist()
-
-
-def _fit_buckets(number: Number, sample: Singles, plan: Plan, rows: int, has_gaps: bool) -> None:
-    buckets = plan.buckets[number.name]
-    crossed = any(number.name in cross.features for cross in plan.schema.crosses)
-    few = len(np.unique(sample)) <= min(FEW_VALUES, rows // 20)
-    if number.part in PART_VALUES:
-        number.edges = [float(value) for value in PART_VALUES[number.part][1:]]
-    elif buckets:
-        number.edges = fit_edges(sample, buckets)
-    elif few and (buckets is None or crossed):
-        number.edges = fit_edges(sample, FEW_VALUES)
-    elif crossed:
-        number.edges = fit_edges(sample, int(np.clip(rows**0.5 / 10, 4, 64)))
-    elif not has_gaps:  # With gaps, a table with one bucket tells missing from average.
-        number.table = None
+    schema, (numbers, arrays) = stage.schema, stage.writer.sample()
+    observed = {feature.name: Observed(stage.rows) for feature in schema.features}
+    for at, scalar in enumerate(schema.of(ScalarFeature)):
+        observed[scalar.name] = Observed(stage.rows, 0, numbers[at], bool(stage.has_gaps[at]))
+    for at, bag in enumerate(schema.of(BagFeature)):
+        observed[bag.name].items = int(stage.items[at])
+    for name, sample in arrays.items():
+        observed[name].sample = sample
+    for feature in schema.features:
+        feature.fit(observed[feature.name], plan)
+    for label, means in zip(schema.labels, stage.label_sums.T / stage.rows, strict=True):
+        label.fit(*means)
 
 
 def _look_alikes(table: str, tally: Tally) -> list[str]:

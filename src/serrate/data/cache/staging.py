@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,88 +9,58 @@ from numpy.typing import NDArray
 
 from serrate.data.arrays import Bags
 from serrate.data.cache.dataset import DatasetWriter
-from serrate.data.features.scaling import Singles
+from serrate.data.cache.holdout import Holdout
+from serrate.data.features.feature import BagFeature, IdFeature, ScalarFeature
+from serrate.data.features.plan import Plan
 from serrate.data.features.vocabulary import Ints, Tally, hashed_rows
-from serrate.data.parsing import Parsed, Values, parse, read_numbers
-from serrate.data.planning import Plan
-from serrate.data.schema import Category, Number
+from serrate.data.parsing import Parsed, Parser
+from serrate.data.schema import Schema
 from serrate.data.settings import Reading
 from serrate.data.sources import Source, parse_all
-from serrate.data.sources.sampling import held_out
 from serrate.data.values.chunks import Chunk, Skipped
-from serrate.data.values.columns import Floats, refuse
+from serrate.data.values.columns import Singles, Values
 from serrate.data.values.keys import Texts
-from serrate.errors import SerrateError
 
 Mask = NDArray[np.bool_]
 
-_SAMPLED_TIMES = 1_000_000
 _UNIQUE_ROWS = 500_000  # A column with no repeat in this many is a row id: counting it stops.
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """Which rows validate: a random share, or those from a moment on."""
-
-    share: float
-    seed: int = 0
-    order: Number | None = None
-    start: float = 0.0
-
-    @classmethod
-    def latest(
-        cls, sources: Sequence[Source], order: Number, share: float, reading: Reading
-    ) -> "Holdout":
-        """About the last `share` of the rows. Rows with the same time stay on the same side."""
-        times, seen, step = np.empty(0), 0, 1
-        for _, more in parse_all(sources, [order.column], lambda c: _times(c, order), reading):
-            times, seen = np.append(times, more[-seen % step :: step]), seen + len(more)
-            while len(times) > _SAMPLED_TIMES:
-                times, step = times[::2], 2 * step
-        times = np.sort(times)
-        if not len(times) or times[0] == times[-1]:
-            raise SerrateError(f"Column {order.column!r} is constant. Give another --split-by.")
-        later = np.searchsorted(times, times[0], "right")
-        held = max(round(share * len(times)), 1)
-        return cls(share, 0, order, times[max(len(times) - held, later)])
 
 
 class Stage:
     """Everything that is counted here is counted on the training rows alone."""
 
-    def __init__(self, plan: Plan, known: dict[str, Texts], writer: DatasetWriter) -> None:
-        self._schema = schema = plan.schema
-        self.writer = writer
+    def __init__(
+        self, schema: Schema, plan: Plan, known: dict[str, Texts], writer: DatasetWriter
+    ) -> None:
+        self.schema, self.writer, self._parser = schema, writer, Parser(schema)
+        self._ids, self._bags = schema.of(IdFeature), schema.of(BagFeature)
+        numbers = len(schema.of(ScalarFeature))
         self._hashes = {v.table: v.hash for v in schema.vocabularies if v.hash and not v.coded}
         self._required = plan.required
         self.tallies = {v.table: Tally(known.get(v.table)) for v in schema.vocabularies if v.coded}
         self.row_ids: set[str] = set()
         self.rows, self.skipped = 0, Skipped()
-        self.items = np.zeros(len(schema.lists), np.int64)
+        self.items = np.zeros(len(self._bags), np.int64)
         self.label_sums = np.zeros((2, len(schema.labels)))  # of values, and of their squares
-        self.lowest, self.highest = np.full((2, len(schema.numbers)), np.nan)
-        self.has_gaps = np.zeros(len(schema.numbers), np.bool_)
+        self.lowest, self.highest = np.full((2, numbers), np.nan)
+        self.has_gaps = np.zeros(numbers, np.bool_)
 
     def read(self, sources: Sequence[Source], reading: Reading, holdout: Holdout | None) -> int:
         """Stage the sources' rows, and count them. With no `holdout`, they all validate."""
-        order = holdout.order if holdout else None
 
-        def work(chunk: Chunk) -> tuple[Parsed, Floats | None]:
-            parsed = parse(chunk, self._schema, labelled=True)
-            return parsed, _times(chunk, order) if order else None
+        def work(chunk: Chunk) -> tuple[Parsed, Mask | None]:
+            parsed = self._parser.parse(chunk, labelled=True)
+            return parsed, holdout.late(chunk) if holdout else np.ones(len(chunk), np.bool_)
 
-        names = [*self._schema.targets(), *self._schema.inputs()]
-        also = [order.column] if order else []
+        names = [*self.schema.targets(), *self.schema.inputs()]
+        also = [holdout.order.column] if holdout and holdout.order else []
         seen = 0
         with ThreadPoolExecutor(1) as scribe:  # It writes one chunk while the next is counted.
             writing = scribe.submit(lambda: None)
-            for chunk, (parsed, times) in parse_all(sources, names, work, reading, also):
-                if holdout is None:
-                    held = np.ones(len(chunk), np.bool_)
-                elif times is None:
-                    held = held_out(seen, len(chunk), holdout.share, holdout.seed)
-                else:
-                    held = times >= holdout.start
+            for chunk, (parsed, held) in parse_all(sources, names, work, reading, also):
+                if held is None:
+                    assert holdout
+                    held = holdout.drawn(seen, len(chunk))
                 write = self._count(parsed, held)
                 writing.result()
                 writing = scribe.submit(write)
@@ -103,14 +72,14 @@ class Stage:
 
     def _count(self, parsed: Parsed, held: Mask) -> Callable[[], None]:
         """Count a chunk's values, and give the job that writes its rows."""
-        schema, training = self._schema, ~held
+        training = ~held
         assert parsed.targets is not None
-        codes = np.zeros((len(schema.categories), len(held)), np.int32)
-        for row, category, values in zip(codes, schema.categories, parsed.categories, strict=True):
-            if category.name not in self.row_ids:
-                row[:] = self._code(category.table, values, training)
+        codes = np.zeros((len(self._ids), len(held)), np.int32)
+        for row, feature, values in zip(codes, self._ids, parsed.ids, strict=True):
+            if feature.name not in self.row_ids:
+                row[:] = self._code(feature.table, values, training)
         lists = []
-        for at, (feature, items) in enumerate(zip(schema.lists, parsed.lists, strict=True)):
+        for at, (feature, items) in enumerate(zip(self._bags, parsed.bags, strict=True)):
             counted = np.repeat(training, items.lengths)
             lists.append(Bags(self._code(feature.table, items.values, counted), *items[1:]))
             self.items[at] += counted.sum()
@@ -120,8 +89,8 @@ class Stage:
         self.label_sums += labels.sum(0), np.square(labels).sum(0)
         self.rows += len(labels)
         if self.rows - len(labels) < _UNIQUE_ROWS <= self.rows:
-            self.row_ids = {c.name for c in schema.categories if self._is_row_id(c)}
-        return partial(self.writer.write, held, codes, parsed.numbers, lists, parsed.targets)
+            self.row_ids = {c.name for c in self._ids if self._is_row_id(c)}
+        return partial(self.writer.write, held, codes, lists, parsed)
 
     def _code(self, table: str, values: Values, counted: Mask) -> Ints:
         if table in self._hashes:
@@ -135,15 +104,8 @@ class Stage:
             self.lowest[at] = np.fmin.reduce(numbers[at, training], initial=self.lowest[at])
             self.highest[at] = np.fmax.reduce(numbers[at, training], initial=self.highest[at])
 
-    def _is_row_id(self, category: Category) -> bool:
-        if category.name in self._required:
+    def _is_row_id(self, feature: IdFeature) -> bool:
+        if feature.name in self._required:
             return False
-        tally = self.tallies[category.table]
+        tally = self.tallies[feature.table]
         return tally.size >= self.rows and tally.totals() == (self.rows, self.rows)
-
-
-def _times(chunk: Chunk, order: Number) -> Floats:
-    times = read_numbers(chunk, order)
-    reason = "the row has no time to be split by. Fill it in"
-    chunk.read(order.column, lambda _: refuse(np.isnan(times), reason))
-    return times

@@ -5,10 +5,13 @@ hundred million values, the chance that any two share a key is 1 in 3,700.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serrate.data.features.plan import Settings
 from serrate.data.values.keys import (
     AHEAD,
     Bytes,
@@ -21,13 +24,55 @@ from serrate.data.values.keys import (
     kernel,
     prefetch,
 )
+from serrate.errors import SerrateError
 
 UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their number.
+VOCABULARY_KEYS = frozenset({"min_count", "max_values", "hash", "dynamic", "eviction"})
 
 Ints = NDArray[np.int32]
 
+_RAW_IDS = 1 << 62
 _ONE_SIGHTING = 1 << 32
 _SMALL_SLOTS = 1 << 16
+
+
+@dataclass
+class Vocabulary:
+    """How a table gives rows to texts: those seen often enough, or all by a hash.
+
+    With `dynamic`, the hash gives raw ids, and the model's table maps them to so many rows.
+    """
+
+    table: str
+    min_count: int = 1
+    max_values: int | None = None
+    hash: int | None = None
+    dynamic: int | None = None
+    eviction: Literal["lru", "lfu"] = "lru"
+
+    @property
+    def coded(self) -> bool:
+        """Whether the cache holds a code for each value, and a map from codes to ids."""
+        return bool(self.dynamic or not self.hash)
+
+
+def plan_vocabulary(table: str, given: Sequence[Settings], data: Settings) -> Vocabulary:
+    """From the settings of the columns that share the table, and the `[data]` section."""
+    values: dict[str, Any] = {}
+    for settings in given:
+        for key in filter(VOCABULARY_KEYS.__contains__, settings):
+            if values.setdefault(key, settings[key]) != settings[key]:
+                raise SerrateError(f"The columns of table {table!r} differ in {key}. Set it once.")
+    if "hash" in values and len(values) > 1:
+        other = min(set(values) - {"hash"})
+        raise SerrateError(f"Table {table!r} is hashed, so it has no {other}. Drop one.")
+    if ("max_values" if "dynamic" in values else "eviction") in values:
+        raise SerrateError(
+            f"Table {table!r} takes either max_values, or dynamic and eviction. Drop one."
+        )
+    usual = {key: data[key] for key in ("min_count", "max_values")}
+    usual |= {"hash": _RAW_IDS} if "dynamic" in values else {}
+    return Vocabulary(table, **usual | values)
 
 
 class Tally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +10,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from serrate.data.values import cells
-from serrate.data.values.cells import BLANKS, BadCell, Notation
-from serrate.data.values.keys import Cells
+from serrate.data.values.cells import BLANKS, BadCell, Notation, respell, text_of
+from serrate.data.values.keys import Cells, Keys
 from serrate.data.values.plain_numbers import read_plain_numbers
 
 Column = Any  # An Arrow array, which has no type stubs, or `Cells`.
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
+
+LARGEST = float(np.finfo(np.float32).max)
 
 _SPELLED_BY_ARROW = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
 _NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
@@ -28,6 +31,23 @@ class BadCells(ValueError):
     def __init__(self, positions: NDArray[np.integer], reason: str) -> None:
         super().__init__(reason)
         self.positions = positions
+
+
+class Values(NamedTuple):
+    """Texts with their keys."""
+
+    cells: Cells
+    keys: Keys
+
+    @classmethod
+    def of(cls, column: Column, respelled: bool) -> "Values":
+        cells = as_cells(column)
+        keys, in_doubt = cells.keys_and_doubt()
+        if not (respelled and in_doubt):
+            return cls(cells, keys)
+        texts = as_texts(column).cast(pa.large_binary())  # Parquet's may not be valid UTF-8.
+        texts = for_each_value(texts, lambda text: respell(text_of(text)), pa.large_string())
+        return cls.of(texts, respelled=False)
 
 
 def refuse(bad: NDArray[np.bool_], reason: str) -> None:

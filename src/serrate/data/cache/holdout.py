@@ -1,0 +1,85 @@
+"""Which rows validate: a random share, or those from a moment on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from serrate.data.features.number import Number
+from serrate.data.features.sample import Sample
+from serrate.data.features.timestamp import Timestamp
+from serrate.data.planning import guess_role
+from serrate.data.schema import Schema
+from serrate.data.settings import DataSettings
+from serrate.data.sources import Source, parse_all
+from serrate.data.sources.sampling import read_head
+from serrate.data.values.chunks import Chunk, find_column
+from serrate.data.values.columns import Floats, refuse
+from serrate.data.values.keys import mixed
+from serrate.errors import SerrateError
+
+_SAMPLED_TIMES = 1_000_000
+_WHOLE = 1_000_000  # A share is counted in these parts.
+
+
+@dataclass(frozen=True)
+class Holdout:
+    share: float
+    seed: int = 0
+    order: Number | None = None
+    start: float = 0.0
+
+    @classmethod
+    def latest(cls, sources: Sequence[Source], schema: Schema, data: DataSettings) -> "Holdout":
+        """About the last share of the rows. Rows with the same time stay on the same side."""
+        order, share = _order_column(sources, schema, data), data.holdout
+        times, seen, step = np.empty(0), 0, 1
+        for _, more in parse_all(sources, [order.column], lambda c: _times(c, order), data):
+            times, seen = np.append(times, more[-seen % step :: step]), seen + len(more)
+            while len(times) > _SAMPLED_TIMES:
+                times, step = times[::2], 2 * step
+        times = np.sort(times)
+        if not len(times) or times[0] == times[-1]:
+            raise SerrateError(f"Column {order.column!r} is constant. Give another --split-by.")
+        later = np.searchsorted(times, times[0], "right")
+        held = max(round(share * len(times)), 1)
+        return cls(share, 0, order, times[max(len(times) - held, later)])
+
+    def late(self, chunk: Chunk) -> NDArray[np.bool_] | None:
+        """The rows that are held out for their time, if the split is by time."""
+        return _times(chunk, self.order) >= self.start if self.order else None
+
+    def drawn(self, first: int, count: int) -> NDArray[np.bool_]:
+        """Which rows from `first` on are held out: one, at random, from each run of 1 / share."""
+        held, parts = np.zeros(count, np.bool_), max(round(self.share * _WHOLE), 1)
+        if self.share:
+            runs = np.arange(first * parts // _WHOLE, (first + count) * parts // _WHOLE + 1)
+            starts, ends = -(-runs * _WHOLE // parts), -(-(runs + 1) * _WHOLE // parts)
+            draws = mixed(runs.astype(np.uint64) + mixed(np.array([self.seed % 2**64], np.uint64)))
+            rows = starts + (draws >> 1).astype(np.int64) % (ends - starts) - first
+            held[rows[(rows >= 0) & (rows < count)]] = True
+        return held
+
+
+def _order_column(sources: Sequence[Source], schema: Schema, data: DataSettings) -> Number:
+    """How to read the column that the data is split by: as timestamps, or else as numbers."""
+    name = str(data.split_by)
+    for timestamp in schema.of(Timestamp):
+        if find_column(name, [timestamp.column]):
+            return timestamp
+    parts = [chunk.columns[name] for chunk in read_head(sources, [name])]
+    if (
+        parts
+        and (guess := guess_role(Sample(name, parts, None, data.date_format))).role
+        == Timestamp.role
+    ):
+        return Timestamp(name, name, "time", guess.settings.get("format"))
+    return Number(name, name)
+
+
+def _times(chunk: Chunk, order: Number) -> Floats:
+    times = order.read(chunk)
+    reason = "the row has no time to be split by. Fill it in"
+    chunk.read(order.column, lambda _: refuse(np.isnan(times), reason))
+    return times
