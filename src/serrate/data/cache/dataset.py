@@ -29,7 +29,8 @@ from serrate.data.parsing import Parsed
 from serrate.data.schema import Schema
 from serrate.data.targets import Targets
 from serrate.data.values.columns import Singles
-from serrate.data.values.keys import Longs, kernel, prefetch
+from serrate.data.values.keys import Longs, kernel
+from serrate.kernels.intrinsics import prefetch_item
 
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
 _READ_AHEAD = 1 << 35  # bytes at most, as a larger set is unlikely to stay in memory
@@ -263,7 +264,7 @@ def _gather(words: Ints, width: int, positions: Longs, out: Ints) -> None:
     for row in range(len(positions)):
         coming = positions[min(row + 8, len(positions) - 1)] * width
         for at in range(0, min(width + 15, 64), 16):
-            prefetch(words, coming + at)
+            prefetch_item(words, coming + at)
         source, target = np.uint64(positions[row] * width), np.uint64(row * width)
         for at in range(width):
             out[target + np.uint64(at)] = words[source + np.uint64(at)]

@@ -24,6 +24,7 @@ from serrate.data.values.keys import mixed
 from serrate.errors import SerrateError
 
 _ROWS = 100_000
+_JOINED = "categories, numbers and parts of timestamps"
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Cross(Feature):
             check_keys(name, settings, cls.role, cls.keys)
             if name in [*plan.columns, *singles]:
                 raise SerrateError(f"The cross {name!r} has the name of a column. Rename it.")
-            where = f"The cross {name!r} joins categories, numbers and parts of timestamps, and the data"
+            where = f"The cross {name!r} joins {_JOINED}, and the data"
             sources = [singles[at] for at in locate(settings["cross"], singles, where).values()]
             plan.required.update(sources)
             plan.needed_ids.update(sources)

@@ -22,9 +22,9 @@ from serrate.data.values.keys import (
     Texts,
     canonical,
     kernel,
-    prefetch,
 )
 from serrate.errors import SerrateError
+from serrate.kernels.intrinsics import prefetch_item
 
 UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their number.
 VOCABULARY_KEYS = frozenset({"min_count", "max_values", "hash", "dynamic", "eviction"})
@@ -206,7 +206,7 @@ def _count(
     """Count from `first` until a new value finds no room. Gives the size, and where it stopped."""
     mask, last = np.uint64(len(slots) - 1), len(keys) - 1
     for row in range(first, len(keys)):
-        prefetch(slots, 2 * np.int64(keys[np.uint64(min(row + AHEAD, last))] & mask))
+        prefetch_item(slots, 2 * np.int64(keys[np.uint64(min(row + AHEAD, last))] & mask))
         i = np.uint64(row)
         key, slot = keys[i], keys[i] & mask
         if key == 0:

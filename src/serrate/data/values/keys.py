@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import pyarrow as pa
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from serrate.kernels.intrinsics import prefetch_item
 
 Bytes = NDArray[np.uint8]
 Keys = NDArray[np.uint64]
@@ -114,20 +113,6 @@ def mixed(word: Any) -> Any:
 _mix = inlined(mixed)
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start fetching the element at this flat index. The back ends' own would import torch."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        place = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        builder.call(hint, [builder.bitcast(place, byte), word(0), word(3), word(1)])
-
-    return numba.void(array, numba.int64), emit
-
-
 @inlined
 def canonical(data: Bytes, start: int, end: int) -> tuple[int, int, int]:
     """The bounds of a text's canonical part, and the bit to set in each byte to lower its case."""
@@ -191,14 +176,14 @@ def _hash_texts(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Key
     """Texts of up to eight plain bytes are hashed side by side, and the others one at a time."""
     last, in_doubt = len(data) - 8, False
     for i in range(len(keys) if last >= 0 else 0):
-        prefetch(data, starts[np.uint64(min(i + 2 * AHEAD, len(keys) - 1))] + 4)
+        prefetch_item(data, starts[np.uint64(min(i + 2 * AHEAD, len(keys) - 1))] + 4)
         keys[i] = word_at(data, min(np.int64(starts[i]), last))
     for i in range(len(keys)):
         key = _hash_short(keys[i], np.int64(ends[i]) - gap - np.int64(starts[i]))
         keys[i] = key if starts[i] <= last else _LEFT
     for i in range(len(keys)):
         if keys[i] == _LEFT:
-            prefetch(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
+            prefetch_item(data, starts[np.uint64(min(i + AHEAD, len(keys) - 1))] + 4)
             keys[i], odd = _hash_any(data, np.int64(starts[i]), np.int64(ends[i]) - gap)
             in_doubt |= odd
     return in_doubt

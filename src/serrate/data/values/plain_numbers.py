@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.values.keys import AHEAD, Bytes, Cells, Offsets, kernel, prefetch, word_at
+from serrate.data.values.keys import AHEAD, Bytes, Cells, Offsets, kernel, word_at
+from serrate.kernels.intrinsics import prefetch_item
 
 _POWERS = 10.0 ** np.arange(23)  # Those that a float64 holds exactly.
 
@@ -41,7 +42,7 @@ def _read_numbers(
     data: Bytes, starts: Offsets, ends: Offsets, gap: int, mark: int, out: NDArray[np.float64]
 ) -> None:
     for i in range(len(out)):
-        prefetch(data, starts[np.uint64(min(i + AHEAD, len(out) - 1))])
+        prefetch_item(data, starts[np.uint64(min(i + AHEAD, len(out) - 1))])
         at, end = np.int64(starts[i]), ends[i] - gap
         if end - at <= 8 <= end:
             count = _short_count(data, at, end)
