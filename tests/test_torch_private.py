@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils.data import default_collate
+from torch.utils.flop_counter import FlopCounterMode
 
 from serrate import torch_private
 
@@ -117,3 +118,19 @@ def test_a_module_can_take_over_its_parents_conversion(itself, dtype):
     module.weight, module.convert = torch.nn.Parameter(torch.ones(1)), lambda _: itself
     torch.nn.Sequential(module).half()
     assert module.weight.dtype == dtype
+
+
+def test_an_untraced_function_runs_eagerly_within_a_compiled_one():
+    def compiled_with(inner):
+        return torch.compile(lambda x: x + inner(), backend="eager")(torch.zeros(1))
+
+    assert compiled_with(torch.compiler.is_compiling) == 1
+    assert compiled_with(torch_private.untraced(lambda: torch.compiler.is_compiling())) == 0
+
+
+def test_transforms_and_dispatch_modes_intercept_operators():
+    intercepted = torch_private.operators_are_intercepted
+    assert not intercepted()
+    assert torch.func.vmap(lambda x: x * intercepted())(torch.ones(1)) == 1
+    with FlopCounterMode(display=False):
+        assert intercepted()

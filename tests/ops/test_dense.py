@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
-from serrate.kernels.cpu.dense.gemm import SCRATCH, product_job
-from serrate.kernels.cpu.dense.jobs import run
+from serrate.kernels.cpu.dense.gemm import SCRATCH, gemm_job
+from serrate.kernels.cpu.launcher import run
 from serrate.kernels.dispatch import processor_features
 from serrate.kernels.memory import new_floats
 from serrate.kernels.request import Layer
@@ -49,7 +49,7 @@ def pairwise(dense, fields):
 
 
 def product(*operands):
-    job, out = product_job(*operands)
+    job, out = gemm_job(*operands)
     run([job], SCRATCH)
     return out
 
@@ -78,15 +78,15 @@ sizes = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 256, 257, 530])
 
 @given(sizes, sizes, sizes, st.sampled_from([0, 0.5, 0.97]), *[st.booleans()] * 4)
 def test_a_product_of_any_shape_and_layout_is_right(
-    rows, depth, columns, zeros, turn_a, turn_b, relu, narrow
+    rows, depth, columns, zeros, turn_a, turn_b, relu, bf16
 ):
     left = torch.randn(depth, rows + 3).T[3:] if turn_a else torch.randn(rows, depth + 1)[:, 1:]
     right = torch.randn(columns, depth).T if turn_b else torch.randn(depth, columns)
     left[torch.rand(rows, depth) < zeros] = 0
     bias = torch.randn(columns)
-    precision = torch.bfloat16 if narrow and "avx512bf16" in processor_features() else torch.float32
+    precision = torch.bfloat16 if bf16 and "avx512bf16" in processor_features() else torch.float32
     expected = left.to(precision).double() @ right.to(precision).double() + bias
-    found = product(left, right, bias, relu, narrow).double()
+    found = product(left, right, bias, relu, bf16).double()
     torch.testing.assert_close(found, expected.relu() if relu else expected, rtol=1e-4, atol=1e-4)
 
 
@@ -372,7 +372,7 @@ dispatch.processor_features = lambda: frozenset(["avx2", "fma"] + ["avx512f"] * 
 from serrate.kernels.cpu import simd
 from serrate.kernels.cpu.dense import dot_interaction as pairs
 from serrate.ops import linear
-assert simd.LANES == (16 if wide else 8)
+assert simd.VLEN == (16 if wide else 8)
 x, w, b = given = [torch.randn(s, requires_grad=True) for s in ((301, 270), (41, 270), (41,))]
 outs, g = (linear.linear(x, w, b, True), (x @ w.T + b).relu()), torch.randn(301, 41)
 found, expected = ((out, *torch.autograd.grad(out, given, g)) for out in outs)

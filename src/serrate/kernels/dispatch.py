@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from serrate.kernels.memory import has_memory
+from serrate.torch_private import operators_are_intercepted
+
 # Multiply-adds below which torch is as quick. Scoring a few rows thus never loads these kernels.
 _LEAST_WORK = 1 << 18
 _LEAST_ROWS = 64
@@ -13,10 +16,14 @@ _LEAST_ROWS = 64
 
 def runs_on_kernels(uses: float, *tensors: Tensor) -> bool:
     """Whether to run work that makes `uses` multiply-adds of each value of the first tensor."""
+    first = tensors[0]
     return (
-        _are_plain(*tensors)
-        and tensors[0].shape[0] >= _LEAST_ROWS
-        and tensors[0].numel() * uses >= _LEAST_WORK
+        _is_eager()
+        and _is_plain(first)
+        and first.shape[0] >= _LEAST_ROWS
+        and first.numel() * uses >= _LEAST_WORK
+        and all(map(_is_plain, tensors[1:]))
+        and not _in_forward_mode(first)
         and {"avx2", "fma"} <= processor_features()
     )
 
@@ -25,9 +32,9 @@ def differentiates_on_kernels(*tensors: Tensor) -> bool:
     """Not if this backward pass is itself to be differentiated, mapped or traced."""
     return (
         not torch.is_grad_enabled()
-        and _are_plain(*tensors)
-        # The gradient of a step such as `sgn` is zeros with no memory behind them.
-        and all(t.dtype == torch.float32 and not t._is_zerotensor() for t in tensors)
+        and _is_eager()
+        and all(_is_plain(tensor) and tensor.dtype == torch.float32 for tensor in tensors)
+        and not _in_forward_mode(tensors[0])
     )
 
 
@@ -62,19 +69,22 @@ def processor_features() -> frozenset[str]:
     return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
 
 
-def _are_plain(*tensors: Tensor) -> bool:
-    """Ordinary CPU tensors, with nothing recording or transforming the operations on them."""
+def _is_eager() -> bool:
+    """Whether nothing is recording or transforming torch's operations. Exporting is compiling."""
+    return not (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or operators_are_intercepted()
+    )
+
+
+def _in_forward_mode(tensor: Tensor) -> bool:
+    """Within a dual level the primal is a view, even of a tensor that has no tangent."""
+    return forward_ad.unpack_dual(tensor).primal is not tensor
+
+
+def _is_plain(tensor: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()  # Also true while exporting.
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and forward_ad._current_level < 0
-        and all(
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype in (torch.float32, torch.bfloat16)
-            and torch._C._has_storage(tensor)
-            for tensor in tensors
-        )
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype in (torch.float32, torch.bfloat16)
+        and has_memory(tensor)
     )

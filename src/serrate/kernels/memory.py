@@ -34,9 +34,17 @@ def plain_floats(tensor: Tensor) -> bool:
     return tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """A batched or sparse tensor has none, nor do the zeros that are the gradient of `sgn`."""
+    try:
+        return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:
+        return False
+
+
 def addressable(gradient: Tensor) -> Tensor:
-    """Contiguous, and in memory: the gradient of a step such as `sgn` is zeros that have none."""
-    return (gradient.clone() if gradient._is_zerotensor() else gradient).contiguous()
+    """Contiguous, and in memory."""
+    return (gradient if has_memory(gradient) else gradient.clone()).contiguous()
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -1,12 +1,15 @@
 """What a kernel is asked to do. Every back end takes these records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Reader = TypeVar("Reader", bound=Any)  # has the `first` and `bags` of a slot
 
 
 class Slot(NamedTuple):
@@ -123,6 +126,17 @@ class Layer(NamedTuple):
 
 # Turns a column shard's per-row sums, [rows, 1], into the whole rows'.
 RowSum = Callable[[Tensor], Tensor]
+
+
+def without_overlap(readers: Iterable[Reader]) -> list[list[Reader]]:
+    """Deal slots, or the like, into lists within which their bags are in order and disjoint."""
+    rounds: list[list[Any]] = []
+    for reader in sorted(readers, key=attrgetter("first")):
+        free = next((r for r in rounds if r[-1].first + r[-1].bags <= reader.first), None)
+        if free is None:
+            rounds.append(free := [])
+        free.append(reader)
+    return rounds
 
 
 def id_range(offsets: Tensor | None, first: int, bags: int) -> slice:

@@ -13,7 +13,6 @@ from serrate.kernels.dispatch import (
     runs_on_kernels,
     torch_multiplies,
 )
-from serrate.kernels.memory import new_floats
 from serrate.kernels.request import Layer
 
 
@@ -69,8 +68,8 @@ class _Layers(torch.autograd.Function):
     def forward(ctx: Any, settings: Any, x: Tensor, *parameters: Any) -> Tensor:
         from serrate.kernels.cpu.dense import mlp
 
-        ctx.settings, ctx.narrow = settings, autocasts_to_bfloat16()
-        outs = mlp.forward(x, _layers(parameters, settings), ctx.narrow)
+        ctx.settings, ctx.bf16 = settings, autocasts_to_bfloat16()
+        outs = mlp.forward(x, _layers(parameters, settings), ctx.bf16)
         # Unless a ReLU needs it, the caller is free to change the result in place.
         ctx.save_for_backward(*parameters, x, *outs[:-1], outs[-1] if settings[-1][0] else None)
         return outs[-1]
@@ -84,7 +83,7 @@ class _Layers(torch.autograd.Function):
         tensors = [tensor for tensor in saved if tensor is not None]
         packed = all(map(Tensor.is_contiguous, tensors))  # A hook may give back any layout.
         if packed and differentiates_on_kernels(gradient, *tensors):
-            return None, *mlp.backward(gradient.contiguous(), values, layers, wanted, ctx.narrow)
+            return None, *mlp.backward(gradient.contiguous(), values, layers, wanted, ctx.bf16)
         found = _differentiable_backward(gradient, values, layers)
         return None, *(part if want else None for part, want in zip(found, wanted, strict=True))
 
@@ -112,26 +111,21 @@ def _differentiable_backward(
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropout: float) -> Tensor:
-        from serrate.kernels.cpu.dense import activation, jobs
+        from serrate.kernels.cpu.dense import activation
 
-        out = x.clone(memory_format=torch.contiguous_format)
-        jobs.run([activation.relu_dropout_job(out, dropout)])
+        out = activation.relu_dropout(x, dropout)
         ctx.save_for_backward(out)
         ctx.dropout = dropout
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        from serrate.kernels.cpu.dense import activation, jobs
+        from serrate.kernels.cpu.dense import activation
 
         (out,) = ctx.saved_tensors
         if not differentiates_on_kernels(gradient, out):
             return _gated(gradient, out, ctx.dropout), None
-        gradient, out = gradient.contiguous(), out.contiguous()
-        gated = new_floats(*out.shape)
-        job, _sums = activation.gate_job(gradient, out, ctx.dropout, gated)  # Kept until it ran.
-        jobs.run([job])
-        return gated, None
+        return activation.relu_gradient(gradient.contiguous(), out.contiguous(), ctx.dropout), None
 
 
 def _gated(x: Tensor, out: Tensor, dropout: float) -> Tensor:

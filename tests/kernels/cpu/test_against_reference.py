@@ -97,6 +97,14 @@ def test_quantized_lookups_match(bits, data):
     check_reads(*data.draw(lookups(widths=(4, 75), bits=bits)))
 
 
+@pytest.mark.parametrize(("width", "bits"), [(20, 4), (52, 4), (56, 2)])
+def test_quantized_rows_with_as_many_vectors_of_codes_as_of_columns_match(width, bits):
+    slot = Slot(0, 0, 3, False, 0, width)
+    layout = Layout((slot,), (3, width), (width,), (bits,), ("table",), ("feature",))
+    request = Request(layout, torch.arange(6), torch.tensor([0, 1, 3, 6]), None)
+    check_reads([encode_rows(torch.randn(6, width), bits)], request, None)
+
+
 @pytest.mark.parametrize("rule", RULES)
 @settings(max_examples=12)
 @given(case=lookups(widths=(4,)))

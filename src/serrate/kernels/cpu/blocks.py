@@ -5,19 +5,14 @@ which spares a third of the traffic.
 """
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from serrate.kernels import CACHE_LINE
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
+from serrate.kernels.cpu.launcher import address, compiled, job_type, launch
 from serrate.kernels.cpu.vectors import unpack
-from serrate.kernels.intrinsics import pointer, prefetch, record
+from serrate.kernels.intrinsics import I32, Builder, Value, llvm_function, pointer, prefetch, record
 
 # The address and stride of the source, those of the destination, and the width, all in bytes.
 Copy = tuple[int, int, int, int, int]
@@ -29,54 +24,43 @@ _ROWS_A_PART, _ROWS_AHEAD = 32, 8
 def copy_blocks(copies: Sequence[Copy], rows: int, scaled: int = 0, scale: float = 1.0) -> None:
     """Copy `rows` rows for each of `copies`, multiplying the first `scaled` of them by `scale`."""
     table = np.array(copies, np.int64).reshape(-1, 5)
-    job = _kernel(), -(-rows // _ROWS_A_PART), rows, address(table), len(table), scaled, scale
+    parts = -(-rows // _ROWS_A_PART)
+    job = compiled(_copy), parts, rows, address(table), len(table), scaled, scale
     launch(np.array([job], JOB), rows * int(table[:, 4].sum()) / 4)
 
 
-@cache
-def _kernel() -> int:
-    def copy(address: int, part: int, scratch: int) -> int:
-        job = record(address, JOB)
-        first, end = part * _ROWS_A_PART, min((part + 1) * _ROWS_A_PART, job.rows)
-        for number in range(job.count):
-            block = pointer(job.copies + number * 40, np.int64)
-            scale = np.float32(job.scale if number < job.scaled else 1)
-            start, stride, place, step, width = block[0], block[1], block[2], block[3], block[4]
-            for row in range(first, end):
-                source, target = start + row * stride, place + row * step
-                last = source + width
-                while source + CACHE_LINE <= last:
-                    prefetch(source + _ROWS_AHEAD * stride, CACHE_LINE)
-                    line = load(source, 16) * scale
-                    if target % CACHE_LINE:
-                        store(target, line)
-                    else:
-                        _stream(target, line)
-                    source, target = source + CACHE_LINE, target + CACHE_LINE
-                for at in range(0, last - source, 4):
-                    store(target + at, load(source + at, 1) * scale)
-        _drain()
-        return 0
-
-    return compile_kernel(copy)
+def _copy(address: int, part: int, scratch: int) -> int:
+    job = record(address, JOB)
+    first, end = part * _ROWS_A_PART, min((part + 1) * _ROWS_A_PART, job.rows)
+    for number in range(job.count):
+        block = pointer(job.copies + number * 40, np.int64)
+        scale = np.float32(job.scale if number < job.scaled else 1)
+        start, stride, place, step, width = block[0], block[1], block[2], block[3], block[4]
+        for row in range(first, end):
+            source, target = start + row * stride, place + row * step
+            last = source + width
+            while source + CACHE_LINE <= last:
+                prefetch(source + _ROWS_AHEAD * stride, CACHE_LINE)
+                line = load(source, 16) * scale
+                if target % CACHE_LINE:
+                    store(target, line)
+                else:
+                    _stream(target, line)
+                source, target = source + CACHE_LINE, target + CACHE_LINE
+            for at in range(0, last - source, 4):
+                store(target + at, load(source + at, 1) * scale)
+    _drain()
+    return 0
 
 
-@intrinsic
-def _stream(_: Any, address: Any, line: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        (vector,) = unpack(builder, args[1])
-        stored = builder.store(vector, builder.inttoptr(args[0], vector.type.as_pointer()))
-        stored.align = CACHE_LINE
-        stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-
-    return types.void(types.int64, line), emit
+@llvm_function()
+def _stream(builder: Builder, address: Value, line: Value) -> None:
+    (vector,) = unpack(builder, line)
+    stored = builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), CACHE_LINE)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
-@intrinsic
-def _drain(_: Any) -> Any:
+@llvm_function()
+def _drain(builder: Builder) -> None:
     """Make streamed lines visible to other cores."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
+    builder.fence("seq_cst")

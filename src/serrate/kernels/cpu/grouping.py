@@ -10,7 +10,7 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,28 +19,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import HEADER, address_of, compile_kernel, launch, thread_count
+from serrate.kernels.cpu.launcher import compiled, job_type, launch, record_type, thread_count
 from serrate.kernels.intrinsics import call, pointer, prefetch, record
+from serrate.kernels.memory import addresses
 from serrate.kernels.request import Layout, Request, Target
 
-
-def _words(*names: str) -> list[tuple[str, str]]:
-    return [(name, "i8") for name in names]
-
-
-# `finish` gives the `arguments` their meaning.
-JOB = np.dtype(
-    HEADER
-    + _words("rows", "width", "sources", "sources_end", "id_count", "bag_count", "finish")
-    + [("arguments", "i8", 6)]
-)
+_SIZES = job_type("rows width sources sources_end id_count bag_count finish")
+JOB = np.dtype([*_SIZES.descr, ("arguments", "i8", 6)])  # `finish` gives these their meaning.
 _pack = struct.Struct(f"{JOB.itemsize // 8}q").pack
-SOURCE = np.dtype(
-    _words("first", "bags", "mean", "start", "stride", "gradient", "ids", "offsets", "weights")
-)
+SOURCE = record_type("first bags mean start stride gradient ids offsets weights")
+SOURCE_BYTES = SOURCE.itemsize
 # What `finish` is handed. Run `r` is row `rows[r]`, and its occurrences end at `ends[r]`.
 # Occurrence `i` owes `factors[t]` times the gradient at `gradients[t]`, for `t = keys[i] & mask`.
-RUNS = np.dtype(_words("rows", "ends", "keys", "mask", "gradients", "factors"))
+RUNS = record_type("rows ends keys mask gradients factors")
 
 DIGIT_BITS = 11  # at the most: 2,048 counters stay in the first-level cache
 FIXED_SCRATCH = 256 + 2 * 8 * 2**DIGIT_BITS
@@ -67,10 +58,10 @@ class Grouping:
                 key = id(request), id(gradient)
                 if key not in described:
                     described[key] = _describe(request, gradient)
-                slots, addresses, bounds = described[key]
+                slots, tensors, bounds = described[key]
                 for at, words in slots[table]:
                     sources += words
-                    sources += addresses
+                    sources += tensors
                     ids, bags = ids + bounds[at + 1] - bounds[at], bags + words[1]
             (rows, width), end = target.weight.shape, len(sources) * 8
             self.sizes.append((rows, width, start, end, ids, bags))
@@ -82,7 +73,7 @@ class Grouping:
         With `split`, threads share the rows of a large table.
         """
         costs = [ids * (width + OVERHEAD) for _, width, _, _, ids, _ in self.sizes]
-        total, kernel, base = sum(costs), _group_kernel(), self.sources.buffer_info()[0]
+        total, kernel, base = sum(costs), compiled(_group), self.sources.buffer_info()[0]
         threads = thread_count(total) if split else 1
         # Every part reads all of its table's ids, so tables are split only as balance needs.
         share = total / (3 * threads) if threads > 1 else math.inf
@@ -105,12 +96,8 @@ def _describe(request: Request, gradient: Tensor) -> tuple[Slots, array[int], li
     """Each table's slots, the addresses that end a SOURCE, and where slots' ids start and end."""
     layout, ids, offsets, weights = request
     slots, bags = _slots_and_bounds(layout)
-    addresses = gradient.data_ptr(), ids.data_ptr(), address_of(offsets), address_of(weights)
-    return (
-        slots,
-        array("q", addresses),
-        (bags if offsets is None else offsets.numpy()[bags]).tolist(),
-    )
+    bounds = bags if offsets is None else offsets.numpy()[bags]
+    return slots, array("q", addresses(gradient, ids, offsets, weights)), bounds.tolist()
 
 
 @lru_cache(maxsize=256)
@@ -128,96 +115,87 @@ def _bit_length(value: int) -> int:
     return bits
 
 
-@cache
-def _group_kernel() -> int:
-    source_bytes = SOURCE.itemsize
+def _group(address: int, part: int, scratch: int) -> int:
+    job, runs = record(address, JOB), record(scratch, RUNS)
+    most, parts, rows = job.id_count + 2, job.parts, np.uint64(job.rows)
+    terms = most + job.bag_count
+    counters = scratch + 256
+    keys_at = scratch + FIXED_SCRATCH
+    spare_at = keys_at + most * 8
+    runs.ends, runs.gradients = keys_at + most * 16, keys_at + most * 24
+    runs.factors = runs.gradients + terms * 8
+    packed = (runs.factors + terms * 4 + 63) & -64
+    packs = job.id_count >= PACK_FROM * parts * job.bag_count
+    keys, gradients = pointer(keys_at, np.int64), pointer(runs.gradients, np.int64)
+    factors, shift = pointer(runs.factors, np.float32), _bit_length(terms)
 
-    def group(address: int, part: int, scratch: int) -> int:
-        job, runs = record(address, JOB), record(scratch, RUNS)
-        most, parts, rows = job.id_count + 2, job.parts, np.uint64(job.rows)
-        terms = most + job.bag_count
-        counters = scratch + 256
-        keys_at = scratch + FIXED_SCRATCH
-        spare_at, runs.ends, runs.gradients = (
-            keys_at + most * 8,
-            keys_at + most * 16,
-            keys_at + most * 24,
-        )
-        runs.factors = runs.gradients + terms * 8
-        packed = (runs.factors + terms * 4 + 63) & -64
-        packs = job.id_count >= PACK_FROM * parts * job.bag_count
-        keys, gradients = pointer(keys_at, np.int64), pointer(runs.gradients, np.int64)
-        factors, shift = pointer(runs.factors, np.float32), _bit_length(terms)
+    # A key is a row, above the number of its term: one term a bag, or an id if weighted.
+    count: Any = 0
+    term: Any = 0
+    # Neighbours go to one part, as their state shares a cache line, unless rows are few.
+    neighbours = 4 if job.rows > 4096 else 0
+    for source_at in range(job.sources, job.sources_end, SOURCE_BYTES):
+        source = record(source_at, SOURCE)
+        ids, offsets = pointer(source.ids, np.int64), pointer(source.offsets, np.int64)
+        weights, weighted = pointer(source.weights, np.float32), source.weights
+        bagged, mean, size = source.offsets, source.mean, job.width * 4
+        original, stride = source.gradient + source.start * 4, source.stride * 4
+        place = offsets[source.first] if bagged else source.first
+        for bag in range(source.first, source.first + source.bags):
+            end = offsets[bag + 1] if bagged else bag + 1
+            share = np.float32(1) / np.float32(end - place) if mean else np.float32(1)
+            gradient = original
+            if packs:  # Rows that lie a power of two apart would crowd a few cache sets.
+                gradient, packed = packed, packed + size
+                for at in range(0, size, 64):
+                    prefetch(original + 16 * stride + at, 1)
+                for at in range(0, size - 31, 32):
+                    store(gradient + at, load(original + at, 8))
+                for at in range(size & -32, size, 4):
+                    store(gradient + at, load(original + at, 1))
+            gradients[term], factors[term] = gradient, share
+            while place < end:
+                row = ids[place]
+                mine = np.uint64(row) < rows
+                if parts > 1:
+                    hashed = (row >> neighbours) * 0x9E3779B1 & 0xFFFFFFFF
+                    mine &= (hashed * parts) >> 32 == part
+                keys[count] = (row << shift) | term
+                count += mine
+                if weighted:
+                    gradients[term], factors[term] = gradient, share * weights[place]
+                    term += mine
+                place += 1
+            term += weighted == 0
+            original += stride
 
-        # A key is a row, above the number of its term: one term a bag, or an id if weighted.
-        count: Any = 0
-        term: Any = 0
-        # Neighbours go to one part, as their state shares a cache line, unless rows are few.
-        neighbours = 4 if job.rows > 4096 else 0
-        for source_at in range(job.sources, job.sources_end, source_bytes):
-            source = record(source_at, SOURCE)
-            ids, offsets = pointer(source.ids, np.int64), pointer(source.offsets, np.int64)
-            weights, weighted = pointer(source.weights, np.float32), source.weights
-            bagged, mean, size = source.offsets, source.mean, job.width * 4
-            original, stride = source.gradient + source.start * 4, source.stride * 4
-            place = offsets[source.first] if bagged else source.first
-            for bag in range(source.first, source.first + source.bags):
-                end = offsets[bag + 1] if bagged else bag + 1
-                share = np.float32(1) / np.float32(end - place) if mean else np.float32(1)
-                gradient = original
-                if packs:  # Rows that lie a power of two apart would crowd a few cache sets.
-                    gradient, packed = packed, packed + size
-                    for at in range(0, size, 64):
-                        prefetch(original + 16 * stride + at, 1)
-                    for at in range(0, size - 31, 32):
-                        store(gradient + at, load(original + at, 8))
-                    for at in range(size & -32, size, 4):
-                        store(gradient + at, load(original + at, 1))
-                gradients[term], factors[term] = gradient, share
-                while place < end:
-                    row = ids[place]
-                    mine = np.uint64(row) < rows
-                    if parts > 1:
-                        hashed = (row >> neighbours) * 0x9E3779B1 & 0xFFFFFFFF
-                        mine &= (hashed * parts) >> 32 == part
-                    keys[count] = (row << shift) | term
-                    count += mine
-                    if weighted:
-                        gradients[term], factors[term] = gradient, share * weights[place]
-                        term += mine
-                    place += 1
-                term += weighted == 0
-                original += stride
-
-        # A stable radix sort by row, with as few digits as the number of keys makes worthwhile.
-        row_bits = _bit_length(job.rows - 1)
-        passes = -(-row_bits // min(max(_bit_length(count), 4), DIGIT_BITS))
-        starts = pointer(counters, np.int64)
-        for digit in range(passes):
-            bits = -(-row_bits // passes)
-            low, top = shift + digit * bits, (1 << bits) - 1
-            keys, spare = pointer(keys_at, np.int64), pointer(spare_at, np.int64)
-            for bucket in range(top + 1):
-                starts[bucket] = 0
-            for at in range(count):
-                starts[(keys[at] >> low) & top] += 1
-            filled = 0
-            for bucket in range(top + 1):
-                starts[bucket], filled = filled, filled + starts[bucket]
-            for at in range(count):
-                key = keys[at]
-                to = starts[(key >> low) & top]
-                starts[(key >> low) & top], spare[to] = to + 1, key
-            keys_at, spare_at = spare_at, keys_at
-
-        runs.keys, runs.rows, runs.mask = keys_at, spare_at, (1 << shift) - 1
-        keys, distinct = pointer(keys_at, np.int64), pointer(spare_at, np.int64)
-        ends, found = pointer(runs.ends, np.int64), 0
-        keys[count] = -1
+    # A stable radix sort by row, with as few digits as the number of keys makes worthwhile.
+    row_bits = _bit_length(job.rows - 1)
+    passes = -(-row_bits // min(max(_bit_length(count), 4), DIGIT_BITS))
+    starts = pointer(counters, np.int64)
+    for digit in range(passes):
+        bits = -(-row_bits // passes)
+        low, top = shift + digit * bits, (1 << bits) - 1
+        keys, spare = pointer(keys_at, np.int64), pointer(spare_at, np.int64)
+        for bucket in range(top + 1):
+            starts[bucket] = 0
         for at in range(count):
-            row = keys[at] >> shift
-            distinct[found], ends[found] = row, at + 1
-            found += row != keys[at + 1] >> shift
-        return int(call(job.finish, address, found, scratch))
+            starts[(keys[at] >> low) & top] += 1
+        filled = 0
+        for bucket in range(top + 1):
+            starts[bucket], filled = filled, filled + starts[bucket]
+        for at in range(count):
+            key = keys[at]
+            to = starts[(key >> low) & top]
+            starts[(key >> low) & top], spare[to] = to + 1, key
+        keys_at, spare_at = spare_at, keys_at
 
-    return compile_kernel(group)
+    runs.keys, runs.rows, runs.mask = keys_at, spare_at, (1 << shift) - 1
+    keys, distinct = pointer(keys_at, np.int64), pointer(spare_at, np.int64)
+    ends, found = pointer(runs.ends, np.int64), 0
+    keys[count] = -1
+    for at in range(count):
+        row = keys[at] >> shift
+        distinct[found], ends[found] = row, at + 1
+        found += row != keys[at + 1] >> shift
+    return int(call(job.finish, address, found, scratch))

@@ -1,14 +1,14 @@
 """Compiling kernels, and running jobs on torch's number of threads.
 
 A kernel is `kernel(job, part, scratch) -> faults`, all int64. `job` is the address of a record
-that begins with `HEADER`, and the kernel does one of that job's `parts`. Jobs of any mix of kernels
+from `job_type`, and the kernel does one of that job's `parts`. Jobs of any mix of kernels
 share a launch. No two parts write the same place, so the number of threads changes no result.
 """
 
 import os
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,11 @@ from numpy.typing import NDArray
 
 from serrate.kernels import CACHE_LINE
 from serrate.kernels.intrinsics import call, fetch_add, pointer
+from serrate.kernels.memory import aligned_bytes
 
-HEADER = [("kernel", "i8"), ("parts", "i8")]
+Kernel = Callable[[int, int, int], int]
+Job = tuple[int, ...]  # the fields of a record that has only integers
+
 SMALL = 1 << 15  # below about this many values, waking a second thread costs more than it saves
 
 _KERNELS: list[Any] = []  # compiled code lives only as long as its Python object
@@ -29,21 +32,46 @@ _pool = threading.Lock()
 _local = threading.local()
 
 
-def job_type(integers: str, floats: str = "") -> np.dtype[np.void]:
-    """A job record with these fields, each list separated by spaces. Addresses are integers."""
+def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:
+    """A record with these fields, each list separated by spaces. Addresses are integers."""
     fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
-    return np.dtype(HEADER + fields)
+    return np.dtype(fields)
 
 
-def compile_kernel(kernel: Callable[[int, int, int], int], *variant: object) -> int:
+def job_type(integers: str, floats: str = "") -> np.dtype[np.void]:
+    """A record that begins with the address of its `kernel`, and its number of `parts`."""
+    return record_type(f"kernel parts {integers}", floats)
+
+
+def compile_kernel(kernel: Kernel, *variant: object) -> int:
     """Compile `kernel`, or load it from Numba's cache, and give its address.
 
     `variant` must tell apart every closure made from the same text.
     """
     compiler = numba.cfunc("int64(int64, int64, int64)", cache=True, error_model="numpy")
-    compiled = compiler(_named(kernel, *variant))
-    _KERNELS.append(compiled)
-    return int(compiled.address)
+    _KERNELS.append(function := compiler(_named(kernel, *variant)))
+    return int(function.address)
+
+
+@cache
+def compiled(kernel: Kernel) -> int:
+    """The address of a kernel that is no closure, or a closure over numbers alone."""
+    return compile_kernel(kernel, *(cell.cell_contents for cell in kernel.__closure__ or ()))
+
+
+def job(kernel: Kernel, parts: int, *fields: int) -> Job:
+    return (compiled(kernel), parts, *fields)
+
+
+def run(jobs: Sequence[Job], scratch_bytes: int = 0) -> None:
+    """Launch independent jobs whose parts are each worth a thread."""
+    if jobs:
+        launch(job_table(jobs), np.inf if len(jobs) > 1 or jobs[0][1] > 1 else 0, scratch_bytes)
+
+
+def job_table(jobs: Sequence[Job]) -> NDArray[np.int64]:
+    longest = max(map(len, jobs))
+    return np.array([fields + (0,) * (longest - len(fields)) for fields in jobs], np.int64)
 
 
 def launch(jobs: NDArray[Any], size: float, scratch_bytes: int = 0) -> int:
@@ -79,19 +107,14 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def address_of(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 @cache
 def _edition(file: Path) -> int:
     """Numba notices changes to a kernel's own file, but not to the files that it draws on.
 
     Those lie in its folder and in the folders above it, up to `kernels`.
     """
-    folders = [
-        folder for folder in file.parents if folder.is_relative_to(Path(__file__).parents[1])
-    ]
+    top = Path(__file__).parents[1]
+    folders = [folder for folder in file.parents if folder.is_relative_to(top)]
     files = sorted(source for folder in folders for source in folder.glob("*.py"))
     return zlib.crc32(b"".join(source.read_bytes() for source in files))
 
@@ -125,12 +148,13 @@ def _scratch(size: int) -> int:
     """Kept between calls, as fresh memory would cost a page fault every 4 KB."""
     if getattr(_local, "size", -1) < size:
         _local.size = size + size // 4
-        _local.buffer = np.empty(_local.size + CACHE_LINE, np.uint8)
-        _local.start = -(-address(_local.buffer) // CACHE_LINE) * CACHE_LINE
+        _local.buffer = aligned_bytes(_local.size + 1)  # An empty slice would not be aligned.
+        _local.start = address(_local.buffer)
     return int(_local.start)
 
 
 @numba.njit(nogil=True, cache=True)
+@_named
 def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
     """Take the next part until none is left, so that threads stay balanced whatever the sizes."""
     next_part, faults = np.int64(counters.ctypes.data), 0
@@ -146,6 +170,7 @@ def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
 
 
 @numba.njit(nogil=True, cache=True, parallel=True)
+@_named
 def _work_in_parallel(
     words: Any, count: int, counters: Any, scratch: int, each: int, threads: int
 ) -> None:

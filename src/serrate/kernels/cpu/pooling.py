@@ -13,25 +13,17 @@ from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.kernels import reference
-from serrate.kernels.cpu.formats import (
-    FORMS,
-    float_bytes,
-    in_order,
-    load,
-    load_as,
-    scale_and_bias,
-    store,
-    zeros_as,
-)
-from serrate.kernels.cpu.launcher import address_of, compile_kernel, job_type, launch, thread_count
+from serrate.kernels.cpu import formats
+from serrate.kernels.cpu.formats import in_order, load, load_as, scale_and_bias, store, zeros_as
+from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.vectors import WIDEST, dot
 from serrate.kernels.faults import check_ids, check_offsets
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
-from serrate.kernels.memory import new_floats
-from serrate.kernels.request import Layout, Request, row_bytes
+from serrate.kernels.memory import addresses, new_floats
+from serrate.kernels.request import Layout, Request, row_bytes, without_overlap
 
 _FIXED = ("first", "bags", "mean", "start", "stride", "table", "rows")  # the slot's, then more
-_GATHERED = ("ids", "id_count", "offsets", "weights", "output", "result")
+_GATHERED = ("id_count", "ids", "offsets", "weights", "output", "result")
 JOB = job_type(" ".join(_FIXED + _GATHERED))
 BROKEN = 1 << 40  # what broken offsets add to the count of bad ids
 LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
@@ -77,16 +69,9 @@ def _run(
     layout, ids, offsets, weights = request
     count = ids.numel()
     size = output.numel() + count * layout.widest
-    found = tuple([(table.dtype, table.data_ptr(), table.shape[0]) for table in tables])
-    words = _template(kernel, layout, found, thread_count(size)).copy()
-    words[:, -len(_GATHERED) :] = (
-        ids.data_ptr(),
-        count,
-        address_of(offsets),
-        address_of(weights),
-        output.data_ptr(),
-        result.data_ptr(),
-    )
+    kinds = tuple([(table.dtype, table.shape[0]) for table in tables])
+    words = _template(kernel, layout, kinds, thread_count(size), *addresses(*tables)).copy()
+    words[:, -len(_GATHERED) :] = count, *addresses(ids, offsets, weights, output, result)
     return launch(words, size)
 
 
@@ -94,28 +79,24 @@ def _run(
 def _template(
     kernel: Callable[[int, int], int],
     layout: Layout,
-    tables: tuple[tuple[torch.dtype, int, int], ...],
+    kinds: tuple[tuple[torch.dtype, int], ...],
     threads: int,
+    *tables: int,
 ) -> NDArray[np.int64]:
-    """A job a slot, given each table's type, address and rows. The batch's own part is zeros."""
+    """A job a slot, given each table's type, rows and address. The batch's own part is zeros."""
     least, jobs = LEAST_BAGS if len(layout.slots) >= threads else 1, []
     for table, *fixed in layout.slots:
-        dtype, *memory = tables[table]
-        form = layout.bits[table] or FORMS[dtype]
+        dtype, rows = kinds[table]
+        form = layout.bits[table] or formats.FORMS[dtype]
         parts = 1 if threads == 1 else min(-(-fixed[1] // least), 2 * threads)
-        jobs += [kernel(layout.widths[table], form), parts, *fixed, *memory, *[0] * len(_GATHERED)]
+        jobs += [kernel(layout.widths[table], form), parts, *fixed, tables[table], rows]
+        jobs += [0] * len(_GATHERED)
     return np.array(jobs, np.int64).reshape(-1, JOB.itemsize // 8)
 
 
 @lru_cache(maxsize=256)
 def _without_shared_ids(layout: Layout) -> list[Layout]:
-    rounds: list[dict[int, Any]] = []
-    for slot in layout.slots:
-        free = next((taken for taken in rounds if slot.first not in taken), None)
-        if free is None:
-            rounds.append(free := {})
-        free[slot.first] = slot
-    return [replace(layout, slots=tuple(taken.values())) for taken in rounds]
+    return [replace(layout, slots=tuple(slots)) for slots in without_overlap(layout.slots)]
 
 
 @register_jitable(forceinline=True, error_model="numpy")
@@ -133,7 +114,7 @@ def _bags_of_part(job: Any, part: int) -> tuple[int, int, bool]:
 
 
 def _row_size(width: int, form: int) -> int:
-    return width * float_bytes(form) if form > 8 else row_bytes(width, form)
+    return width * formats.float_bytes(form) if form > 8 else row_bytes(width, form)
 
 
 @cache

@@ -12,10 +12,10 @@ from torch import Tensor
 from serrate.kernels import reference, rules
 from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
 from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
-from serrate.kernels.cpu.launcher import address, address_of, compile_kernel, job_type, launch
+from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
-from serrate.kernels.memory import plain_floats
+from serrate.kernels.memory import addresses, plain_floats
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
 
@@ -37,10 +37,7 @@ def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
     finishes = [
         (
             _step_kernel(rule, width, FORMS[weight.dtype]),
-            weight.data_ptr(),
-            0 if first is None else first.data_ptr(),
-            0 if second is None else second.data_ptr(),
-            0 if row_ids is None else row_ids.data_ptr(),
+            *addresses(weight, first, second, row_ids),
             seed,
             shared,
         )
@@ -70,7 +67,7 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
         else:
             count = parameter.weight.numel()
             header = _dense_kernel(rule), -(-count // DENSE_PART)
-            jobs.append((*header, count, *map(address_of, parameter), address(numbers)))
+            jobs.append((*header, count, *addresses(*parameter), address(numbers)))
             size += count
     launch(np.array(jobs, DENSE_JOB), size)
     for parameter in others:
@@ -84,7 +81,7 @@ def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor,
     for (size, *_, ids, _), width in zip(grouping.sizes, widths, strict=True):
         rows = torch.empty(min(ids, size), dtype=torch.int64, device="cpu")
         sums = rows.new_empty((len(rows), width), dtype=torch.float32)
-        arguments = rows.data_ptr(), sums.data_ptr(), counts + 8 * len(results), 0, 0, 0
+        arguments = *addresses(rows, sums), counts + 8 * len(results), 0, 0, 0
         finishes.append((_collect_kernel(width), *arguments))
         results.append((rows, sums))
     grouping.run(finishes, split=False)
@@ -99,7 +96,7 @@ def _read_settings(address: int) -> Settings:
 
 @cache
 def _collect_kernel(width: int) -> int:
-    lanes, summing = max(width, 1), width > 0
+    columns, summing = max(width, 1), width > 0
 
     def collect(address: int, count: int, scratch: int) -> int:
         arguments, runs = record(address, JOB).arguments, record(scratch, RUNS)
@@ -111,10 +108,10 @@ def _collect_kernel(width: int) -> int:
         for run in range(count):
             listed[run] = rows[run]
             if summing:
-                total, end = zeros(lanes), ends[run]
+                total, end = zeros(columns), ends[run]
                 while place < end:
                     term = keys[place] & mask
-                    total = total + load(gradients[term], lanes) * factors[term]
+                    total = total + load(gradients[term], columns) * factors[term]
                     place += 1
                 store(sums + run * width * 4, total)
         return 0
@@ -155,11 +152,8 @@ def _step_kernel(rule: str, width: int, form: int) -> int:
                 place += 1
             w = load_as(table + row * size, width, form)
             m = load(firsts + row * first_size, width) if has_first else w
-            v = (
-                load(seconds + row * second_size, second_width)
-                if has_second
-                else zeros(second_width)
-            )
+            v_at = seconds + row * second_size
+            v = load(v_at, second_width) if has_second else zeros(second_width)
             down, m, v = change(w, g, m, v, settings, mean_square)
             w = w * settings.shrink - down
             if settings.max_norm:
@@ -170,7 +164,7 @@ def _step_kernel(rule: str, width: int, form: int) -> int:
             if has_first:
                 store(firsts + row * first_size, m)
             if has_second:
-                store(seconds + row * second_size, v)
+                store(v_at, v)
         return 0
 
     return compile_kernel(step, rule, width, form)
@@ -185,24 +179,22 @@ def _dense_kernel(rule: str) -> int:
         job = record(address, DENSE_JOB)
         settings, ws, gs, ms, vs = _read_settings(job.settings), job.w, job.g, job.m, job.v
         start, end = part * DENSE_PART * 4, min((part + 1) * DENSE_PART, job.size) * 4
-        for at in range(start, end & -64, 64):
-            w = load(ws + at, 16)
-            m, v = load(ms + at, 16) if has_first else w, load(vs + at, 16) if has_second else w
-            down, m, v = change(w, load(gs + at, 16), m, v, settings, mean_square)
+
+        def step(at: int, width: int) -> None:
+            w = load(ws + at, width)
+            m = load(ms + at, width) if has_first else w
+            v = load(vs + at, width) if has_second else w
+            down, m, v = change(w, load(gs + at, width), m, v, settings, mean_square)
             store(ws + at, w * settings.shrink - down + FLUSH - FLUSH)
             if has_first:
                 store(ms + at, m + FLUSH - FLUSH)
             if has_second:
                 store(vs + at, v)
+
+        for at in range(start, end & -64, 64):
+            step(at, 16)
         for at in range(end & -64, end, 4):
-            w1 = load(ws + at, 1)
-            m1, v1 = load(ms + at, 1) if has_first else w1, load(vs + at, 1) if has_second else w1
-            down1, m1, v1 = change(w1, load(gs + at, 1), m1, v1, settings, mean_square)
-            store(ws + at, w1 * settings.shrink - down1 + FLUSH - FLUSH)
-            if has_first:
-                store(ms + at, m1 + FLUSH - FLUSH)
-            if has_second:
-                store(vs + at, v1)
+            step(at, 1)
         return 0
 
     return compile_kernel(step_dense, rule)

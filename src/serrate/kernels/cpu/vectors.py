@@ -1,6 +1,6 @@
 """A whole row as LLVM vectors, so that it lives in registers.
 
-Rows take `+ - * /` with each other and with numbers, and a row of one lane broadcasts, as a
+Rows take `+ - * /` with each other and with numbers, and a row of width one broadcasts, as a
 `[rows, 1]` tensor does. LLVM maps the vectors to whichever ones the processor has.
 """
 
@@ -15,27 +15,30 @@ from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AttributeTemplate, bound_function, infer_getattr
 from numba.extending import intrinsic, models, register_model, type_callable
 
-F32, I32 = ir.FloatType(), ir.IntType(32)
-BLOCK = 16  # lanes a vector: LLVM takes many seconds over one as long as a wide row
+from serrate.kernels.cpu.simd import shuffle, splat
+from serrate.kernels.intrinsics import F32, I32, Builder, Value, call_llvm, llvm_function
+
+BLOCK = 16  # values in a vector: LLVM takes many seconds over one as long as a wide row
 WIDEST = 2048  # wider rows take too long to compile, and go to the reference
 FUSED = ["contract"]  # allows multiply-add, and nothing that would reorder a sum
 
 
-def blocks_of(lanes: int) -> list[tuple[int, int]]:
+def blocks_of(width: int) -> list[tuple[int, int]]:
     """The start and size of each block."""
-    return [(start, min(BLOCK, lanes - start)) for start in range(0, lanes, BLOCK)]
+    return [(start, min(BLOCK, width - start)) for start in range(0, width, BLOCK)]
 
 
 class Row(types.Type):  # type: ignore[misc]
     def __init__(self, sizes: Iterable[int]) -> None:
         self.sizes = tuple(sizes)
-        self.lanes = sum(self.sizes)
+        self.width = sum(self.sizes)
         self.llvm = ir.LiteralStructType([ir.VectorType(F32, size) for size in self.sizes])
-        super().__init__(f"Row{self.lanes}_{len(self.sizes)}")
+        # Numba tells types apart by name. Only the last blocks may be short, and those are alike.
+        super().__init__(f"Row{self.width}_{len(self.sizes)}_{self.sizes[-1]}")
 
     @staticmethod
-    def of(lanes: int) -> "Row":
-        return Row(size for _, size in blocks_of(lanes))
+    def of(width: int) -> "Row":
+        return Row(size for _, size in blocks_of(width))
 
 
 @register_model(Row)
@@ -44,33 +47,21 @@ class RowModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, row, row.llvm)
 
 
-def pack(builder: Any, vectors: Sequence[Any]) -> Any:
+def pack(builder: Builder, vectors: Sequence[Any]) -> Any:
     return cgutils.make_anonymous_struct(builder, vectors)
 
 
-def unpack(builder: Any, row: Any) -> list[Any]:
+def unpack(builder: Builder, row: Any) -> list[Any]:
     return [builder.extract_value(row, index) for index in range(len(row.type.elements))]
 
 
-def shuffle(builder: Any, first: Any, lanes: Iterable[int], second: Any = None) -> Any:
-    """Pick lanes of `first`, and past its end of `second`, which is zeros by default."""
-    picks = list(lanes)
-    second = first.type(None) if second is None else second
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(picks))(picks))
-
-
-def splat(builder: Any, value: Any, lanes: int) -> Any:
-    one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
-    return shuffle(builder, one, [0] * lanes)
-
-
-def _number(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+def _number(context: Any, builder: Builder, value: Any, kind: Any) -> Any:
     if isinstance(kind, Row):
         return builder.extract_element(builder.extract_value(value, 0), I32(0))
     return context.cast(builder, value, kind, types.float32)
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any, row: Row) -> list[Any]:
+def _spread(context: Any, builder: Builder, value: Any, kind: Any, row: Row) -> list[Any]:
     if kind == row:
         return unpack(builder, value)
     number = _number(context, builder, value, kind)
@@ -82,10 +73,10 @@ def _define_arithmetic(operation: Any, instruction: str) -> None:
     def result(left: Any, right: Any) -> Row | None:
         rows = [side for side in (left, right) if isinstance(side, Row)]
         if rows and all(isinstance(side, Row | types.Number) for side in (left, right)):
-            return max(rows, key=lambda row: row.lanes)
+            return max(rows, key=lambda row: row.width)
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Builder, signature: Any, args: Any) -> Any:
         row, name, (left, right) = signature.return_type, instruction, args
         left_type, right_type = signature.args
         if name == "fdiv" and right_type != row:
@@ -116,7 +107,7 @@ def _type_greater(context: Any) -> Any:
 
 
 @lower_builtin(operator.gt, Row, types.Number)
-def _greater(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _greater(context: Any, builder: Builder, signature: Any, args: Any) -> Any:
     sides = (_number(context, builder, *side) for side in zip(args, signature.args, strict=True))
     return builder.fcmp_ordered(">", *sides)
 
@@ -135,36 +126,31 @@ class _Methods(AttributeTemplate):  # type: ignore[misc]
 
 
 @lower_builtin("row.sqrt", Row)
-def _sqrt(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    def root(vector: Any) -> Any:
-        kind, name = (
-            ir.FunctionType(vector.type, [vector.type]),
-            f"llvm.sqrt.v{vector.type.count}f32",
-        )
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [vector])
-
-    return pack(builder, [root(vector) for vector in unpack(builder, args[0])])
+def _sqrt(context: Any, builder: Builder, signature: Any, args: Any) -> Any:
+    vectors = unpack(builder, args[0])
+    roots = [call_llvm(builder, f"llvm.sqrt.v{v.type.count}f32", v.type, v) for v in vectors]
+    return pack(builder, roots)
 
 
 @lower_builtin("row.where", Row, types.boolean, types.float32)
-def _where(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _where(context: Any, builder: Builder, signature: Any, args: Any) -> Any:
     others = _spread(context, builder, args[2], types.float32, signature.return_type)
     pairs = zip(unpack(builder, args[0]), others, strict=True)
     return pack(builder, [builder.select(args[1], *pair) for pair in pairs])
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, lanes: Any) -> Any:
-    row = Row.of(lanes.literal_value)
-    return row(lanes), lambda *_: row.llvm(None)
+def zeros(_: Any, width: Any) -> Any:
+    row = Row.of(width.literal_value)
+    return row(width), lambda *_: row.llvm(None)
 
 
-def _dot(builder: Any, left: Any, right: Any) -> Any:
+def _dot(builder: Builder, left: Any, right: Any) -> Any:
     """Add in a fixed tree, whatever the processor's vector width."""
     pairs = zip(unpack(builder, left), unpack(builder, right), strict=True)
     terms = [builder.fmul(*pair, flags=FUSED) for pair in pairs]
     size = 1 << (terms[0].type.count - 1).bit_length()
-    terms = [shuffle(builder, t, (min(lane, t.type.count) for lane in range(size))) for t in terms]
+    terms = [shuffle(builder, t, (min(i, t.type.count) for i in range(size))) for t in terms]
     while len(terms) > 1:
         terms = [*terms[2:], builder.fadd(*terms[:2], flags=FUSED)]
     total = terms[0]
@@ -174,15 +160,10 @@ def _dot(builder: Any, left: Any, right: Any) -> Any:
     return builder.extract_element(total, I32(0))
 
 
-@intrinsic
-def dot(_: Any, left: Any, right: Any) -> Any:
-    return types.float32(left, right), lambda _, builder, __, args: _dot(builder, *args)
+dot = llvm_function(types.float32)(_dot)
 
 
-@intrinsic
-def mean_square(_: Any, row: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        mean = builder.fmul(_dot(builder, args[0], args[0]), F32(1 / row.lanes))
-        return pack(builder, [splat(builder, mean, 1)])
-
-    return Row.of(1)(row), emit
+@llvm_function(Row.of(1))
+def mean_square(builder: Builder, row: Value) -> Value:
+    width = sum(vector.count for vector in row.type.elements)
+    return pack(builder, [splat(builder, builder.fmul(_dot(builder, row, row), F32(1 / width)), 1)])

@@ -6,8 +6,7 @@ With `TRITON_INTERPRET=1` the same code runs on CPU tensors, which is how it is 
 from serrate.kernels.cuda.faults import raise_faults
 from serrate.kernels.cuda.id_weights import id_weight_gradient
 from serrate.kernels.cuda.pooling import lookup
-from serrate.kernels.cuda.stepping import update
-from serrate.kernels.cuda.summing import sum_rows, touched_rows
+from serrate.kernels.cuda.stepping import sum_rows, touched_rows, update
 from serrate.kernels.reference import update_dense
 
 __all__ = [

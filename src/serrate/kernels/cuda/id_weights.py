@@ -10,6 +10,7 @@ from torch import Tensor
 from serrate.kernels.cuda.reads import list_reads, split_key
 from serrate.kernels.cuda.records import tile, unpack, upload
 from serrate.kernels.cuda.rows import DTYPES, multiple, pointers, read_rows, tile_for, vector_for
+from serrate.kernels.memory import addresses
 from serrate.kernels.request import Piece, Request
 
 
@@ -17,14 +18,14 @@ def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Ten
     layout, count = request.layout, request.ids.shape[0]
     unweighted = request._replace(weights=None)
     kinds = [(table.dtype, bits) for table, bits in zip(tables, layout.bits, strict=True)]
-    addresses = [table.data_ptr() for table in tables]
-    records = [*zip(addresses, layout.widths, map(kinds.index, kinds), strict=True), (0, 0, -1)]
+    starts = addresses(*tables)
+    records = [*zip(starts, layout.widths, map(kinds.index, kinds), strict=True), (0, 0, -1)]
     rows, columns, warps = tile_for(min(max(layout.widths), 128))
     with torch.cuda.device_of(gradient):
         owed = [[Piece(unweighted, gradient, table)] for table in range(len(tables))]
         reads = list_reads([table.shape[0] for table in tables], owed, gradient.device)
         products = torch.zeros_like(reads.factors)
-        vector = min(vector_for(addresses, layout.widths), *reads.vectors)
+        vector = min(vector_for(starts, layout.widths), *reads.vectors)
         for dtype, bits in set(kinds) if len(products) else ():
             _multiply[(-(-len(products) // rows),)](
                 upload(records, gradient.device), kinds.index((dtype, bits)), reads.keys,

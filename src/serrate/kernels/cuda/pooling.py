@@ -13,6 +13,7 @@ from torch import Tensor
 from serrate.kernels.cuda.faults import check_offsets, culprit, faults_on, note
 from serrate.kernels.cuda.records import find, unpack, upload
 from serrate.kernels.cuda.rows import DTYPES, multiple, read_rows, tile_for, vector_for
+from serrate.kernels.memory import addresses
 from serrate.kernels.request import Layout, Request, Slot
 
 _WIDEST = 128  # wider rows are split between programs
@@ -30,11 +31,11 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
     layout, ids, offsets, weights = request
     faults = faults_on(ids.device)
     output = ids.new_empty(layout.shape, dtype=torch.float32)
-    places = tuple([(table.data_ptr(), table.shape[0], table.dtype) for table in tables])
+    kinds = tuple([(table.dtype, table.shape[0]) for table in tables])
     with torch.cuda.device_of(ids):
         if offsets is not None:
             check_offsets(offsets, ids.shape[0], faults)
-        for programs, slots, constants in _plan(layout, places):
+        for programs, slots, constants in _plan(layout, kinds, *addresses(*tables)):
             _pool[(programs,)](
                 upload(slots, ids.device), len(slots), ids, ids.shape[0], offsets, weights,
                 output, skipped, faults, maxnreg=_REGISTERS, **constants,
@@ -43,19 +44,19 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
 
 
 @lru_cache(maxsize=64)
-def _plan(layout: Layout, places: tuple[tuple[int, int, torch.dtype], ...]) -> list[Launch]:
-    """`places` has each table's address, rows and dtype."""
-    kinds: dict[tuple[torch.dtype, int], list[tuple[Slot, str]]] = defaultdict(list)
+def _plan(layout: Layout, kinds: tuple[tuple[torch.dtype, int], ...], *tables: int) -> list[Launch]:
+    """The launches, given each table's type, rows and address."""
+    alike: dict[tuple[torch.dtype, int], list[tuple[Slot, str]]] = defaultdict(list)
     for slot, feature in zip(layout.slots, layout.feature_names, strict=True):
         if slot.bags:
-            kinds[places[slot.table][2], layout.bits[slot.table]].append((slot, feature))
+            alike[kinds[slot.table][0], layout.bits[slot.table]].append((slot, feature))
     launches = []
-    for (dtype, bits), members in kinds.items():
+    for (dtype, bits), members in alike.items():
         widest = max(layout.widths[slot.table] for slot, _ in members)
         bags, columns, warps = tile_for(min(widest, _WIDEST))
         programs, records, vector = 0, [], 4
         for slot, feature in members:
-            (at, rows, _), width = places[slot.table], layout.widths[slot.table]
+            at, rows, width = tables[slot.table], kinds[slot.table][1], layout.widths[slot.table]
             name = culprit(feature, layout.table_names[slot.table])
             records.append((programs, at, rows, width, name, *map(int, slot[1:])))
             programs += -(-slot.bags // bags) * -(-width // columns)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from serrate.kernels.cuda.records import find, tile, unpack, upload
 from serrate.kernels.cuda.rows import vector_for
-from serrate.kernels.request import Piece, Request
+from serrate.kernels.memory import addresses
+from serrate.kernels.request import Piece, Request, without_overlap
 
 _TILE = 256
 _FIELDS = tl.constexpr(7)
@@ -60,14 +61,12 @@ def list_reads(
             for index in request.layout.slots_of[table]:
                 _, first, bags, mean, start, stride = request.layout.slots[index]
                 if bags:
-                    at = gradient.data_ptr() + 4 * start
+                    at = addresses(gradient)[0] + 4 * start
                     own.append(Source(first, bags, int(mean), number << shift, size, at, stride))
                     sources.append(own[-1])
         vectors.append(vector_for([s.gradient for s in own], [s.stride for s in own]))
 
-    layers = [
-        (request, each) for request, sources in requests.values() for each in _layers(sources)
-    ]
+    layers = [(r, each) for r, sources in requests.values() for each in without_overlap(sources)]
     counts = [request.ids.shape[0] + 1 for request, _ in layers]
     unread = len(sizes) << shift
     # Narrow keys halve the passes of the sort.
@@ -82,19 +81,6 @@ def list_reads(
         )  # fmt: skip
         filled += count
     return Reads(keys, gradients, factors, shift, vectors)
-
-
-def _layers(sources: Sequence[Source]) -> list[list[Source]]:
-    """Deal sources into lists within which their bags are in order and do not overlap."""
-    layers: list[list[Source]] = []
-    for source in sorted(sources, key=lambda source: source.first):
-        for layer in layers:
-            if layer[-1].first + layer[-1].bags <= source.first:
-                layer.append(source)
-                break
-        else:
-            layers.append([source])
-    return layers
 
 
 @triton.jit(do_not_specialize=["source_count", "id_count", "bag_count", "filled", "unread"])

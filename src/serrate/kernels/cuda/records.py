@@ -31,10 +31,6 @@ def _upload(records: tuple[tuple[int, ...], ...], device: torch.device, _: int |
     return staged.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else staged
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 @triton.jit
 def unpack(records: tl.tensor, index: tl.tensor, FIELDS: tl.constexpr) -> tl.tuple:
     """The fields of record `index`, each of that shape. Unused ones are never loaded."""

@@ -54,11 +54,18 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
         w = _join(weights)
         m, v = (w if moments[0] is None else _join(moments) for moments in (firsts, seconds))
         change, m, v = RULES[rule].change(w, _join(gradients), m, v, settings, _mean_square)
-        sizes = [weight.numel() for weight in weights]
         for stored, new in ((weights, w * settings.shrink - change), (firsts, m), (seconds, v)):
             if stored[0] is not None:
-                parts = [p.view(t.shape) for p, t in zip(new.split(sizes), stored, strict=True)]
-                torch._foreach_copy_([tensor.detach() for tensor in stored], parts)
+                _split_into([tensor.detach() for tensor in stored], new)
+
+
+def _split_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
+    sizes, dtype = [tensor.numel() for tensor in tensors], tensors[0].dtype
+    if all(tensor.is_contiguous() and tensor.dtype == dtype for tensor in tensors):
+        torch.split_with_sizes_copy(flat.to(dtype), sizes, out=[t.view(-1) for t in tensors])
+    else:
+        for tensor, part in zip(tensors, flat.split(sizes), strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 def _join(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,1 +1,1 @@
-"""The dense half of a model: fully connected layers and the dot interaction."""
+"""The dense half of a model: GEMM, MLPs and interactions. `serrate.ops` differentiates them."""

@@ -13,20 +13,19 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.dense.jobs import Kernel, job, run
+from serrate.kernels.cpu.dense.micro_kernels import small_gemm
 from serrate.kernels.cpu.dense.packing import copy, pack
-from serrate.kernels.cpu.dense.tiles import multiply
-from serrate.kernels.cpu.launcher import job_type
-from serrate.kernels.cpu.simd import LANES
+from serrate.kernels.cpu.launcher import Kernel, job, job_type, run
+from serrate.kernels.cpu.simd import VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
-from serrate.kernels.memory import new_floats
+from serrate.kernels.memory import addresses, new_floats
 
 SAMPLES = 64  # in a part
 # Scratch holds three matrices, the last two at the offsets given in the job: the vectors
-# [LANES + count, padded], their transpose `turned` [padded, side], and `square` [count, side].
+# [VLEN + count, padded], their `transpose` [padded, side], and `square` [count, side].
 JOB = job_type(
-    "dense fields products for_dense for_fields samples count width padded side"
-    " places pairs turned square end"
+    "dense fields products for_dense for_fields places"
+    " samples count width padded side pairs transpose square end"
 )
 
 
@@ -46,13 +45,12 @@ def dot_pairs_gradient(gradient: Tensor, dense: Tensor, fields: Tensor) -> tuple
 def _run(kernel: Kernel, *tensors: Tensor) -> None:
     samples, fields, width = tensors[1].shape
     count = fields + 1
-    padded, side = (math.ceil(size / LANES) * LANES for size in (width, count))
-    turned = 4 * (count + LANES) * padded
-    square = turned + 4 * padded * side
+    padded, side = (math.ceil(size / VLEN) * VLEN for size in (width, count))
+    transpose = 4 * (count + VLEN) * padded
+    square = transpose + 4 * padded * side
     end, places = square + 4 * count * side, _places(count, side)
-    sizes = samples, count, width, padded, side, places.data_ptr(), len(places), turned, square, end
-    addresses = (tensor.data_ptr() for tensor in tensors)
-    run([job(kernel, math.ceil(samples / SAMPLES), *addresses, *sizes)], scratch=end)
+    sizes = samples, count, width, padded, side, len(places), transpose, square, end
+    run([job(kernel, math.ceil(samples / SAMPLES), *addresses(*tensors, places), *sizes)], end)
 
 
 @cache
@@ -65,18 +63,18 @@ def _places(count: int, side: int) -> Tensor:
 def _forward(address: int, part: int, scratch: int) -> int:
     job = record(address, JOB)
     count, width, pairs, row, side = job.count, job.width, job.pairs, 4 * job.padded, 4 * job.side
-    turned, square = scratch + job.turned, scratch + job.square
+    transpose, square = scratch + job.transpose, scratch + job.square
     # The spare columns come first, where the fewest rows have a pair.
-    spare, vectors = job.side - count, scratch + LANES * row
+    spare, vectors = job.side - count, scratch + VLEN * row
     places, cells = pointer(job.places, np.uint32), pointer(square + 4 * spare, np.float32)
     _clear(scratch, job.end)
     for sample in range(part * SAMPLES, min((part + 1) * SAMPLES, job.samples)):
         out = job.products + 4 * sample * (width + pairs)
         ahead = job.fields + _gather(job, sample, vectors), out
-        pack((vectors - spare * row, row, 4, job.side, width), 0, False, turned, side)
-        for j in range(0, job.side, LANES):
-            right, shape = (turned + 4 * j, side), (j + LANES - spare - 1, width, LANES)
-            ahead = multiply((vectors, row), right, (square + 4 * j, side), shape, ahead)
+        pack((vectors - spare * row, row, 4, job.side, width), 0, False, transpose, side)
+        for j in range(0, job.side, VLEN):
+            right, shape = (transpose + 4 * j, side), (j + VLEN - spare - 1, width, VLEN)
+            ahead = small_gemm((vectors, row), right, (square + 4 * j, side), shape, ahead)
         copy(vectors, out, width)
         for pair in range(pairs):
             pointer(out, np.float32)[width + pair] = cells[places[2 * pair]]
@@ -100,12 +98,11 @@ def _backward(address: int, part: int, vectors: int) -> int:
             prefetch(job.products + 4 * ((sample + 1) * (width + pairs) + k), 64)
         dense = job.for_dense + 4 * sample * width
         fields = job.for_fields + 4 * sample * (count - 1) * width
-        for k in range(0, width, LANES):
+        for k in range(0, width, VLEN):
             right, out = (vectors + 4 * k, row), (fields + 4 * k, 4 * width)
-            multiply((square, side), right, (dense + 4 * k, 0), (1, count, width - k), ahead)
-            ahead = multiply(
-                (square + side, side), right, out, (count - 1, count, width - k), ahead
-            )
+            small_gemm((square, side), right, (dense + 4 * k, 0), (1, count, width - k), ahead)
+            shape = count - 1, count, width - k
+            ahead = small_gemm((square + side, side), right, out, shape, ahead)
         for k in range(width):  # The dense row was also passed through.
             pointer(dense, np.float32)[k] += gradient[k]
     return 0

@@ -9,12 +9,11 @@ from functools import cache
 
 from torch import Tensor
 
-from serrate.kernels.cpu.dense.jobs import Kernel, job, run
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import job_type
+from serrate.kernels.cpu.launcher import Kernel, job, job_type, run
 from serrate.kernels.cpu.vectors import zeros
 from serrate.kernels.intrinsics import record
-from serrate.kernels.memory import new_floats
+from serrate.kernels.memory import addresses, new_floats
 
 SAMPLES = 128  # in a part
 JOB = job_type("fields gains scaled terms for_fields samples count")
@@ -35,8 +34,7 @@ def factor_sums_gradient(fields: Tensor, gains: Tensor, scaled: Tensor, terms: T
 
 def _run(kernel: Kernel, *tensors: Tensor) -> None:
     samples, count, _ = tensors[0].shape
-    addresses = (tensor.data_ptr() for tensor in tensors)
-    run([job(kernel, math.ceil(samples / SAMPLES), *addresses, samples, count)])
+    run([job(kernel, math.ceil(samples / SAMPLES), *addresses(*tensors), samples, count)])
 
 
 @cache

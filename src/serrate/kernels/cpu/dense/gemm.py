@@ -1,4 +1,4 @@
-"""A matrix product with its bias and ReLU, which passes over the zeros of its left matrix.
+"""GEMM with a fused bias and ReLU, which passes over the zeros of its left matrix.
 
 Half or more of what a ReLU puts out is zeros, and so is its gradient. They are the left matrix in
 most of an MLP's products. A zero there gives 0 even beside an infinity or a NaN, as it does in a
@@ -15,7 +15,6 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.dense.jobs import BLOCK, Job, job
 from serrate.kernels.cpu.dense.micro_kernels import (
     DEPTH,
     PANEL_ROW,
@@ -25,64 +24,63 @@ from serrate.kernels.cpu.dense.micro_kernels import (
     nonzero_words,
 )
 from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
-from serrate.kernels.cpu.launcher import address_of, job_type
-from serrate.kernels.cpu.simd import HAS_PAIRS, LANES
+from serrate.kernels.cpu.launcher import Job, job, job_type
+from serrate.kernels.cpu.simd import HAS_BF16_DOT, VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
-from serrate.kernels.memory import new_floats
+from serrate.kernels.memory import addresses, new_floats
 
-COLUMNS = 512  # at most, in a part: its sums stay in the second-level cache
+ROWS, COLUMNS = 256, 512  # at most, in a part: its sums stay in the second-level cache
 # Scratch holds a panel of the right matrix, and then these.
 LEFT = DEPTH * PANEL_ROW
-BITS = LEFT + BLOCK * ROW
-BIAS = BITS + 8 * BLOCK
+BITS = LEFT + ROWS * ROW
+BIAS = BITS + 8 * ROWS
 SPARE = BIAS + PANEL_ROW
 SUMS = SPARE + PANEL_ROW
-SCRATCH = SUMS + 4 * BLOCK * COLUMNS
+SCRATCH = SUMS + 4 * ROWS * COLUMNS
 
 JOB = job_type(
-    "left left_row left_step right right_step right_column bias out"
-    " rows columns depth part_rows part_columns relu narrow"
+    "left right bias out left_row left_step right_step right_column"
+    " rows columns depth part_rows part_columns relu bf16"
 )
 
 
-def product_job(
+def gemm_job(
     left: Tensor,
     right: Tensor,
     bias: Tensor | None = None,
     relu: bool = False,
-    narrow: bool = False,
+    bf16: bool = False,
     block: int = 0,
 ) -> tuple[Job, Tensor]:
     """A job that needs SCRATCH, and the tensor to which it writes `left @ right + bias`.
 
-    All are float32, not empty, and have a stride of 1. `narrow` rounds both matrices to bf16, on a
+    All are float32, not empty, and have a stride of 1. `bf16` rounds both matrices to bf16, on a
     processor that has the instructions. With a `block`, the job can be part of a chain.
     """
     (rows, depth), columns = left.shape, right.shape[1]
     (left_row, left_step), (right_step, right_column) = left.stride(), right.stride()
     out = new_floats(rows, columns)
-    parts, part_rows, part_columns = _share(rows, columns, block, torch.get_num_threads())
+    parts, part_rows, part_columns = _partition(rows, columns, block, torch.get_num_threads())
     return job(
-        _multiply, parts,
-        left.data_ptr(), 4 * left_row, 4 * left_step,
-        right.data_ptr(), 4 * right_step, 4 * right_column, address_of(bias), out.data_ptr(),
-        rows, columns, depth, part_rows, part_columns, relu, narrow and HAS_PAIRS,
+        _multiply, parts, *addresses(left, right, bias, out),
+        4 * left_row, 4 * left_step, 4 * right_step, 4 * right_column,
+        rows, columns, depth, part_rows, part_columns, relu, bf16 and HAS_BF16_DOT,
     ), out  # fmt: skip
 
 
 @lru_cache(maxsize=1024)
-def _share(rows: int, columns: int, block: int, threads: int) -> tuple[int, int, int]:
+def _partition(rows: int, columns: int, block: int, threads: int) -> tuple[int, int, int]:
     """The number of parts, and their rows and columns, at which the last thread ends soonest."""
 
     def cuts(size: int, most: int) -> list[int]:
         counts = range(math.ceil(size / most), math.ceil(size / most) + threads)
-        return sorted({math.ceil(size / count / LANES) * LANES for count in counts}, reverse=True)
+        return sorted({math.ceil(size / count / VLEN) * VLEN for count in counts}, reverse=True)
 
     def time(plan: tuple[int, int, int]) -> int:
         parts, down, across = plan
         return math.ceil(parts / threads) * (down * across + 16 * (down + across))  # with copies
 
-    downs, widths = cuts(rows, BLOCK), cuts(columns, COLUMNS)
+    downs, widths = cuts(rows, ROWS), cuts(columns, COLUMNS)
     sizes = [(block, widths[0])] if block else itertools.product(downs, widths)
     return min(((math.ceil(rows / a) * math.ceil(columns / b), a, b) for a, b in sizes), key=time)
 
@@ -92,23 +90,23 @@ def _multiply(address: int, part: int, scratch: int) -> int:
     across = -(-job.columns // job.part_columns)
     top, first = part // across * job.part_rows, part % across * job.part_columns
     rows, columns = min(job.part_rows, job.rows - top), min(job.part_columns, job.columns - first)
-    vectors, narrow, out_row = -(-columns // LANES), job.narrow, 4 * job.columns
-    panels, thickness = -(-vectors // VECTORS), DEPTH << narrow
+    vectors, bf16, out_row = -(-columns // VLEN), job.bf16, 4 * job.columns
+    panels, thickness = -(-vectors // VECTORS), DEPTH << bf16
     bits, biases = pointer(scratch + BITS, np.int64), pointer(scratch + BIAS, np.float32)
     for k in range(0, job.depth, thickness):
         block, last = _left(job, top, rows, k), k + thickness >= job.depth
-        pack(block, narrow, True, scratch + LEFT, ROW)
-        used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - ((block[4] + narrow) >> narrow)))
+        pack(block, bf16, True, scratch + LEFT, ROW)
+        used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - ((block[4] + bf16) >> bf16)))
         for i in range(rows):
             bits[i] = nonzero_words(scratch + LEFT + i * ROW) & used
         floor = np.float32(0 if job.relu and last else -np.inf)
         next_left = _left(job, top, rows, k + thickness)
         for panel in range(panels):
-            j, end = panel * vectors // panels * LANES, (panel + 1) * vectors // panels * LANES
+            j, end = panel * vectors // panels * VLEN, (panel + 1) * vectors // panels * VLEN
             count = min(end, columns) - j
-            pack(_right(job, first + j, count, k), narrow, False, scratch, PANEL_ROW)
+            pack(_right(job, first + j, count, k), bf16, False, scratch, PANEL_ROW)
             next_j, next_k = (end, k) if end < columns else (0, k + thickness)
-            next_right = _right(job, first + next_j, min(columns, VECTORS * LANES), next_k)
+            next_right = _right(job, first + next_j, min(columns, VECTORS * VLEN), next_k)
             sums = scratch + SUMS + 4 * j * rows, 4 * (end - j)
             start, start_row = sums if k else (scratch + BIAS, 0)
             out, stride = (job.out + top * out_row + 4 * (first + j), out_row) if last else sums
@@ -122,7 +120,7 @@ def _multiply(address: int, part: int, scratch: int) -> int:
                         prefetch(out + (ahead + 2) * stride, PANEL_ROW)
                 two = i + 1 < rows
                 multiply_rows(
-                    (bits[i], bits[i + 1] if two else 0), scratch + LEFT + i * ROW, scratch, narrow,
+                    (bits[i], bits[i + 1] if two else 0), scratch + LEFT + i * ROW, scratch, bf16,
                     (start + i * start_row, start + (i + two) * start_row),
                     (out + i * stride, out + (i + 1) * stride if two else scratch + SPARE),
                     count, floor,
@@ -144,5 +142,5 @@ def _right(job: Any, first: int, columns: int, k: int) -> Block:
 
 @register_jitable
 def _depth(job: Any, k: int) -> int:
-    depth: int = max(0, min(DEPTH << job.narrow, job.depth - k))
+    depth: int = max(0, min(DEPTH << job.bf16, job.depth - k))
     return depth

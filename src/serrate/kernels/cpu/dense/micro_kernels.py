@@ -1,124 +1,138 @@
-"""The innermost step of a matrix product: two rows times a panel, passing over their zeros."""
+"""The innermost loops of matrix products, whose sums stay in registers.
+
+`multiply_rows` passes over the zeros of its left matrix. `small_gemm` is for matrices that lie in
+the first-level cache, and have no zeros to pass over.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core.cgutils import alloca_once_value, for_range
+from numba.extending import register_jitable
 
-from serrate.kernels.cpu.simd import (
-    BYTES,
-    HAS_PAIRS,
+from serrate.kernels.cpu import simd
+from serrate.kernels.cpu.simd import VECTOR, VLEN, WORDS, broadcast, load, offset, store, switch
+from serrate.kernels.intrinsics import (
     I64,
-    LANES,
-    VECTOR,
-    WORDS,
+    L1,
+    Builder,
     Value,
-    add_product,
-    broadcast,
-    call,
-    load,
-    moved,
-    store,
-    unroll,
-    variable,
+    call_llvm,
+    emit_prefetch,
+    llvm_function,
 )
-from serrate.kernels.cpu.vectors import splat
 
 # A panel stays in the first-level cache, and the sums of two rows in AVX2's sixteen registers.
 DEPTH, VECTORS = 64, 6
-ROW, PANEL_ROW = 4 * DEPTH, VECTORS * BYTES
+ROW, PANEL_ROW = 4 * DEPTH, VECTORS * simd.VECTOR_BYTES
+TILE_ROWS = 9  # at most, in a small product; a tile is one vector wide
+PACE = simd.VECTOR_BYTES // 2  # bytes prefetched at each step; a burst would stall the core
+
+Matrix = tuple[int, int]  # an address, and the bytes from one row to the next
 
 
-@intrinsic
-def nonzero_words(_: Any, row: Value) -> Any:
+@llvm_function(types.int64)
+def nonzero_words(builder: Builder, row: Value) -> Value:
     """A bit for each of the row's DEPTH words."""
-
-    def emit(_: Any, builder: Any, __: Any, arguments: list[Value]) -> Value:
-        bits = I64(0)
-        for vector in range(DEPTH // LANES):
-            words = load(builder, moved(builder, arguments[0], vector), kind=WORDS)
-            found = builder.icmp_unsigned("!=", words, WORDS(None))
-            found = builder.zext(builder.bitcast(found, ir.IntType(LANES)), I64)
-            bits = builder.or_(bits, builder.shl(found, I64(vector * LANES)))
-        return bits
-
-    return types.int64(types.int64), emit
+    bits = I64(0)
+    for vector in range(DEPTH // VLEN):
+        words = load(builder, offset(builder, row, vector), kind=WORDS)
+        found = builder.icmp_unsigned("!=", words, WORDS(None))
+        found = builder.zext(builder.bitcast(found, ir.IntType(VLEN)), I64)
+        bits = builder.or_(bits, builder.shl(found, I64(vector * VLEN)))
+    return bits
 
 
-@intrinsic
+@llvm_function()
 def multiply_rows(
-    _: Any,
-    bits: Value,
+    builder: Builder,
+    bits: list[Value],
     row: Value,
     panel: Value,
-    narrow: Value,
-    starts: Value,
-    outs: Value,
+    bf16: Value,
+    starts: list[Value],
+    outs: list[Value],
     columns: Value,
     floor: Value,
-) -> Any:
+) -> None:
     """For two rows, `out = max(start + the sum over set bits k of row[k] * panel[k], floor)`.
 
     `bits`, `starts` and `outs` are pairs. A start is read in whole vectors, and may be its out.
-    With `narrow`, words are pairs of bf16.
+    With `bf16`, words are pairs of such values.
     """
+    rows, both = (row, builder.add(row, I64(ROW))), builder.and_(*bits)
 
-    def emit(_: Any, builder: Any, __: Any, arguments: list[Value]) -> None:
-        bits, row, panel, narrow, starts, outs, columns, floor = arguments
-        bits, starts, outs = (cgutils.unpack_tuple(builder, pair) for pair in (bits, starts, outs))
-        rows, both = (row, builder.add(row, I64(ROW))), builder.and_(*bits)
+    def accumulate(sums: list[list[Value]], in_pairs: int) -> None:
+        add = _dot_bf16 if in_pairs else simd.fma
+        # Where both rows need a line of the panel, it is loaded once.
+        alone = [(builder.xor(bits[i], both), [i]) for i in (0, 1)]
+        for chosen, which in [(both, [0, 1]), *alone]:
+            with _set_bits(builder, chosen) as k:
+                factors = {i: broadcast(builder, offset(builder, rows[i], 4, k)) for i in which}
+                line = offset(builder, panel, PANEL_ROW, k)
+                for vector in range(len(sums[0])):
+                    part = load(builder, offset(builder, line, vector))
+                    for i in which:
+                        add(builder, sums[i][vector], factors[i], part)
 
-        def accumulate(sums: list[list[Value]], pairs: int) -> None:
-            add = _add_pairs if pairs else add_product
-            # Where both rows need a line of the panel, it is loaded once.
-            for chosen, which in (
-                (both, (0, 1)),
-                *((builder.xor(bits[i], both), [i]) for i in (0, 1)),
-            ):
-                with _set_bits(builder, chosen) as k:
-                    factors = {i: broadcast(builder, moved(builder, rows[i], 4, k)) for i in which}
-                    line = moved(builder, panel, PANEL_ROW, k)
-                    for vector in range(len(sums[0])):
-                        part = load(builder, moved(builder, line, vector))
-                        for i in which:
-                            add(builder, sums[i][vector], factors[i], part)
+    def multiply(vectors: int) -> None:
+        firsts = ((load(builder, offset(builder, at, v)) for v in range(vectors)) for at in starts)
+        sums = [[alloca_once_value(builder, first) for first in own] for own in firsts]
+        switch(builder, bf16, range(1 + simd.HAS_BF16_DOT), lambda on: accumulate(sums, on))
+        least, rest = simd.splat(builder, floor), offset(builder, columns, 1 - vectors, I64(VLEN))
+        for out, totals in zip(outs, sums, strict=True):
+            for vector, total in enumerate(totals):
+                value, count = builder.load(total), rest if vector == vectors - 1 else None
+                value = builder.select(builder.fcmp_ordered("<", value, least), least, value)
+                store(builder, value, offset(builder, out, vector), count)
 
-        def multiply(vectors: int) -> None:
-            sums = [
-                [variable(builder, load(builder, moved(builder, start, v))) for v in range(vectors)]
-                for start in starts
-            ]
-            unroll(builder, narrow, range(1 + HAS_PAIRS), lambda pairs: accumulate(sums, pairs))
-            least, rest = (
-                splat(builder, floor, LANES),
-                moved(builder, columns, 1 - vectors, I64(LANES)),
-            )
-            for out, totals in zip(outs, sums, strict=True):
-                for vector, total in enumerate(totals):
-                    value = builder.load(total)
-                    value = builder.select(builder.fcmp_ordered("<", value, least), least, value)
-                    store(
-                        builder,
-                        value,
-                        moved(builder, out, vector),
-                        rest if total is totals[-1] else None,
-                    )
+    vectors = builder.udiv(builder.add(columns, I64(VLEN - 1)), I64(VLEN))
+    switch(builder, vectors, range(1, VECTORS + 1), multiply)
 
-        vectors = builder.udiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
-        unroll(builder, vectors, range(1, VECTORS + 1), multiply)
 
-    one, two = types.int64, types.UniTuple(types.int64, 2)
-    return types.void(two, one, one, one, two, two, one, types.float32), emit
+@register_jitable(error_model="numpy")
+def small_gemm(
+    left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], ahead: tuple[int, int]
+) -> tuple[int, int]:
+    """`out = left @ right`, where `shape` is rows, depth and columns, of which one vector is done.
+
+    Meanwhile memory is prefetched from both addresses of `ahead`; the result says how far.
+    """
+    (rows, depth, columns), top = shape, 0
+    for tiles in range(-(-rows // TILE_ROWS), 0, -1):
+        height = (rows - top) // tiles
+        lefts, outs = (left[0] + top * left[1], left[1]), (out[0] + top * out[1], out[1])
+        _tile(lefts + right + outs, (height, depth, columns), ahead)
+        top, ahead = top + height, (ahead[0] + PACE * depth, ahead[1] + PACE * depth)
+    return ahead
+
+
+@llvm_function()
+def _tile(builder: Builder, matrices: list[Value], shape: list[Value], ahead: list[Value]) -> None:
+    (left, left_row, right, right_row, out, out_row), (rows, depth, columns) = matrices, shape
+
+    def multiply(height: int) -> None:
+        sums = [alloca_once_value(builder, VECTOR(None)) for _ in range(height)]
+        with for_range(builder, depth) as loop:
+            for address in ahead:
+                emit_prefetch(builder, offset(builder, address, PACE, loop.index), L1)
+            line = load(builder, builder.add(right, builder.mul(loop.index, right_row)))
+            column = offset(builder, left, 4, loop.index)
+            for i, total in enumerate(sums):
+                factor = broadcast(builder, offset(builder, column, i, left_row))
+                simd.fma(builder, total, factor, line)
+        for i, total in enumerate(sums):
+            store(builder, builder.load(total), offset(builder, out, i, out_row), columns)
+
+    switch(builder, rows, range(1, TILE_ROWS + 1), multiply)
 
 
 @contextmanager
-def _set_bits(builder: Any, bits: Value) -> Iterator[Value]:
+def _set_bits(builder: Builder, bits: Value) -> Iterator[Value]:
     """A loop over the positions of the set bits, lowest first."""
-    rest = variable(builder, bits)
+    rest = alloca_once_value(builder, bits)
     test, body, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
     builder.position_at_end(test)
@@ -131,6 +145,6 @@ def _set_bits(builder: Any, bits: Value) -> Iterator[Value]:
     builder.position_at_end(end)
 
 
-def _add_pairs(builder: Any, total: Value, first: Value, second: Value) -> None:
+def _dot_bf16(builder: Builder, total: Value, first: Value, second: Value) -> None:
     operands = builder.load(total), builder.bitcast(first, WORDS), builder.bitcast(second, WORDS)
-    builder.store(call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, *operands), total)
+    builder.store(call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, *operands), total)

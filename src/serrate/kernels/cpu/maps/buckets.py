@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from serrate.kernels.cpu.vectors import splat
+from serrate.kernels.cpu.simd import splat
 from serrate.kernels.intrinsics import I32, I64, pointer, prefetch
 
 _INDEX = ("entries", "capacity", "buckets", "bucket_count", "row_mask", "salt")

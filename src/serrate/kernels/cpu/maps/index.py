@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.cpu.launcher import address, address_of, launch, thread_count
+from serrate.kernels.cpu.launcher import address, launch, thread_count
 from serrate.kernels.cpu.maps import kernels
 from serrate.kernels.cpu.maps.buckets import IDS_A_BUCKET, MAP
 from serrate.kernels.cpu.maps.eviction import MOST_USE, ONCE, TICKS
 from serrate.kernels.cpu.pooling import BROKEN
 from serrate.kernels.faults import check_offsets
+from serrate.kernels.memory import addresses
 from serrate.kernels.request import Layout, Request, Slot
 
 COST = 16  # an id takes about as long to map as this many values take to move
@@ -123,7 +124,7 @@ class Translation:
         maps = [0 if index is None else index.address for index in indexes]
         self._searches = words = template.copy()
         words[:, 4:7] = np.array([maps, limits, ~self._admits], np.int64).T[table_of]
-        words[:, 7:] = ids.data_ptr(), len(ids), address_of(offsets), self.rows.data_ptr()
+        words[:, 7:] = *addresses(ids), len(ids), *addresses(offsets, self.rows)
         self.outside = launch(words, len(ids) * COST)
         if self.outside >= BROKEN:
             check_offsets(self.asked)
