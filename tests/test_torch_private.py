@@ -134,3 +134,18 @@ def test_transforms_and_dispatch_modes_intercept_operators():
     assert torch.func.vmap(lambda x: x * intercepted())(torch.ones(1)) == 1
     with FlopCounterMode(display=False):
         assert intercepted()
+
+
+def test_a_change_of_type_is_dispatched_as_to_copy():
+    class Named(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.tensor([op.overloadpacket is torch_private.to_copy], dtype=kwargs["dtype"])
+
+    assert torch_private.wrapper_subclass(Named, torch.Size([1]), torch.zeros(1)).half() == 1
+
+
+def test_inductor_offers_what_the_aoti_format_calls():
+    inductor = torch_private.inductor()
+    assert callable(inductor.aoti_compile_and_package) and callable(inductor.aoti_load_package)
+    assert issubclass(inductor.exc.InvalidCxxCompiler, Exception)

@@ -43,6 +43,16 @@ compile_context: Callable[[], Any] = torch._guards.CompileContext.try_get
 # The operator with which `GradScaler` unscales a list of gradients.
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
+# The operator that `Tensor.to` reaches `__torch_dispatch__` as.
+to_copy: Any = torch.ops.aten._to_copy
+
+
+def inductor() -> Any:
+    """AOTInductor's documented entry points have no public path. Importing them takes seconds."""
+    import torch._inductor.exc
+
+    return torch._inductor
+
 
 def wrapper_subclass(cls: type[Subclass], shape: torch.Size, like: Tensor) -> Subclass:
     """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`."""

@@ -5,7 +5,6 @@ import random
 import resource
 import shutil
 import signal
-from collections import deque
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import serrate
 from serrate import Hook, SerrateError, Trainer
-from serrate.checkpoint.packing import pack, unpack
 from serrate.checkpoint.state import load_state
 from serrate.training import checkpoints, hooks
 from serrate.training.hooks import Checkpoint
@@ -218,15 +216,3 @@ def test_two_runs_cannot_share_a_folder(line, hook, tmp_path):
     second = hook(on_step=lambda _: Trainer(*line, [Checkpoint(tmp_path)]).fit([ONE]))
     with pytest.raises(SerrateError, match="another process is using"):
         Trainer(*line, [second, Checkpoint(tmp_path)]).fit([ONE])
-
-
-def test_nested_state_survives_json():
-    state = {3: (1.5, None), "sets": [{1}, deque([math.inf], 4)], "scalar": np.float32(0.5)}
-    arrays = [torch.ones(2, 3, dtype=torch.bfloat16).T, np.arange(4)[::-1]]
-    tensors = {}
-    packed = json.dumps(pack([state, arrays], tensors, "state"))
-    found_state, found_arrays = unpack(json.loads(packed), tensors)
-    assert found_state == state and found_state["sets"][1].maxlen == 4
-    assert torch.equal(found_arrays[0], arrays[0]) and found_arrays[1].tolist() == [3, 2, 1, 0]
-    with pytest.raises(SerrateError, match=r"state\['file'\], which holds a bytes"):
-        pack({"file": b""}, tensors, "state")

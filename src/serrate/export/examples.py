@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim, ShapesCollection
-from torch.utils import _pytree as pytree
 
 from serrate.errors import SerrateError
 from serrate.shapes import find_batch_size_dim
 from serrate.sparse import KeyedJaggedTensor
 from serrate.sparse.bags import Bags, offsets_of, positions_of
+from serrate.torch_private import pytree
 
 Arguments = tuple[Any, ...]
 

@@ -1,6 +1,6 @@
 """The graph formats. Each is a module of this package with a `write` and a `load`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +49,10 @@ FORMATS = {
     "onnx": Format("serrate.export.onnx", "model.onnx", False, ("onnxruntime", "onnxscript")),
     "aoti": Format("serrate.export.aoti", "model.aoti.pt2", True),
 }
+
+
+def tensors_among(leaves: Iterable[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def writable_format(name: str) -> Format:

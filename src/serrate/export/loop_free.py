@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from serrate.torch_private import check_sizes
+
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
@@ -46,7 +48,7 @@ def _index_add(base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: flo
 
 def _repeat_indices(repeats: Tensor, output_size: int | None = None) -> Tensor:
     count: Any = repeats.sum().item() if output_size is None else output_size
-    torch._check(count >= 0)
+    check_sizes(count >= 0)
     return bag_of_each_value(repeats, count).to(repeats.dtype)
 
 

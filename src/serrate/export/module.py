@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from serrate.errors import SerrateError
 from serrate.export.examples import Arguments, Example
-from serrate.export.formats import Format, Graph, Names, writable_format
+from serrate.export.formats import Format, Graph, Names, tensors_among, writable_format
 from serrate.export.tables import with_standard_tables
 from serrate.storage import atomic
+from serrate.torch_private import pytree
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -49,11 +49,7 @@ def export_module(
 
 
 def write_graph(
-    module: nn.Module,
-    example: Example,
-    path: Path,
-    format: Format,
-    names: Names | None = None,
+    module: nn.Module, example: Example, path: Path, format: Format, names: Names | None = None
 ) -> None:
     if path.is_dir():
         raise SerrateError(f"{path} is a folder. Give the name of a file to write.")
@@ -108,7 +104,7 @@ def _run(module: nn.Module, inputs: Arguments, trial: str) -> Any:
 
 
 def _check(graph: Graph, inputs: Arguments, result: Any, trial: str) -> None:
-    expected = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+    expected = tensors_among(pytree.tree_leaves(result))
     try:
         for got, wanted in zip(graph(pytree.tree_leaves(inputs)), expected, strict=True):
             # Rounding errors follow the size of the terms, not that of a sum in which they cancel.

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from serrate.export.formats import Graph, Names
+from serrate.export.formats import Graph, Names, tensors_among
 from serrate.export.loop_free import without_loops
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def load(path: Path) -> Graph:
     names = [argument.name for argument in session.get_inputs()]
 
     def run(leaves: Sequence[Any]) -> list[Tensor]:
-        arrays = [leaf.numpy(force=True) for leaf in leaves if isinstance(leaf, Tensor)]
+        arrays = [leaf.numpy(force=True) for leaf in tensors_among(leaves)]
         outputs = session.run(None, dict(zip(names, arrays, strict=True)))
         return [torch.from_numpy(output) for output in outputs]
 

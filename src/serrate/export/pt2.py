@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
-from torch.utils.dlpack import from_dlpack
 
-from serrate.export.formats import Graph, Names
+from serrate.export.formats import Graph, Names, tensors_among
+from serrate.torch_private import pytree
 
 
 def write(program: ExportedProgram, path: Path, names: Names) -> None:
@@ -28,7 +27,7 @@ def _on_own_storage(value: Any) -> Any:
     """The same memory. For a view, such as a mapped weight, torch would save all that it views."""
     if not (isinstance(value, Tensor) and value.is_contiguous()):
         return value
-    alone = from_dlpack(value.detach()) if value.numel() else value.detach().clone()
+    alone = torch.from_dlpack(value.detach()) if value.numel() else value.detach().clone()
     return nn.Parameter(alone, value.requires_grad) if isinstance(value, nn.Parameter) else alone
 
 
@@ -39,6 +38,6 @@ def load(path: Path) -> Graph:
 
     def run(leaves: Sequence[Any]) -> list[Tensor]:
         arguments, _ = pytree.tree_unflatten(leaves, structure)
-        return [leaf for leaf in pytree.tree_leaves(module(*arguments)) if isinstance(leaf, Tensor)]
+        return tensors_among(pytree.tree_leaves(module(*arguments)))
 
     return run

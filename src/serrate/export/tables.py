@@ -18,6 +18,7 @@ from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
 from serrate.sparse.keyed import position_of
+from serrate.torch_private import check_sizes
 
 STACKED_BYTES = 128 << 20  # A larger table stands alone, and so is not copied.
 
@@ -225,7 +226,7 @@ class StandardBags(StandardCollection):
     def _pooled(self, bags: JaggedTensor, tables: Sequence[int]) -> list[Tensor]:
         rows, count = self.rows(bags, tables), len(tables)
         if self.weighted and (weights := bags.weights_or_none()) is not None:
-            torch._check(weights.shape[0] == rows.shape[0])
+            check_sizes(weights.shape[0] == rows.shape[0])
             rows = rows * weights.float()[:, None]
         sums = sum_bags(rows, bags.lengths()).view(count, -1, rows.shape[1])
         lengths = bags.lengths().float().clamp(min=1).view(count, -1, 1)
@@ -255,7 +256,7 @@ def _bags_of_keys(features: KeyedJaggedTensor, first: int, count: int) -> Jagged
     start: Any = lengths[:first].sum().item() if first else 0
     size: Any = lengths[first : first + count].sum().item()
     for holds in (start >= 0, size >= 0, start + size <= values.shape[0]):
-        torch._check(holds)
+        check_sizes(holds)
     weights = None if weights is None else weights.narrow(0, start, size)
     return JaggedTensor(values.narrow(0, start, size), weights, lengths[first : first + count])
 

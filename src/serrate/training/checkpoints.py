@@ -31,7 +31,7 @@ from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
 from serrate.storage import atomic, checksum_of, read_record, write_record
 from serrate.training.console import say
-from serrate.training.randomness import random_state, set_random_state
+from serrate.training.feed import random_state, set_random_state
 from serrate.training.task import Phase, Task
 
 VERSION = 1

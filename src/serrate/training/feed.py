@@ -1,15 +1,16 @@
-"""A position in a set of batches, which another process can take up."""
+"""A position in a set of batches, and the random state there, which another process can take up."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from serrate.distributed import ranks
 from serrate.metrics import Meter
-from serrate.training.randomness import random_state, set_random_state
 
 _END = object()
 
@@ -126,3 +127,26 @@ class Feed:
     def _set_generators(self, states: list[torch.Tensor]) -> None:
         for generator, state in zip(self._generators(), states, strict=False):
             generator.set_state(state)
+
+
+def random_state() -> dict[str, Any]:
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from serrate.distributed import ranks
 from serrate.training.feed import Feed
 
 
@@ -129,3 +131,13 @@ class Hook:
         A checkpoint fills this very dict in place.
         """
         return {}
+
+
+def mean_over_ranks(loss_sum: float, rows: int) -> tuple[float, int]:
+    """The mean loss of every rank's rows, and how many they are. Every rank calls this."""
+    loss_sum, rows = ranks.add_up(torch.tensor([loss_sum, rows], dtype=torch.float64)).tolist()
+    return loss_sum / (rows or math.nan), int(rows)
+
+
+def param_groups(task: Task) -> list[dict[str, Any]]:
+    return [group for optimizer in task.optimizers for group in optimizer.param_groups]

@@ -1,12 +1,10 @@
 """The training loop. It knows nothing about recommendation, and leaves all else to hooks."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -24,7 +22,7 @@ from serrate.training.console import say
 from serrate.training.feed import Feed
 from serrate.training.hooks import Checkpoint, MovingAverage, Progress
 from serrate.training.settings import require_count
-from serrate.training.task import Hook, LastBatch, Phase, Task
+from serrate.training.task import Hook, LastBatch, Phase, Task, mean_over_ranks
 
 
 class Trainer:
@@ -205,14 +203,13 @@ def _spend(task: Task, seconds: float, waiting: float = 0.0) -> None:
 
 def _end_phase(task: Task, quiet: bool = True) -> None:
     mark, phase, meter = perf_counter(), task.phase, task.feed.meter
-    sums = torch.tensor([phase.loss_sum, phase.rows], dtype=torch.float64)
-    loss_sum, rows = ranks.add_up(sums).tolist()
+    loss, rows = mean_over_ranks(phase.loss_sum, phase.rows)
     meter.merge_ranks()
-    task.metrics = {"loss": loss_sum / (rows or math.nan), **meter.compute(quiet=quiet)}
+    task.metrics = {"loss": loss, **meter.compute(quiet=quiet)}
     task.notes, phase.ended = meter.notes, True
     _spend(task, perf_counter() - mark)
     name = "train" if task.training else "valid"
-    record = {"phase": name, "epoch": task.epoch, "step": task.step, "rows": int(rows)}
+    record = {"phase": name, "epoch": task.epoch, "step": task.step, "rows": rows}
     task.history.append({**record, "seconds": phase.seconds, **task.metrics})
 
 

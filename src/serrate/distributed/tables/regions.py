@@ -9,6 +9,7 @@ from torch import Tensor
 
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
+from serrate.torch_private import to_copy, wrapper_subclass
 
 
 class Region(NamedTuple):
@@ -57,7 +58,7 @@ class TensorShard(Tensor):
     region: Region
 
     def __new__(cls, local: Tensor, region: Region, shape: Sequence[int]) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self = wrapper_subclass(cls, torch.Size(shape), local)
         self.local, self.region = local, region
         return self
 
@@ -84,7 +85,7 @@ class TensorShard(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         aten, shard = torch.ops.aten, args[0]
-        if func.overloadpacket in (aten.detach, aten.clone, aten._to_copy, aten.empty_like):
+        if func.overloadpacket in (aten.detach, aten.clone, to_copy, aten.empty_like):
             return cls(func(shard.local, *args[1:], **(kwargs or {})), shard.region, shard.shape)
         if func is aten.new_empty.default and tuple(args[1]) == shard.shape:  # for async_save
             local = func(shard.local, shard.local.shape, **(kwargs or {}))

@@ -1,14 +1,12 @@
 """The hooks that come with Serrate."""
 
 from serrate.training.hooks.average import MovingAverage
-from serrate.training.hooks.best_weights import BestWeights
-from serrate.training.hooks.checkpoint import Checkpoint
+from serrate.training.hooks.checkpoint import BestWeights, Checkpoint
 from serrate.training.hooks.logs import JsonLog, TensorBoard
 from serrate.training.hooks.profiler import Profiler
-from serrate.training.hooks.progress import Progress
+from serrate.training.hooks.progress import Progress, Summary
 from serrate.training.hooks.schedules import Plateau, Schedule, StepScheduler
 from serrate.training.hooks.stopping import EarlyStopping, TimeLimit
-from serrate.training.hooks.summary import Summary
 
 __all__ = [
     "BestWeights",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from serrate.embedding.table import Table
 from serrate.kernels.memory import allocate
@@ -53,9 +54,8 @@ class MovingAverage(Hook):
         decay = min(self.decay, (1 + task.step) / (10 + task.step)) if self.warmup else self.decay
         self.clock += math.log(max(decay, 1e-30))
         if self._dense:
-            with torch.no_grad():
-                weights = [weight.to(average.dtype) for weight, average in self._dense]
-                torch._foreach_lerp_([average for _, average in self._dense], weights, 1 - decay)
+            weights = [weight.to(average.dtype) for weight, average in self._dense]
+            get_ema_multi_avg_fn(decay)([average for _, average in self._dense], weights, None)
 
     def on_end(self, task: Task) -> None:
         if not self.swapped:

@@ -1,13 +1,17 @@
-"""When to save a run, what to keep, and taking it up again."""
+"""When to save a run, what to keep, and going back to it: on a resume, or for its best weights."""
 
+import copy
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+from serrate.checkpoint.state import load_state
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import tally
 from serrate.errors import SerrateError
@@ -16,7 +20,6 @@ from serrate.training import checkpoints
 from serrate.training.console import say
 from serrate.training.hooks.best import Mode, Watcher
 from serrate.training.settings import as_json, require_count, require_number, require_same
-from serrate.training.signals import DeferredSignals
 from serrate.training.task import Hook, Task
 
 
@@ -173,3 +176,65 @@ class Checkpoint(Hook):
             "accumulate": task.accumulate,
             **self.settings,
         }
+
+
+class BestWeights(Watcher):
+    """Leaves the model as it was at its best evaluation, which `best.step` and `best.value` name.
+
+    Beside a Checkpoint hook those weights wait on disk; otherwise a copy is held in memory.
+    """
+
+    def __init__(self, metric: str = "loss", *, mode: Mode = None) -> None:
+        super().__init__(metric, mode=mode)
+        self._checkpoint: Checkpoint | None = None
+        self._copy: dict[str, Any] = {}
+
+    def on_start(self, task: Task) -> None:
+        if task.valid is None:
+            raise SerrateError("BestWeights needs validation batches. Pass some to `fit`.")
+        super().on_start(task)
+        self._checkpoint = next((h for h in task.hooks if isinstance(h, Checkpoint)), None)
+        if self._checkpoint:
+            self._checkpoint.keep_best_of(self)
+
+    def on_better(self, task: Task) -> None:
+        if not self._checkpoint:
+            self._copy = {}  # Free the old copy before making the new one.
+            self._copy = copy.deepcopy(task.model.state_dict())
+
+    def on_end(self, task: Task) -> None:
+        step, weights, self._copy = self.best.step, self._copy, {}
+        if step is None or step == task.step:
+            return
+        if self._checkpoint:
+            with ranks.together():
+                load_state(self._checkpoint.evaluated_at(step) / checkpoints.STATE, task.model)
+        else:
+            task.model.load_state_dict(weights)
+
+
+class DeferredSignals:
+    """While entered, notes a signal in `received`. Ctrl-C a second time interrupts at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._since = 0.0
+        self._former: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "DeferredSignals":
+        self.received = 0
+        if threading.current_thread() is threading.main_thread():
+            numbers = signal.SIGINT, signal.SIGTERM
+            self._former = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._former.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if not self.received:
+            self.received, self._since = number, time.monotonic()
+        # One key press reaches a worker twice: from the terminal, and from its launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt

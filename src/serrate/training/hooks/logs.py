@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
-
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.training.settings import require_count
-from serrate.training.task import Hook, Task
+from serrate.training.task import Hook, Task, mean_over_ranks, param_groups
 
 
 class Log(Hook, ABC):
@@ -39,12 +37,11 @@ class Log(Hook, ABC):
             self.loss_sum += task.last_batch.loss.item() * rows
             self.rows += rows
         if task.step % self.every == 0:
-            sums = torch.tensor([self.loss_sum, self.rows], dtype=torch.float64)
-            loss_sum, all_rows = ranks.add_up(sums).tolist()
+            loss, _ = mean_over_ranks(self.loss_sum, self.rows)
             self.loss_sum, self.rows = 0.0, 0
-            rates = [float(group["lr"]) for each in task.optimizers for group in each.param_groups]
+            rates = [float(group["lr"]) for group in param_groups(task)]
             record = {"phase": "step", "epoch": task.epoch, "step": task.step}
-            self._emit({**record, "loss": loss_sum / (all_rows or math.nan), "lr": rates})
+            self._emit({**record, "loss": loss, "lr": rates})
 
     def on_phase_end(self, task: Task) -> None:
         self._emit(task.history[-1] | task.metrics)  # An earlier hook may have added a metric.

@@ -1,9 +1,13 @@
-"""How far a run has come, how fast it goes, and what it has measured."""
+"""What a person is shown: the model's parts, how far the run has come, and what it measured."""
 
 import shutil
 import time
+from collections import defaultdict
 from datetime import timedelta
 
+from torch import Tensor
+
+from serrate.printing import format_table
 from serrate.training.console import on_terminal, say, show
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
@@ -58,6 +62,27 @@ class Progress(Hook):
         show("")
 
 
+class Summary(Hook):
+    """Prints each module that holds parameters. A sharded table is shown whole."""
+
+    def on_start(self, task: Task) -> None:
+        state = task.model.state_dict()
+        held: dict[str, list[Tensor]] = defaultdict(list)
+        frozen = set()
+        for key, parameter in task.model.named_parameters():
+            owner = key.rpartition(".")[0]
+            held[owner].append(state.get(key, parameter))
+            if not parameter.requires_grad:
+                frozen.add(owner)
+        rows, modules = [], dict(task.model.named_modules())
+        for owner, tensors in held.items():
+            kind = type(modules[owner]).__name__ + " (frozen)" * (owner in frozen)
+            shapes = ", ".join("x".join(map(str, tensor.shape)) or "1" for tensor in tensors)
+            rows.append([owner or "(model)", kind, shapes, *_sizes(tensors)])
+        rows.append(["total", "", "", *_sizes([t for tensors in held.values() for t in tensors])])
+        say(format_table(["module", "kind", "shapes", "parameters", "MB"], rows, right=(3, 4)))
+
+
 def _place(task: Task) -> str:
     name = "train" if task.training else "valid"
     return f"epoch {task.epoch + 1}/{task.epochs}  step {task.step:,}  {name}"
@@ -65,3 +90,8 @@ def _place(task: Task) -> str:
 
 def _speed(task: Task) -> str:
     return f"{task.phase.all_ranks_rows / max(task.phase.seconds, 1e-9):,.0f} rows/s"
+
+
+def _sizes(tensors: list[Tensor]) -> list[str]:
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return [f"{sum(tensor.numel() for tensor in tensors):,}", f"{size / 1e6:,.2f}"]

@@ -1,7 +1,7 @@
 """Learning rates that change as the run goes on. Each covers every group of every optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from serrate.errors import SerrateError
 from serrate.training.hooks.best import Mode, Watcher
 from serrate.training.settings import require_count, require_number
-from serrate.training.task import Hook, Task
+from serrate.training.task import Hook, Task, param_groups
 
 # The share of the rate that is left, from the share of the decay that is done.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -52,7 +52,7 @@ class Schedule(Hook):
 
     def on_start(self, task: Task) -> None:
         self._total = self.total_steps or task.total_steps
-        for group in _groups(task):
+        for group in param_groups(task):
             group.setdefault("initial_lr", float(group["lr"]))
         self._set_rates(task)
 
@@ -62,7 +62,7 @@ class Schedule(Hook):
 
     def _set_rates(self, task: Task) -> None:
         scale = self._scale(task.step)
-        for group in _groups(task):
+        for group in param_groups(task):
             group["lr"] = group["initial_lr"] * scale
 
     def _scale(self, step: int) -> float:
@@ -107,7 +107,7 @@ class Plateau(Watcher):
     def on_no_better(self, task: Task) -> None:
         if self.best.waited >= self.patience:
             self.best.waited = 0
-            for group in _groups(task):
+            for group in param_groups(task):
                 for key in group.keys() & {"lr", "initial_lr"}:  # A Schedule reads the second.
                     group[key] = group[key] * self.factor
 
@@ -127,7 +127,3 @@ class StepScheduler(Hook):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.scheduler.load_state_dict(dict(state))
-
-
-def _groups(task: Task) -> Iterator[dict[str, Any]]:
-    return (group for optimizer in task.optimizers for group in optimizer.param_groups)
