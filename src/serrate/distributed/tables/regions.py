@@ -120,7 +120,10 @@ class TensorShard(Tensor):
         return self.local
 
 
-torch.serialization.add_safe_globals([Region, TensorShard])
+# `torch.load` goes by the name in the file, and earlier releases wrote another.
+for _kind in (Region, TensorShard):
+    _former = f"serrate.distributed.regions.{_kind.__name__}"
+    torch.serialization.add_safe_globals([_kind, (_kind, _former)])
 
 
 def as_shard(tensor: Tensor) -> TensorShard:
