@@ -11,6 +11,8 @@ from serrate.objectives.ranking import Ranking
 if TYPE_CHECKING:
     from serrate.recipe import Recipe
 
+__all__ = ["OBJECTIVES", "Objective", "objective_for", "objective_of", "read_spec"]
+
 OBJECTIVES: list[Objective] = [
     Ranking(),
 ]

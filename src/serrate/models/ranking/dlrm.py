@@ -7,16 +7,8 @@ from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
-from serrate.models.layers import (
-    MLP,
-    CrossNet,
-    Device,
-    Fields,
-    Linear,
-    Stack,
-    join,
-    require_positive,
-)
+from serrate.models.base import Device
+from serrate.models.layers import MLP, CrossNet, Fields, Linear, Stack, join, require_positive
 from serrate.ops.interaction import dot_interaction
 from serrate.sparse import KeyedJaggedTensor
 
