@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from serrate import DynamicIds, optim
 from serrate.checkpoint.state import merge_weights
 from serrate.distributed import load_state, save_state
+from serrate.distributed.tables.regions import Region, TensorShard
 from serrate.errors import SerrateError
 
 from .cases import (
@@ -171,3 +172,12 @@ def test_each_rank_can_save_its_own_state_dicts(world, setup, tmp_path):
         target.load_state_dict(state)
     plain_loop(model, [optimizer], batches[2:])
     assert_identical(model, expected)
+
+
+def test_a_shard_saved_under_the_released_class_names_loads_safely(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        for kind in Region, TensorShard:
+            patch.setattr(kind, "__module__", "serrate.distributed.regions")
+        torch.save(TensorShard(torch.ones(2), Region((2,), (2,)), (4,)), tmp_path / "shard.pt")
+    shard = torch.load(tmp_path / "shard.pt", weights_only=True)
+    assert (shard.shape, shard.region.start, shard.local.tolist()) == ((4,), (2,), [1, 1])

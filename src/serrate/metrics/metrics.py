@@ -143,6 +143,12 @@ class Automatic(Metrics):
         return tally is None or formula.kind == ("binary" if tally.binary else "regression")
 
 
+def direction_of(metric: str) -> str | None:
+    """Whether a result such as `ndcg@5/clicked` is best at its "min" or its "max", if known."""
+    known = {"loss": "min", "accuracy": "max"} | {name: f.best for name, f in FORMULAS.items()}
+    return known.get(metric.partition("/")[0].partition("@")[0])
+
+
 def usual_names(kinds: Collection[str], grouped: bool) -> list[str]:
     """Every metric that has a meaning for such labels, with or without a group column."""
     return [

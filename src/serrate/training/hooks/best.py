@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from serrate.errors import SerrateError
-from serrate.metrics.tally import FORMULAS
+from serrate.metrics.metrics import direction_of
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
 
 Mode = Literal["min", "max"] | None
-
-_MODES = {"loss": "min", "accuracy": "max"} | {name: f.best for name, f in FORMULAS.items()}
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Watcher(Hook):
     """
 
     def __init__(self, metric: str = "loss", *, mode: Mode = None, min_delta: float = 0.0) -> None:
-        direction = mode or _MODES.get(str(metric).partition("/")[0].partition("@")[0])
+        direction = mode or direction_of(str(metric))
         if direction not in ("min", "max"):
             raise SerrateError(
                 f"cannot tell whether {metric!r} should rise or fall. Check the name, or give"
