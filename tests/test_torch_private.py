@@ -1,7 +1,10 @@
 """Each private name of torch's does what Serrate relies on, and stands in one file."""
 
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -149,3 +152,33 @@ def test_inductor_offers_what_the_aoti_format_calls():
     inductor = torch_private.inductor()
     assert callable(inductor.aoti_compile_and_package) and callable(inductor.aoti_load_package)
     assert issubclass(inductor.exc.InvalidCxxCompiler, Exception)
+
+
+def test_a_callback_runs_after_the_last_gradient():
+    weight, seen = torch.ones((), requires_grad=True), []
+    doubled = weight * 2
+    doubled.register_hook(lambda _: torch_private.after_backward(lambda: seen.append(weight.grad)))
+    doubled.backward()
+    assert seen == [2]
+
+
+def test_a_running_profiler_is_noticed():
+    with torch.profiler.profile():
+        assert torch_private.is_profiling()
+    assert not torch_private.is_profiling()
+
+
+@pytest.fixture
+def group(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", timedelta(seconds=77), 1, 0)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_a_group_tells_its_timeout(group):
+    assert torch_private.timeout_of(group) == timedelta(seconds=77)
+
+
+def test_distributed_data_parallel_ignores_what_is_hidden(group):
+    torch_private.hide_from_ddp(model := torch.nn.Linear(2, 2), ["bias"])
+    assert torch.nn.parallel.DistributedDataParallel(model).parameters_to_ignore == {"bias"}

@@ -34,9 +34,9 @@ MOVED = {
     "data.vocabulary": "data.features.vocabulary",
     "distributed.assembly": "distributed.tables.output_dist",
     "distributed.cluster": "distributed.plan.cluster",
-    "distributed.collections": "distributed.tables.collections",
+    "distributed.collections": "distributed.tables.collections distributed.tables.released",
     "distributed.costs": "distributed.plan.costs",
-    "distributed.exchange": "distributed.comm.collectives",
+    "distributed.exchange": "distributed.comm.collectives distributed.comm.control",
     "distributed.joining": "distributed.tables.output_dist_cpu",
     "distributed.lanes": "distributed.tables.lookup",
     "distributed.messages": "distributed.tables.input_dist",
@@ -85,6 +85,9 @@ MOVED = {
     "workflow.report_charts": "workflow.report.charts",
 }
 RENAMED = {
+    "distributed.collections.Holding": "distributed.tables.collections.HeldShard",
+    "distributed.exchange.Notes": "distributed.comm.control.ControlChannel",
+    "distributed.routing.Output": "distributed.tables.bucketize.ShardedFeature",
     "models.spec.ModelSpec": "models.ranking.spec.RankerSpec",
 }
 

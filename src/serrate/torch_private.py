@@ -5,6 +5,7 @@ Add a name only where torch has no public way to do the job.
 
 import sys
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import wraps
 from operator import attrgetter
 from typing import Any, ParamSpec, Self, TypeVar
@@ -105,3 +106,24 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 def operators_are_intercepted() -> bool:
     """Whether a transform of `torch.func` or a dispatch mode expects to see every operator."""
     return torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this within a backward pass, to have `callback` run when all its gradients are in."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def hide_from_ddp(model: torch.nn.Module, keys: list[str]) -> None:
+    """Make DistributedDataParallel leave these parameters alone, should it wrap `model`."""
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = keys
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long a process group waits for a stalled rank."""
+    device = torch.device(torch.distributed.get_backend_config(group).partition(":")[0])
+    limit: timedelta = group._get_backend(device).options._timeout
+    return limit

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 
 import pytest
 import torch.distributed as dist
@@ -38,6 +39,22 @@ def test_a_worker_that_fails_ends_all_and_its_cause_is_raised(how, kind, message
     with pytest.raises(kind, match=message):
         run_workers(fail_in_the_third_batch, 2, how, device="cpu")
     assert set(multiprocessing.active_children()) == before
+
+
+def save_when_signalled(folder):
+    signalled = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: signalled.set())
+    dist.barrier()
+    if dist.get_rank() == 0:
+        os.kill(os.getppid(), signal.SIGTERM)
+    if signalled.wait(60):
+        (folder / str(dist.get_rank())).touch()
+    return dist.get_rank()
+
+
+def test_a_signal_reaches_every_worker_and_they_finish_their_work(tmp_path):
+    assert run_workers(save_when_signalled, 2, tmp_path, device="cpu") == 0
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["0", "1"]
 
 
 def test_workers_and_devices_that_are_not_there_are_refused():

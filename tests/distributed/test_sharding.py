@@ -19,6 +19,7 @@ from serrate import (
 )
 from serrate.distributed import Cluster, plan_of, ranks
 from serrate.distributed.comm import collectives
+from serrate.distributed.comm.control import ControlChannel
 from serrate.errors import SerrateError
 from serrate.testing import PlainBags, Workload, assert_same_output, ramp_
 
@@ -172,14 +173,14 @@ def test_meta_tables_are_built_as_shards_and_start_alike_under_every_plan(world)
 
 def sent_by(tables, features):
     """The bytes of rows that this rank receives in one lookup."""
-    received, start = [], collectives.Transfer.__init__
+    received, start = [], collectives.AllToAll.__init__
 
     def counting(self, flat, sending, receiving, channel):
         received.append(sum(receiving) * flat.element_size() * (channel == "rows"))
         start(self, flat, sending, receiving, channel)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(collectives.Transfer, "__init__", counting)
+        patch.setattr(collectives.AllToAll, "__init__", counting)
         return tables(features).values(), sum(received)
 
 
@@ -203,12 +204,12 @@ def test_16_bit_exchanges_halve_the_bytes_and_train_nearly_alike(world, dtype):
 
 
 @on_two
-def test_the_sizes_of_all_collections_travel_in_one_exchange(world):
-    topics, send = [], collectives.Notes.send_each
+def test_the_splits_of_all_collections_travel_in_one_exchange(world):
+    topics, send = [], ControlChannel.send_each
     model = sharded(new_model(), "row_wise")
     with pytest.MonkeyPatch.context() as patch:
-        noting = lambda self, topic, notes: topics.append(topic) or send(self, topic, notes)  # noqa: E731
-        patch.setattr(collectives.Notes, "send_each", noting)
+        noting = lambda self, topic, numbers: topics.append(topic) or send(self, topic, numbers)  # noqa: E731
+        patch.setattr(ControlChannel, "send_each", noting)
         list(TrainPipeline(model).run(mine(new_batches(5))))
     assert topics.count("the next batch") == 6
     assert topics.count("a lookup in collection 1") == 1  # The first batch shows the way.
@@ -256,6 +257,27 @@ def test_frozen_tables_and_copies_of_a_sharded_model(world):
     batches, model = new_batches(2), sharded(frozen(), "row_wise")
     assert_close(trained(copy.deepcopy(model), mine(batches)), trained(frozen(), batches))
     assert_identical(model, frozen())
+
+
+@on_two
+def test_a_subclass_stays_what_it_is_and_its_super_is_sharded(world):
+    class Doubled(EmbeddingBagCollection):
+        def forward(self, features):
+            return super().forward(features).values() * 2
+
+    tables = sharded(ramp_(Doubled([EmbeddingBagConfig(8, 8, "a")])), "row_wise")
+    assert type(tables) is Doubled and tables.embedding_bag_configs()[0].num_embeddings == 8
+    assert tables(bags_of(a=[[1, 6], [7]]))[:, 0].tolist() == [14, 14]
+
+
+@on_two
+def test_a_backward_pass_that_raised_does_not_stop_the_next_ones_averaging(world):
+    batches, model = new_batches(2), sharded(new_model(), "data_parallel")
+    with model.head.bias.register_post_accumulate_grad_hook(lambda _: 1 / 0):
+        loss = model(mine(batches)[0])[0]
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+    assert_close(trained(model, mine(batches)), trained(new_model(), batches))
 
 
 @on_two

@@ -1,6 +1,5 @@
 """Starting the ranks: as local workers that fail together, or under torchrun."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -9,15 +8,16 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 from serrate.distributed import ranks
 from serrate.distributed.ranks import RankFailed
@@ -64,27 +64,24 @@ def run_workers(
             f"cannot start {workers} workers: use 1 to {MOST_WORKERS}, or torchrun on more hosts."
         )
     _device_named(device, workers)
-    context = multiprocessing.get_context("spawn")
     threads = max(1, torch.get_num_threads() // workers)
-    running: dict[Connection, tuple[int, BaseProcess]] = {}
-    with tempfile.TemporaryDirectory(prefix="serrate-") as folder, _passing_signals(running):
-        try:
-            for rank in range(workers):
-                reader, writer = context.Pipe(duplex=False)
-                setup = (writer, rank, workers, os.path.join(folder, "store"), device, threads)
-                worker = context.Process(target=_work, args=(*setup, function, arguments))
-                worker.start()
-                writer.close()
-                running[reader] = rank, worker
-            result: T = _await_workers(running)
-            return result
-        finally:
-            deadline = time.monotonic() + _GRACE_SECONDS
-            for reader, (_, process) in running.items():
-                process.join(max(0, deadline - time.monotonic()))
-                process.kill()
-                process.join()
-                reader.close()
+    with tempfile.TemporaryDirectory(prefix="serrate-") as folder, ExitStack() as pipes:
+        ours, theirs = zip(*(map(pipes.enter_context, Pipe()) for _ in range(workers)), strict=True)
+        setup = theirs, os.path.join(folder, "store"), device, threads, function, arguments
+        # torch's own join would blame the first to exit, which may only have lost its peer.
+        processes = start_processes(_work, setup, workers, join=False).processes
+        for pipe in theirs:
+            pipe.close()
+        with _passing_signals(processes):
+            try:
+                result: T = _await_workers(ours, processes)
+                return result
+            finally:
+                deadline = time.monotonic() + _GRACE_SECONDS
+                for process in processes:
+                    process.join(max(0, deadline - time.monotonic()))
+                    process.kill()
+                    process.join()
 
 
 def _under_torchrun() -> bool:
@@ -140,22 +137,24 @@ def _joined(device: str, **rendezvous: Any) -> Iterator[torch.device]:
 
 
 def _work(
-    parent: Connection,
     rank: int,
-    workers: int,
+    pipes: Sequence[Connection],
     store: str,
     device: str,
     threads: int,
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> None:
+    parent, workers = pipes[rank], len(pipes)
+    for pipe in {*pipes} - {parent}:
+        pipe.close()  # The parent sees a worker's death as the end of its pipe.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(workers), LOCAL_WORLD_SIZE=str(workers))
     if os.name == "posix":
         os.setsid()  # The parent passes Ctrl-C on, so the terminal must not deliver it as well.
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_die_with_parent, args=[parent], daemon=True).start()
     torch.set_num_threads(threads)
     try:
         meeting = dist.FileStore(store, workers)  # type: ignore[attr-defined]
@@ -172,36 +171,34 @@ def _work(
         os._exit(1)  # At once, so that ranks waiting for this one notice.
 
 
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _die_with_parent(parent: Connection) -> None:
+    parent.poll(None)  # It sends nothing, so this returns when it closes the pipe or dies.
+    os._exit(1)
 
 
-def _await_workers(running: dict[Connection, tuple[int, BaseProcess]]) -> Any:
+def _await_workers(pipes: Sequence[Connection], processes: Sequence[BaseProcess]) -> Any:
     results: dict[int, Any] = {}
     errors: list[BaseException] = []
-    pending = list(running)
+    pending = list(pipes)
     while pending and (ready := wait(pending, _GRACE_SECONDS if errors else None)):
-        for reader in [reader for reader in pending if reader in ready]:
-            pending.remove(reader)
-            rank, process = running[reader]
+        for rank in [rank for rank, pipe in enumerate(pipes) if pipe in ready]:
+            pending.remove(pipes[rank])
             try:
-                results[rank], error = reader.recv()
+                results[rank], error = pipes[rank].recv()
             except EOFError:
-                process.join()
-                error = SerrateError(_obituary(rank, process.exitcode or 0))
+                processes[rank].join()
+                error = SerrateError(_describe_exit(rank, processes[rank].exitcode or 0))
             if error is not None:
                 errors.append(error)
     if errors:
-        for reader in pending:
-            running[reader][1].kill()
+        for pipe in pending:
+            processes[pipes.index(pipe)].kill()
         # A rank that only lost its peer may report before the peer does.
         raise min(errors, key=lambda error: isinstance(error, RankFailed))
     return results[0]
 
 
-def _obituary(rank: int, code: int) -> str:
+def _describe_exit(rank: int, code: int) -> str:
     if code >= 0:
         return f"rank {rank} exited with status {code}, so the other ranks were stopped."
     hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
@@ -209,9 +206,9 @@ def _obituary(rank: int, code: int) -> str:
 
 
 @contextmanager
-def _passing_signals(running: dict[Connection, tuple[int, BaseProcess]]) -> Iterator[None]:
+def _passing_signals(processes: Sequence[BaseProcess]) -> Iterator[None]:
     def pass_on(number: int, _: object) -> None:
-        for _, process in running.values():
+        for process in processes:
             if process.pid and process.is_alive():
                 os.kill(process.pid, number)
 

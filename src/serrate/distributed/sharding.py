@@ -11,14 +11,15 @@ import torch.distributed as dist
 from torch import nn
 
 from serrate.distributed import ranks
-from serrate.distributed.comm.collectives import Notes, copy_from_first_rank, group, link
+from serrate.distributed.comm.collectives import copy_from_first_rank, group, link
+from serrate.distributed.comm.control import ControlChannel
 from serrate.distributed.plan.cluster import Cluster
 from serrate.distributed.plan.placement import TableShape
 from serrate.distributed.plan.planner import plan_tables
 from serrate.distributed.plan.sharding_plan import Plan
-from serrate.distributed.tables.collections import ShardedCollection, sharded_class
+from serrate.distributed.tables.collections import ShardedLookup
 from serrate.distributed.tables.data_parallel import ATTRIBUTE, Replicas
-from serrate.distributed.tables.input_dist import NUMBERS_A_LANE
+from serrate.distributed.tables.input_dist import SPLITS_A_BUCKET
 from serrate.distributed.tables.optimizer_state import replaced, watch_every_optimizer
 from serrate.distributed.tables.shards import Shard, build_part
 from serrate.embedding import EmbeddingBagCollection
@@ -26,6 +27,7 @@ from serrate.embedding.collections import Collection
 from serrate.embedding.quantized import QuantizedTable
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
+from serrate.torch_private import hide_from_ddp
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN = "_serrate_plan"
@@ -75,12 +77,12 @@ def shard(
     placements = iter(plan.placements)
     for number, collection in enumerate(collections.values()):
         holder = getattr(collection, collection._holder)
-        for name in list(holder._modules):
-            table, placement = holder._modules[name], next(placements)
+        for name, table in list(holder.items()):
+            placement = next(placements)
             stays = not (ranks.in_group() or table.weight.is_meta or placement.cache_rows)
             if not stays:
                 replaced[table.weight] = name
-                holder._modules[name] = build_part(table, placement, device, folder, str(number))
+                holder[name] = build_part(table, placement, device, folder, str(number))
     _place_dense(model, device)
     if ranks.in_group():
         _connect(model, list(collections.values()), exchange_dtype, len(cluster.hosts) > 1)
@@ -100,8 +102,8 @@ def device_of(model: nn.Module) -> torch.device:
     """A table behind a row cache stays on the host, so any other device takes precedence."""
     for module in model.modules():
         own = [module] if isinstance(module, Table) else []
-        for part in (*own, *module._parameters.values(), *module._buffers.values()):
-            if part is not None and part.device.type not in ("cpu", "meta"):
+        for part in (*own, *_own_tensors(module)):
+            if part.device.type not in ("cpu", "meta"):
                 return part.device
     return torch.device("cpu")
 
@@ -111,7 +113,7 @@ def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:
         raise SerrateError("call torch.distributed.init_process_group before shard.")
     if exchange_dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise SerrateError(f"exchange_dtype is {exchange_dtype}. Use float32, float16 or bfloat16.")
-    holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+    holders = Counter(id(tensor) for module in model.modules() for tensor in _own_tensors(module))
     for name, module in model.named_modules():
         if ATTRIBUTE in vars(module) or isinstance(module, Shard):
             raise SerrateError("this model is already sharded. Call shard once, on a plain model.")
@@ -176,13 +178,9 @@ def _check_agreement(model: nn.Module, plan: Plan, exchange_dtype: torch.dtype) 
 @torch.no_grad()
 def _place_dense(model: nn.Module, device: torch.device) -> None:
     tables = {part for m in model.modules() if isinstance(m, Table) for part in m.modules()}
-    own = {
-        module: [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        for module in model.modules()
-        if module not in tables
-    }
+    dense = [module for module in model.modules() if module not in tables]
     with ranks.together():
-        for module in [module for module in own if any(tensor.is_meta for tensor in own[module])]:
+        for module in [m for m in dense if any(tensor.is_meta for tensor in _own_tensors(m))]:
             if not callable(reset := getattr(module, "reset_parameters", None)):
                 raise SerrateError(
                     f"{type(module).__name__} is on the meta device and has no reset_parameters to"
@@ -191,29 +189,29 @@ def _place_dense(model: nn.Module, device: torch.device) -> None:
             module.to_empty(device=device, recurse=False)
             reset()
     model.to(device)
-    for module in own:
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+    for module in dense:
+        for tensor in _own_tensors(module):
             copy_from_first_rank(tensor)
+
+
+def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def _connect(
     model: nn.Module, collections: list[Collection], dtype: torch.dtype, several_hosts: bool
 ) -> None:
-    group("notes")
+    group("control")
     group("ids")
     link()
     watch_every_optimizer()
     tables: dict[Any, Shard] = {m.weight: m for m in model.modules() if isinstance(m, Shard)}
     copied = [p for p in model.parameters() if p not in tables or tables[p].placement.replicated]
-    lanes = sum(len(collection.wiring.features) for collection in collections)
-    notes = Notes(1 + len(collections) + NUMBERS_A_LANE * lanes)
-    replicas = Replicas({parameter: tables.get(parameter) for parameter in copied}, notes)
+    buckets = sum(len(collection.wiring.features) for collection in collections)
+    control = ControlChannel(1 + len(collections) + SPLITS_A_BUCKET * buckets)
+    replicas = Replicas({parameter: tables.get(parameter) for parameter in copied}, control)
     setattr(model, ATTRIBUTE, replicas)
     # Wrapped in DistributedDataParallel as well, every shard would be overwritten by rank 0's.
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = [
-        key for key, parameter in model.named_parameters() if parameter in tables
-    ]
-    for number, collection in enumerate(collections):
-        plain: type = type(collection)
-        collection.__class__ = sharded_class(plain)
-        cast(ShardedCollection, collection).connect(number, replicas, dtype, several_hosts)
+    hide_from_ddp(model, [key for key, weight in model.named_parameters() if weight in tables])
+    for number, plain in enumerate(collections):
+        plain.sharded_lookup = ShardedLookup(plain, number, replicas, dtype, several_hosts)

@@ -1,22 +1,30 @@
-"""The modes. Each is a collection's forward that picks up more of its work from earlier."""
+"""A collection's forward in the pipeline: it picks up the work that its mode started early."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from serrate.distributed.tables.collections import ShardedCollection
-from serrate.distributed.tables.input_dist import Ids, Outbox
+from serrate.distributed.tables.collections import ShardedLookup
+from serrate.distributed.tables.input_dist import IdsAllToAll, LookupContext
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
-from serrate.pipeline.features import Stamp, find, stamp_features
+from serrate.pipeline.features import Fingerprint, find, fingerprint_of
 from serrate.sparse.pytrees import Path, follow
 
+# When each mode works on the next batch's rows: before backward, or after the tables have stepped.
+MOMENTS = {
+    "copy": None,  # Only the batch arrives early.
+    "ids": None,  # Its ids also reach the ranks that hold their rows.
+    "rows": "before_backward",  # Those rows are also fetched into their row caches.
+    "lookup": "after_tables",  # They are also looked up and sent.
+    "stale_lookup": "before_backward",  # The same, but one update too soon.
+}
 # A subclass's own forward might do anything to its features, so it runs on the spot.
-_KNOWN = [kind.forward for kind in (EmbeddingBagCollection, EmbeddingCollection, ShardedCollection)]
+_KNOWN = EmbeddingBagCollection.forward, EmbeddingCollection.forward
 
 
 @dataclass
@@ -24,48 +32,57 @@ class Work:
     """What has been done so far with one collection's features in one batch."""
 
     features: Any = None
-    stamp: Stamp | None = None  # of the features; None if they were not found
-    outbox: Outbox | None = None
-    ids: Ids | None = None
+    fingerprint: Fingerprint | None = None  # of the features; None if they were not found
+    context: LookupContext | None = None
+    ids: IdsAllToAll | None = None
     fetched: bool = False
     lookup: Any = None
-    tables: Stamp | None = None  # as they were at the end of the batch before
+    tables: Fingerprint | None = None  # as they were at the end of the batch before
 
 
-class CopyForward:
-    """`copy`: only the batch arrives early. The other modes build on this one."""
-
-    # When `advance` works on the next batch: "before_backward", or "after_tables" have stepped.
-    moment: ClassVar[str | None] = None
-
-    def __init__(self, name: str, collection: Any) -> None:
+class PipelinedForward:
+    def __init__(self, name: str, collection: Any, ahead: str) -> None:
         self.name, self.collection, self.on_the_spot = name, collection, collection.forward
-        self.sharded = isinstance(collection, ShardedCollection)
+        self.sharded: ShardedLookup | None = collection.sharded_lookup
         self.keys, self.tables = collection.wiring.features, collection.tables()
+        self.moment = MOMENTS[ahead]
         # A lookup that admits ids or moves cached rows must not run out of turn, or in vain.
-        self.pure = not any(table.config.dynamic or table.config.cache for table in self.tables)
-        self.pure &= not (self.sharded and any(t.placement.cache_rows for t in self.tables))
+        pure = not any(table.config.dynamic or table.config.cache for table in self.tables)
+        pure &= not (self.sharded and any(table.placement.cache_rows for table in self.tables))
+        self._looks_up = pure and ahead.endswith("lookup")
+        fetches = self.moment and any(table.cache for table in self.tables)
+        self.wanted = ahead != "copy" and bool(self.sharded or fetches or self._looks_up)
         self.path: Path | None = None  # from a batch to this collection's features
         self.batch: Any = None
         self.work, self.picked_up = Work(), False
 
-    def wanted(self) -> bool:
-        return False  # True where the mode has anything to do early for this collection.
-
     def begin(self, batch: object) -> Work:
         features = None if self.path is None else follow(batch, self.path)
-        work = Work(features, stamp_features(features, self.keys))
+        work = Work(features, fingerprint_of(features, self.keys))
         if self.sharded:
-            work.outbox = self.collection.route(features if work.stamp else None)
+            work.context = self.sharded.route(
+                self.collection, features if work.fingerprint else None
+            )
         return work
 
     def advance(self, work: Work) -> None:
         """Do what is due at this mode's `moment`."""
+        if self.sharded:
+            if work.ids and self._looks_up:
+                work.lookup = self.sharded.look_up(work.ids)
+            elif work.ids:
+                self.sharded.prefetch(work.ids)
+        elif work.fingerprint and not self._looks_up:
+            self.collection.prefetch(work.features)
+            work.fetched = True
+        elif work.fingerprint and self.collection.out_of_range == "raise":
+            with suppress(SerrateError):  # If the model asks for it, it will fail again.
+                work.lookup = self.on_the_spot(work.features)
 
     def settle(self, work: Work) -> None:
         """The step is over: any further change to the tables spoils an early lookup."""
         if work.lookup is not None:
-            work.tables = self._stamp_tables()
+            work.tables = self._tables_now()
 
     def __call__(self, features: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -74,82 +91,28 @@ class CopyForward:
             self.path = find(self.batch, features, self.keys)
         work, self.work, output = self.work, Work(), None  # A second call works on the spot.
         if work.ids or work.fetched or work.lookup is not None:
-            current = work.lookup is None or work.tables == self._stamp_tables()
-            matches = current and work.stamp == stamp_features(features, self.keys)
-            if self.sharded:
-                output = self.collection.pick_up(work.ids, work.lookup, matches)
+            current = work.lookup is None or work.tables == self._tables_now()
+            matches = current and work.fingerprint == fingerprint_of(features, self.keys)
+            if self.sharded and work.ids:
+                output = self.sharded.pick_up(work.ids, work.lookup, matches)
             elif matches:
                 output = self.on_the_spot(features) if work.lookup is None else work.lookup
         self.picked_up |= output is not None
         return self.on_the_spot(features) if output is None else output
 
-    def _stamp_tables(self) -> Stamp:
+    def _tables_now(self) -> Fingerprint:
         weights = [table.weight for table in self.tables]
-        return Stamp(torch.is_grad_enabled(), *weights, *[w.requires_grad for w in weights])
+        return Fingerprint(torch.is_grad_enabled(), *weights, *[w.requires_grad for w in weights])
 
 
-class IdsForward(CopyForward):
-    """`ids`: the ids have already reached the ranks that hold their rows."""
-
-    def wanted(self) -> bool:
-        return self.sharded
-
-
-class RowsForward(IdsForward):
-    """`rows`: the rows that the ids name have also been fetched into their row caches."""
-
-    moment: ClassVar[str | None] = "before_backward"
-
-    def wanted(self) -> bool:
-        return self.sharded or any(table.cache for table in self.tables)
-
-    def advance(self, work: Work) -> None:
-        if work.ids or (work.stamp and not self.sharded):
-            self.collection.prefetch(work.ids or work.features)
-            work.fetched = True
-
-
-class LookupForward(RowsForward):
-    """`lookup`: the rows were looked up and sent as soon as the tables had taken their step."""
-
-    moment = "after_tables"
-
-    def wanted(self) -> bool:
-        return self.pure or super().wanted()
-
-    def advance(self, work: Work) -> None:
-        if not self.pure:
-            super().advance(work)
-        elif work.ids:
-            work.lookup = self.collection.look_up(work.ids)
-        elif work.stamp and not self.sharded and self.collection.out_of_range == "raise":
-            with suppress(SerrateError):  # If the model asks for it, it will fail again.
-                work.lookup = self.on_the_spot(work.features)
-
-
-class StaleLookupForward(LookupForward):
-    """`stale_lookup`: the rows were looked up before the last batch's backward pass and step."""
-
-    moment = "before_backward"
-
-
-FORWARDS = {
-    "copy": CopyForward,
-    "ids": IdsForward,
-    "rows": RowsForward,
-    "lookup": LookupForward,
-    "stale_lookup": StaleLookupForward,
-}
-
-
-def forwards_for(model: nn.Module, ahead: str) -> list[CopyForward]:
+def forwards_for(model: nn.Module, ahead: str) -> list[PipelinedForward]:
     known = [(name, part) for name, part in model.named_modules() if type(part).forward in _KNOWN]
-    forwards = [FORWARDS[ahead](name, collection) for name, collection in known]
-    return [forward for forward in forwards if forward.wanted()]
+    forwards = [PipelinedForward(name, collection, ahead) for name, collection in known]
+    return [forward for forward in forwards if forward.wanted]
 
 
 @contextmanager
-def picking_up(works: Mapping[CopyForward, Work], batch: object) -> Iterator[None]:
+def picking_up(works: Mapping[PipelinedForward, Work], batch: object) -> Iterator[None]:
     """For the length of one forward pass, put the mode's forward in each collection's place."""
     own = {forward: vars(forward.collection).get("forward") for forward in works}
     for forward, work in works.items():

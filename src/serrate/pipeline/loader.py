@@ -8,9 +8,10 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import profiler
+from torch.profiler import record_function
 
 from serrate.sparse.pytrees import clone, pin_memory, record_stream, to_device
+from serrate.torch_private import is_profiling
 
 DEPTH = 2  # How many batches may lie ready.
 _IN_MEMORY: tuple[type, ...] = type(iter([])), type(iter(()))
@@ -19,11 +20,10 @@ AS_IT_IS = nullcontext()
 
 def stage(name: str) -> AbstractContextManager[Any]:
     """A label for torch.profiler. It would cost a small step 0.5% even with no profiler on."""
-    on = profiler._is_profiler_enabled
-    return profiler.record_function(f"serrate::{name}") if on else AS_IT_IS
+    return record_function(f"serrate::{name}") if is_profiling() else AS_IT_IS
 
 
-class Side:
+class SideStream:
     """A CUDA stream beside the one that computes. On other devices, work simply runs in line."""
 
     def __init__(self, device: torch.device) -> None:
@@ -57,7 +57,7 @@ class Loader:
     """Keeps batches ready. It can be paused and resumed without losing any."""
 
     def __init__(self, batches: Iterable[Any], device: torch.device) -> None:
-        self.batches, self._device, self._side = iter(batches), device, Side(device)
+        self.batches, self._device, self._side = iter(batches), device, SideStream(device)
         listed = type(self.batches) in _IN_MEMORY
         self._in_line = listed and device.type == "cpu"  # A thread would have nothing to do.
         self._may_refill = not (listed or getattr(batches, "fresh", False))

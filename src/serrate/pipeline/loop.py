@@ -17,9 +17,9 @@ from serrate.distributed.tables.data_parallel import replicas_of
 from serrate.distributed.tables.optimizer_state import parameters_of
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
-from serrate.pipeline.forwards import FORWARDS, forwards_for, picking_up
+from serrate.pipeline.forwards import MOMENTS, forwards_for, picking_up
 from serrate.pipeline.loader import AS_IT_IS, Loader, stage
-from serrate.pipeline.window import Ticket, Window
+from serrate.pipeline.window import PendingBatch, Window
 
 
 class NonFiniteLoss(SerrateError):
@@ -50,8 +50,8 @@ class TrainPipeline:
         by_rows: bool = False,
         check_finite: bool = False,
     ) -> None:
-        if ahead not in FORWARDS:
-            raise SerrateError(f"ahead is {ahead!r}. Choose from {', '.join(FORWARDS)}.")
+        if ahead not in MOMENTS:
+            raise SerrateError(f"ahead is {ahead!r}. Choose from {', '.join(MOMENTS)}.")
         if not isinstance(accumulate, int) or accumulate < 1:
             raise SerrateError(f"accumulate is {accumulate!r}. Give a number of batches, from 1.")
         if clip_norm is not None and not clip_norm > 0:
@@ -81,19 +81,19 @@ class TrainPipeline:
         known = (loader for loader in self._loaders.values() if loader.batches is batches)
         loader = self._loaders[self.model.training] = next(known, None) or Loader(batches, device)
         self._replicas = replicas = replicas_of(self.model)
-        self._notes = notes = replicas.notes if replicas else None
+        self._control = control = replicas.control if replicas else None
         forwards = forwards_for(self.model, self.ahead)
         weights: list[int] = []  # of the batches since the last step
-        with closing(Window(loader, forwards, notes, device)) as window:
-            for ticket in window:
+        with closing(Window(loader, forwards, control, device)) as window:
+            for pending in window:
                 training = self.model.training and bool(self.optimizers)
                 for optimizer in self.optimizers if training and not weights else ():
                     optimizer.zero_grad()
                 with (
                     torch.set_grad_enabled(training),
-                    notes.sharing_errors() if notes else AS_IT_IS,
+                    control.sharing_errors() if control else AS_IT_IS,
                 ):
-                    loss, output = self._forward(ticket, device)
+                    loss, output = self._forward(pending, device)
                     upcoming = window.claim(window.upcoming())
                     upcoming.advance("before_backward")
                     due = len(weights) + 1 == self.accumulate or not upcoming.is_batch
@@ -108,10 +108,10 @@ class TrainPipeline:
                 yield loss, output
         raise_faults()
 
-    def _forward(self, ticket: Ticket, device: torch.device) -> Sequence[Any]:
-        self.batch, self.rows, self.global_rows = ticket.batch, ticket.rows, ticket.global_rows
+    def _forward(self, pending: PendingBatch, device: torch.device) -> Sequence[Any]:
+        self.batch, self.rows, self.global_rows = pending.batch, pending.rows, pending.global_rows
         precision = torch.autocast(device.type, self.autocast) if self.autocast else AS_IT_IS
-        early = picking_up(ticket.works, self.batch) if ticket.works else AS_IT_IS
+        early = picking_up(pending.works, self.batch) if pending.works else AS_IT_IS
         with stage("forward"), early, precision:
             result = self.model(self.batch)
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -119,13 +119,13 @@ class TrainPipeline:
                 f"the model must return (loss, output), and returned a {type(result).__name__}."
                 " Wrap it in serrate.models.WithLoss, or return such a pair."
             )
-        self.early = [forward.name for forward in ticket.works if forward.picked_up]
+        self.early = [forward.name for forward in pending.works if forward.picked_up]
         return result
 
     def _backward(self, loss: Tensor, weights: list[int]) -> None:
         # The batches to come are taken to weigh as much as the first; `_step` corrects that.
         weights.append(self.global_rows if self.by_rows else 1)
-        own = self.rows * (self._notes.ranks if self._notes else 1) if self.by_rows else 1
+        own = self.rows * (self._control.ranks if self._control else 1) if self.by_rows else 1
         share = own / (max(1, weights[0]) * self.accumulate)
         reducing = self._replicas.deferred(self.stepped) if self._replicas else AS_IT_IS
         with stage("backward"), reducing:
@@ -133,11 +133,11 @@ class TrainPipeline:
 
     def _check(self, loss: Tensor) -> None:
         total = loss.item() * self.rows if self.rows else 0.0
-        total = self._notes.send("a loss", total).total() if self._notes else total
+        total = self._control.send("a loss", total).total() if self._control else total
         if not math.isfinite(total):
             raise NonFiniteLoss(f"the loss is {total}. Lower the learning rate, or clip gradients.")
 
-    def _step(self, upcoming: Ticket, weights: list[int]) -> None:
+    def _step(self, upcoming: PendingBatch, weights: list[int]) -> None:
         """Tables go first, so that an early lookup and the dense gradients travel meanwhile."""
         if self.stepped:
             correction = max(1, weights[0]) * self.accumulate / max(1, sum(weights))

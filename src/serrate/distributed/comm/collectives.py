@@ -1,38 +1,28 @@
 """The collectives of a training step. Each starts at once, and is waited for when it is needed.
 
-Three channels keep them from queueing behind each other: sizes and votes travel between hosts'
+Three channels keep them from queueing behind each other: splits and votes travel between hosts'
 CPUs, ids for later batches have a group of their own, and rows and gradients use the default group.
 Between the CPUs of one host, shared memory carries the same bytes in place of these groups.
 """
 
-import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import cached_property, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.distributed import ranks
 from serrate.distributed.comm.shared_memory import Link, link_ranks
+from serrate.torch_private import timeout_of
 
-Channel = Literal["notes", "ids", "rows"] | tuple[int, ...]
-_CHANNELS: list[Channel] = ["notes", "ids", "rows"]
+Channel = Literal["control", "ids", "rows"] | tuple[int, ...]
+_CHANNELS: list[Channel] = ["control", "ids", "rows"]
 
 _groups: "WeakKeyDictionary[Any, dict[Channel, Any]]" = WeakKeyDictionary()
 _links: "WeakKeyDictionary[Any, Link | None]" = WeakKeyDictionary()
-
-
-class SharedError(ranks.RankFailed):
-    """Raised on every rank at once, so there is nobody left to tell."""
 
 
 def group(channel: Channel) -> "dist.ProcessGroup":
@@ -42,8 +32,8 @@ def group(channel: Channel) -> "dist.ProcessGroup":
     if channel not in known:
         known[channel] = dist.new_group(
             channel if isinstance(channel, tuple) else None,
-            timeout=_timeout(),
-            backend="gloo" if channel == "notes" else None,
+            timeout=timeout_of(world),  # A new group would not inherit it.
+            backend="gloo" if channel == "control" else None,
         )
     found: dist.ProcessGroup = known[channel] or world
     return found
@@ -56,14 +46,7 @@ def link() -> Link | None:
     return _links[world]
 
 
-def _timeout() -> timedelta:
-    """The user's limit on waiting for a stalled rank, which a new group would not inherit."""
-    world: Any = dist.group.WORLD
-    limit: timedelta = world._get_backend(world._device_types[0]).options._timeout
-    return limit
-
-
-class Transfer:
+class AllToAll:
     """An all-to-all under way: rank `r` is sent the `r`th run of `flat`, of `sending[r]` values.
 
     `flat` must not change until what was received has been used.
@@ -99,7 +82,7 @@ class Transfer:
 
 
 def _finish(link: Link, channel: int, parts: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-    link.finish(channel, parts, _timeout().total_seconds())
+    link.finish(channel, parts, timeout_of(dist.group.WORLD).total_seconds())
     if [part.shape[0] for part in parts] != list(sizes):
         raise ranks.RankFailed(
             "the ranks are no longer in step, after an earlier error. Start them again."
@@ -107,78 +90,8 @@ def _finish(link: Link, channel: int, parts: list[Tensor], sizes: Sequence[int])
     return parts
 
 
-class Notes:
-    """Short lists of numbers, from every rank to every rank.
-
-    All notes have one size and name their topic. So ranks that have gone different ways still meet
-    here, and raise, where they would otherwise wait for each other in different collectives.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.size, self.ranks = size, dist.get_world_size()
-        self._unread: deque[Sent] = deque()
-
-    def send_each(self, topic: str, notes: Sequence[Sequence[float]]) -> "Sent":
-        code = zlib.crc32(topic.encode())
-        padded = np.zeros((self.ranks, 1 + self.size))
-        for row, note in zip(padded, notes, strict=True):
-            row[: 1 + len(note)] = code, *note
-        sizes = [1 + self.size] * self.ranks
-        transfer = Transfer(torch.from_numpy(padded.ravel()), sizes, sizes, "notes")
-        self._unread.append(Sent(self, topic, code, transfer))
-        return self._unread[-1]
-
-    def send(self, topic: str, number: float = 0) -> "Sent":
-        return self.send_each(topic, [[number]] * self.ranks)
-
-    @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
-        """After an error in the block, the other ranks raise at their next note."""
-        try:
-            yield
-        except Exception as error:
-            if not isinstance(error, SharedError):
-                with suppress(RuntimeError):  # They may be gone.
-                    self.send("an error")
-                self._unread.clear()
-            raise
-
-    def read_until(self, last: "Sent") -> None:
-        """In order, for a rank that has raised at one note never sends the next."""
-        while last in self._unread:
-            sent = self._unread.popleft()
-            for rank, code in enumerate(sent.received[:, 0].tolist()):
-                if code != sent.code:
-                    self._unread.clear()
-                    raise SharedError(
-                        f"rank {dist.get_rank()} reached {sent.topic}, but rank {rank} failed or"
-                        " went another way. Every rank must call the same collections in the same"
-                        " order, and use their outputs in its loss."
-                    )
-
-
-@dataclass(eq=False)
-class Sent:
-    notes: Notes
-    topic: str
-    code: int
-    transfer: Transfer
-
-    @cached_property
-    def received(self) -> NDArray[np.float64]:
-        return self.transfer.wait().numpy().reshape(self.notes.ranks, -1)
-
-    def wait(self) -> NDArray[np.float64]:
-        """Each rank's note, as a row."""
-        self.notes.read_until(self)
-        return self.received[:, 1:]
-
-    def total(self) -> float:
-        return float(self.wait()[:, 0].sum())
-
-
-class RowTransfer:
-    """An all-to-all of looked-up rows, whose backward pass sends their gradients home.
+class RowAllToAll:
+    """An all-to-all of looked-up rows, whose backward pass sends their gradients back.
 
     With a 16-bit `dtype`, gradients travel as bfloat16: most of them would underflow float16.
     """
@@ -194,20 +107,20 @@ class RowTransfer:
     ) -> None:
         gradient_dtype = dtype if dtype == torch.float32 else torch.bfloat16
         self.sent = flat
-        self.way_home = WayHome(receiving, sending, gradient_dtype, gradient_scale, meet)
-        self._transfer = Transfer(flat.detach().to(dtype), sending, receiving, "rows")
+        self.gradients = GradientAllToAll(receiving, sending, gradient_dtype, gradient_scale, meet)
+        self._all_to_all = AllToAll(flat.detach().to(dtype), sending, receiving, "rows")
 
     def wait(self) -> Tensor:
-        rows: Tensor = _Received.apply(self.sent, [self._transfer.wait()], self.way_home)
+        rows: Tensor = _Received.apply(self.sent, [self._all_to_all.wait()], self.gradients)
         return rows
 
     def parts(self) -> list[Tensor]:
-        """Each rank's rows, outside autograd. Their gradients are for `way_home`."""
-        return self._transfer.parts()
+        """Each rank's rows, outside autograd. Send their gradients through `gradients`."""
+        return self._all_to_all.parts()
 
 
-class WayHome(NamedTuple):
-    """For the gradients of received rows, which leave times `scale` once `meet` has returned.
+class GradientAllToAll(NamedTuple):
+    """The backward pass of a RowAllToAll. Gradients leave times `scale`, once `meet` has returned.
 
     Autograd holds this for as long as the user keeps a loss, so it must refer to no rows.
     """
@@ -221,7 +134,7 @@ class WayHome(NamedTuple):
     def send(self, gradient: Tensor) -> Tensor:
         self.meet()
         scaled = (gradient * self.scale).to(self.dtype)
-        return Transfer(scaled, self.sending, self.receiving, "rows").wait().float()
+        return AllToAll(scaled, self.sending, self.receiving, "rows").wait().float()
 
     def send_written(self, write: Callable[[Sequence[Tensor]], None]) -> Tensor:
         """The same for the scaled float32 that `write` puts in a host tensor for each rank."""
@@ -229,7 +142,7 @@ class WayHome(NamedTuple):
         if not (shared := link()):
             flat = torch.empty(sum(self.sending), dtype=torch.float32, device="cpu")
             write(flat.split_with_sizes(self.sending))
-            return Transfer(flat, self.sending, self.receiving, "rows").wait()
+            return AllToAll(flat, self.sending, self.receiving, "rows").wait()
         received = torch.empty(sum(self.receiving), dtype=torch.float32, device="cpu")
         places, channel = received.split_with_sizes(self.receiving), _CHANNELS.index("rows")
         parts = [
@@ -246,16 +159,18 @@ class WayHome(NamedTuple):
 
 class _Received(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sent: Tensor, received: list[Tensor], way_home: WayHome) -> Tensor:
-        ctx.way_home = way_home
+    def forward(
+        ctx: Any, sent: Tensor, received: list[Tensor], gradients: GradientAllToAll
+    ) -> Tensor:
+        ctx.gradients = gradients
         return received[0].float()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.way_home.send(gradient), None, None
+        return ctx.gradients.send(gradient), None, None
 
 
-class Mean:
+class MeanAllReduce:
     """The mean over all ranks of a flat tensor, under way. It may overwrite the tensor.
 
     In shared memory each rank adds up one run and hands it round. Two ranks swap the whole, which
@@ -305,6 +220,6 @@ def copy_from_first_rank(tensor: Tensor) -> Tensor:
     """Overwrite `tensor` with rank 0's. This is for setting up, and goes by way of the host."""
     if ranks.world_size() > 1 and tensor.numel():
         staged = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(staged.view(-1).view(torch.uint8), 0, group("notes"))
+        dist.broadcast(staged.view(-1).view(torch.uint8), 0, group("control"))
         tensor.detach().copy_(staged)
     return tensor

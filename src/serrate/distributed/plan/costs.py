@@ -11,7 +11,7 @@ from serrate.kernels.rules import RULES, Rule
 
 _CACHE_LINE = 64  # A narrower row costs as much to read.
 _SORT_BYTES = 64  # What it takes to sort an id to its row shard.
-_LANE_SECONDS = 2e-6  # The host's work for one feature of one rank, however few its ids.
+_BUCKET_SECONDS = 2e-6  # The host's work for one feature of one rank, however few its ids.
 _MAP_BYTES = 32  # A row's share of a dynamic table's id map.
 _CACHE_BYTES = 4  # A row's share of a row cache's index.
 
@@ -82,14 +82,14 @@ class Costs:
             moved += (placement.cut == "rows") * sum(ids) * _SORT_BYTES
             exchange_seconds = cluster.seconds_to_spread(spread)
             if placement.kind == "table_row_wise" and table.pooled and len(cluster.hosts) > 1:
-                exchange_seconds = self._relayed(placement, spread, width, passes)
+                exchange_seconds = self._host_reduced(placement, spread, width, passes)
             rule = _rule(self.optimizer)
             if placement.cut == "columns" and table.trained:
                 sums = (rule.second == "row") + 2 * rule.norms
                 exchange_seconds += sums * cluster.latency * (len(placement.ranks) > 1)
 
-        lanes = len(ids) * (1 if placement.replicated else world)
-        lookup_seconds, backing = moved / cluster.memory_bandwidth + lanes * _LANE_SECONDS, 0
+        buckets = len(ids) * (1 if placement.replicated else world)
+        lookup_seconds, backing = moved / cluster.memory_bandwidth + buckets * _BUCKET_SECONDS, 0
         buffers += table.dynamic * table.rows * _MAP_BYTES
         if placement.cache_rows:
             backing, buffers = rows * (weight + state), buffers + rows * _CACHE_BYTES
@@ -107,7 +107,7 @@ class Costs:
         distinct = world * _distinct(rows, ids / world)
         return min(self.batch_size, distinct) if table.pooled else distinct
 
-    def _relayed(self, placement: Placement, spread: float, width: int, passes: int) -> float:
+    def _host_reduced(self, placement: Placement, spread: float, width: int, passes: int) -> float:
         """A host adds up its parts of a long bag first, so that one vector crosses the network."""
         bags = self.batch_size * len(placement.table.bag_lengths) / len(placement.ranks)
         summed = passes * bags * width * self.exchange_bytes

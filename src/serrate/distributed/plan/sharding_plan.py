@@ -23,6 +23,8 @@ class Plan:
         return max(load.seconds for load in self.loads)
 
     def __str__(self) -> str:
+        from serrate.printing import format_table  # Rich is slow to import.
+
         costs, cluster = self.costs, self.costs.cluster
         tables = [["table", "rows", "width", "ids a row", "kind", "ranks", "why"]]
         for placement, reason in zip(self.placements, self.reasons, strict=True):
@@ -42,9 +44,9 @@ class Plan:
             f" {costs.batch_size:,}, {costs.optimizer}.",
             "Times and traffic are an estimate from sizes and rates, not a measurement.",
             "",
-            *_aligned(tables, right=range(1, 4)),
+            format_table(tables[0], tables[1:], right=range(1, 4)),
             "",
-            *_aligned(ranks, right=range(9)),
+            format_table(ranks[0], ranks[1:], right=range(9)),
             "",
             f"The busiest rank spends an estimated {self.seconds * 1e3:.3g} ms a step on tables"
             f" (the mean is {mean * 1e3:.3g} ms). The fullest holds {format_bytes(fullest)}.",
@@ -73,14 +75,3 @@ def _runs(ranks: Sequence[int]) -> str:
     """Ranks 0, 1, 2, 5 give `0-2,5`."""
     runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])]
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
-def _aligned(rows: Sequence[Sequence[str]], right: range) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if column in right else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]

@@ -1,14 +1,14 @@
-"""What to ask of a table's shards for each feature, and what to do with their answers.
+"""Each feature's buckets for its table's shards, and what to do with their answers.
 
 A shard only ever pools bags. Its asker chooses the bags, batch by batch, to move the least:
 
     as they are    each bag is answered by its pooled vector
-    cut up         a row shard gets its part of each bag, and none of the parts that are empty
+    by rows        a row shard gets its part of each bag, and none of the parts that are empty
     distinct ids   each id is asked for once, as a bag of its own, and the asker does the pooling
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, islice, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,41 +16,41 @@ import torch
 from torch import Tensor
 
 from serrate.distributed.plan.placement import Placement
-from serrate.distributed.tables.lookup import Lane
+from serrate.distributed.tables.lookup import Bags
 
 # Sorting an id and gathering its row take about as long as sending this many bytes.
 _BYTES_AN_ID_ACROSS_HOSTS, _BYTES_AN_ID_WITHIN_A_HOST = 64, 512
 
 
-class Output(NamedTuple):
+class ShardedFeature(NamedTuple):
     """One feature of one table."""
 
     placement: Placement
     mean: bool
-    relay: bool  # whether row shards may sum their answers before those leave their host
+    host_reduced: bool  # whether row shards may sum their answers before those leave their host
     several_hosts: bool
 
 
 class Route(NamedTuple):
-    lanes: list[Lane]  # one for each of the placement's ranks, or one for this rank's own copy
-    gather: Lane | None = None  # pools the answers, taken as a table, into the feature's bags
+    buckets: list[Bags]  # one for each of the placement's ranks, or one for this rank's own copy
+    gather: Bags | None = None  # pools the answers, taken as a table, into the feature's bags
     mean: bool = False  # whether `gather` takes a mean
     divisor: Tensor | None = None
 
 
-def route(outputs: Sequence[Output], features: Sequence[Lane]) -> list[Route]:
-    worthwhile = [_distinct_worth_sending(*pair) for pair in zip(outputs, features, strict=True)]
+def bucketize(features: Sequence[ShardedFeature], inputs: Sequence[Bags]) -> list[Route]:
+    worthwhile = [_distinct_worth_sending(*pair) for pair in zip(features, inputs, strict=True)]
     tried = [index for index, most in enumerate(worthwhile) if most > 0]
-    found = _distinct([(outputs[index].placement, features[index].ids) for index in tried])
+    found = _distinct([(features[index].placement, inputs[index].ids) for index in tried])
     routes = {}
     for index, (parts, places) in zip(tried, found, strict=True):
-        (placement, mean, *_), (_, lengths, weights, _) = outputs[index], features[index]
+        (placement, mean, *_), (_, lengths, weights, _) = features[index], inputs[index]
         if sum(part.shape[0] for part in parts) < worthwhile[index]:
-            lanes = [Lane(part) for part in parts] * (len(placement.ranks) // len(parts))
-            routes[index] = Route(lanes, Lane(places, lengths, weights), mean)
+            buckets = [Bags(part) for part in parts] * (len(placement.ranks) // len(parts))
+            routes[index] = Route(buckets, Bags(places, lengths, weights), mean)
     return [
         routes.get(index) or _as_bags(*pair)
-        for index, pair in enumerate(zip(outputs, features, strict=True))
+        for index, pair in enumerate(zip(features, inputs, strict=True))
     ]
 
 
@@ -73,21 +73,21 @@ def extremes(*cuts: tuple[Tensor, list[int]]) -> list[list[list[int]]]:
     return found
 
 
-def _learns(bags: Lane) -> bool:
+def _learns(bags: Bags) -> bool:
     """A weight that learns needs each id's row here, to work out its gradient."""
     return bags.weights is not None and bags.weights.requires_grad
 
 
-def _distinct_worth_sending(output: Output, bags: Lane) -> float:
+def _distinct_worth_sending(feature: ShardedFeature, bags: Bags) -> float:
     """With fewer distinct ids than this, it is cheaper to ask for those than for the bags."""
-    placement, ids, answers = output.placement, bags.ids.shape[0], bags.bags
+    placement, ids, answers = feature.placement, bags.ids.shape[0], bags.num_bags
     if placement.replicated or placement.table.dynamic:  # An id map counts every sighting.
         return 0
-    if placement.cut == "rows" and not output.relay:
+    if placement.cut == "rows" and not feature.host_reduced:
         answers = min(ids, answers * len(placement.ranks))
     if _learns(bags) or (placement.cut == "rows" and ids <= answers):
         return ids + 1
-    price = _BYTES_AN_ID_ACROSS_HOSTS if output.several_hosts else _BYTES_AN_ID_WITHIN_A_HOST
+    price = _BYTES_AN_ID_ACROSS_HOSTS if feature.several_hosts else _BYTES_AN_ID_WITHIN_A_HOST
     return answers - ids * price / (4 * placement.table.width)
 
 
@@ -133,39 +133,39 @@ def _unique(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(ordered[first.nonzero()]), torch.from_numpy(places)
 
 
-def _as_bags(output: Output, bags: Lane) -> Route:
-    placement = output.placement
+def _as_bags(feature: ShardedFeature, bags: Bags) -> Route:
+    placement = feature.placement
     if placement.replicated:
         return Route([bags])
     if placement.table.dynamic:
-        return _to_every_map(output, bags)
+        return _to_every_map(feature, bags)
     if placement.cut == "rows":
-        return _cut_up(output, bags)
+        return _by_rows(feature, bags)
     return Route([bags] * len(placement.ranks))
 
 
-def _to_every_map(output: Output, bags: Lane) -> Route:
+def _to_every_map(feature: ShardedFeature, bags: Bags) -> Route:
     """Only the maps know which shard has an id's row, so each answers with what it has."""
-    holders, shards = len(output.placement.ranks), len(output.placement.first_rows)
-    asked = Lane(bags.ids) if _learns(bags) else bags
+    holders, shards = len(feature.placement.ranks), len(feature.placement.first_rows)
+    asked = Bags(bags.ids) if _learns(bags) else bags
     if asked is bags and shards == 1:
         return Route([bags] * holders)
-    answers = torch.arange(shards * asked.bags, device=bags.ids.device).view(shards, asked.bags).T
+    count = asked.num_bags
+    answers = torch.arange(shards * count, device=bags.ids.device).view(shards, count).T
     if asked is bags:
-        gather = Lane(answers.flatten(), answers.new_full([bags.bags], shards))
+        gather = Bags(answers.flatten(), answers.new_full([bags.num_bags], shards))
         return Route([bags] * holders, gather)
     assert bags.weights is not None
-    gather = Lane(
-        answers.flatten(), _lengths(bags) * shards, bags.weights.repeat_interleave(shards)
-    )
-    return Route([asked] * holders, gather, False, _divisor(output, bags))
+    weights = bags.weights.repeat_interleave(shards)
+    gather = Bags(answers.flatten(), bags.all_lengths().long() * shards, weights)
+    return Route([asked] * holders, gather, False, _divisor(feature, bags))
 
 
-def _cut_up(output: Output, bags: Lane) -> Route:
-    ids, count, starts = bags.ids, bags.bags, bags.ids.new_tensor(output.placement.first_rows)
+def _by_rows(feature: ShardedFeature, bags: Bags) -> Route:
+    ids, count, starts = bags.ids, bags.num_bags, bags.ids.new_tensor(feature.placement.first_rows)
     shards = torch.bucketize(ids, starts[1:], right=True)
     order = shards.short().argsort(stable=True)
-    bag_of_id = torch.repeat_interleave(_lengths(bags), output_size=len(ids))
+    bag_of_id = torch.repeat_interleave(bags.all_lengths().long(), output_size=len(ids))
     sizes = torch.bincount(shards * count + bag_of_id, minlength=len(starts) * count)
     sizes = sizes.view(len(starts), count)
     ends = [0, *sizes.sum(1).cumsum(0).tolist()]
@@ -173,22 +173,18 @@ def _cut_up(output: Output, bags: Lane) -> Route:
     weights = None if bags.weights is None else bags.weights.index_select(0, order)
 
     gather, kept = None, list(sizes)
-    if not output.relay:
+    if not feature.host_reduced:
         asked = sizes > 0
         kept = list(sizes[asked].split_with_sizes(asked.sum(1).tolist()))
         answer_numbers = asked.flatten().cumsum(0).view_as(asked) - 1
-        gather = Lane(answer_numbers.T[asked.T], asked.sum(0))
-    lanes = [
-        Lane(local[start:end], part, None if weights is None else weights[start:end], output.relay)
-        for (start, end), part in zip(pairwise(ends), kept, strict=True)
+        gather = Bags(answer_numbers.T[asked.T], asked.sum(0))
+    buckets = [
+        Bags(local[run], lengths, None if weights is None else weights[run], feature.host_reduced)
+        for run, lengths in zip(starmap(slice, pairwise(ends)), kept, strict=True)
     ]
-    return Route(lanes, gather, False, _divisor(output, bags))
+    return Route(buckets, gather, False, _divisor(feature, bags))
 
 
-def _lengths(bags: Lane) -> Tensor:
-    return bags.ids.new_ones(bags.bags) if bags.lengths is None else bags.lengths.long()
-
-
-def _divisor(output: Output, bags: Lane) -> Tensor | None:
+def _divisor(feature: ShardedFeature, bags: Bags) -> Tensor | None:
     # Divide after the exchange: a shard sees only part of each bag.
-    return _lengths(bags).clamp(min=1).unsqueeze(1).float() if output.mean else None
+    return bags.all_lengths().clamp(min=1).unsqueeze(1).float() if feature.mean else None

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from serrate.distributed import ranks
-from serrate.distributed.comm.collectives import Mean, Notes, Sent
+from serrate.distributed.comm.collectives import MeanAllReduce
+from serrate.distributed.comm.control import ControlChannel, ControlMessage
 from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
+from serrate.torch_private import after_backward
 
 ATTRIBUTE = "_serrate_replicas"  # of the module that was sharded
 
@@ -23,33 +25,34 @@ class Replicas:
     keeps untouched the rows that no rank read, as in one process.
     """
 
-    def __init__(self, parameters: Mapping[Tensor, Table | None], notes: Notes) -> None:
-        self.notes = notes
+    def __init__(self, parameters: Mapping[Tensor, Table | None], control: ControlChannel) -> None:
+        self.control = control
         self.parameters = dict(parameters)  # each with its table, if it is one
-        self._wanted = self._waiting = True
-        self._backward_pass = -1
-        self._pending: tuple[Sent, Mean, list[Tensor]] | None = None
+        self._due = self._deferred = False
+        self._pending: tuple[ControlMessage, MeanAllReduce, list[Tensor]] | None = None
         for parameter in self.parameters:
             after_each_gradient(parameter, self.notice)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied parameter has lost its hooks.
-        return Replicas, (self.parameters, Notes(self.notes.size))
+        return Replicas, (self.parameters, ControlChannel(self.control.size))
 
     def notice(self, _: object = None) -> None:
         """Call this during a backward pass, to have the gradients averaged when it ends."""
-        if self._wanted and self._backward_pass != torch._C._current_graph_task_id():
-            self._backward_pass = torch._C._current_graph_task_id()
-            torch.autograd.Variable._execution_engine.queue_callback(self._start)
+        self._due = True
+        if not self._deferred:
+            after_backward(self._average)
 
     @contextmanager
     def deferred(self, wanted: bool) -> Iterator[None]:
-        """In this block, backward only starts the averaging, or if not `wanted` leaves it out."""
-        self._wanted, self._waiting = wanted, False
+        """After backward passes in this block, only start the averaging, and only if `wanted`."""
+        self._due, self._deferred = False, True
         try:
             yield
         finally:
-            self._wanted = self._waiting = True
+            self._deferred = False
+        if wanted and self._due:
+            self._start()
 
     @torch.no_grad()
     def finish(self, needed: Iterable[Tensor] | None = None) -> None:
@@ -58,8 +61,8 @@ class Replicas:
             needed is not None and self.parameters.keys().isdisjoint(needed)
         ):
             return
-        (note, mean, parameters), self._pending = self._pending, None
-        note.wait()
+        (message, mean, parameters), self._pending = self._pending, None
+        message.wait()
         parts = mean.wait().split_with_sizes(self._sizes(parameters))
         for parameter, values, used in zip(parameters, parts[::2], parts[1::2], strict=True):
             values, table = values.view(parameter.shape), self.parameters[parameter]
@@ -72,20 +75,23 @@ class Replicas:
             else:
                 parameter.grad = values.to(parameter.dtype)
 
+    def _average(self) -> None:
+        if self._due:  # Of a pass's many calls, the first does the work.
+            self._start()
+            self.finish()
+
     @torch.no_grad()
     def _start(self) -> None:
-        self._pending = None  # An average begun before an error, or by a nested pass, is of no use.
-        note = self.notes.send("the end of a backward pass")
+        self._due, self._pending = False, None  # An average begun before an error is of no use.
+        message = self.control.send("the end of a backward pass")
         parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
         if not parameters:
-            note.wait()
+            message.wait()
             return
         wide = any(parameter.dtype == torch.float64 for parameter in parameters)
         one = parameters[0].new_ones(1, dtype=torch.float64 if wide else torch.float32)
         flat = torch.cat([part for each in parameters for part in self._marked(each, one)])
-        self._pending = note, Mean(flat), parameters
-        if self._waiting:
-            self.finish()
+        self._pending = message, MeanAllReduce(flat), parameters
 
     def _marked(self, parameter: Tensor, one: Tensor) -> Sequence[Tensor]:
         """A parameter's gradient and its marks of use, flat and in the type of `one`."""

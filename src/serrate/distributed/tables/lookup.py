@@ -1,4 +1,4 @@
-"""Bags of ids on their way to a table, and one launch that looks up many such lanes."""
+"""The local lookup: one launch for all the bags of ids that this rank's tables were sent."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,25 +14,34 @@ from serrate.kernels.request import Layout, Request, Slot
 from serrate.sparse.bags import offsets_of
 
 
-class Lane(NamedTuple):
-    """Bags that one table is to pool. Without `lengths`, each id is a bag."""
+class Bags(NamedTuple):
+    """Ids for one table to pool. Without `lengths`, each id is a bag.
+
+    Those that go to one shard for one feature are called a bucket.
+    """
 
     ids: Tensor
     lengths: Tensor | None = None
     weights: Tensor | None = None
-    relayed: bool = False  # whether the shards add up their answers within their host
+    host_reduced: bool = False  # whether the shards add up their answers within their host
 
     @property
-    def bags(self) -> int:
+    def num_bags(self) -> int:
         return (self.ids if self.lengths is None else self.lengths).shape[0]
+
+    def all_lengths(self) -> Tensor:
+        return torch.ones_like(self.ids) if self.lengths is None else self.lengths
+
+    def all_weights(self) -> Tensor:
+        return torch.ones_like(self.ids).float() if self.weights is None else self.weights
 
 
 class Read(NamedTuple):
-    """A lane's pooled bags go to elements `start`, `start + stride`, ... of the output."""
+    """A bucket's pooled bags go to elements `start`, `start + stride`, ... of the output."""
 
     table: int
     mean: bool
-    lane: Lane
+    bucket: Bags
     start: int
     stride: int
 
@@ -40,22 +49,18 @@ class Read(NamedTuple):
 def request_for(
     tables: Sequence[Table], reads: Sequence[Read], shape: tuple[int, ...], device: torch.device
 ) -> Request:
-    lanes = [read.lane for read in reads]
+    buckets = [read.bucket for read in reads]
     layout = _layout(
         tuple([(table.config.name, table.config.embedding_dim) for table in tables]),
-        tuple([(table, lane.bags, mean, *place) for table, mean, lane, *place in reads]),
+        tuple([(table, bucket.num_bags, mean, *place) for table, mean, bucket, *place in reads]),
         shape,
     )
-    ids = torch.cat([lane.ids for lane in lanes] or [torch.zeros(0, device=device)]).long()
+    ids = torch.cat([bucket.ids for bucket in buckets] or [torch.zeros(0, device=device)]).long()
     offsets = weights = None
-    if any(lane.lengths is not None for lane in lanes):
-        ones = [ids.new_ones(lane.bags) if lane.lengths is None else lane.lengths for lane in lanes]
-        offsets = offsets_of(torch.cat(ones).long())
-    if any(lane.weights is not None for lane in lanes):
-        weights = torch.cat([
-            torch.ones_like(lane.ids, dtype=torch.float32) if lane.weights is None else lane.weights
-            for lane in lanes
-        ])  # fmt: skip
+    if any(bucket.lengths is not None for bucket in buckets):
+        offsets = offsets_of(torch.cat([bucket.all_lengths() for bucket in buckets]).long())
+    if any(bucket.weights is not None for bucket in buckets):
+        weights = torch.cat([bucket.all_weights() for bucket in buckets])
     return Request(layout, ids, offsets, weights)
 
 

@@ -1,7 +1,7 @@
-"""From the shards' answers to a collection's output, in one launch.
+"""The end of output distribution: from the shards' answers to a collection's output.
 
-The answers of each width are taken as a table. Looking them up undoes the routing, whatever it was,
-and its backward pass gives each answer the sum of its gradients.
+The answers of each width are taken as a table. One lookup in those undoes the bucketizing, whatever
+it was, and its backward pass gives each answer the sum of its gradients.
 """
 
 from collections import defaultdict
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from serrate.distributed.tables.bucketize import Route
-from serrate.distributed.tables.lookup import Lane, Read, answer, request_for
+from serrate.distributed.tables.lookup import Bags, Read, answer, request_for
 from serrate.embedding.configs import EmbeddingConfig
 from serrate.embedding.table import Table
 
 
 class Block(NamedTuple):
-    """One shard's answer to one lane: `rows` vectors, for the output's columns from `column`."""
+    """One shard's answer to one bucket: `rows` vectors, for the output's columns from `column`."""
 
     output: int
     column: int
@@ -48,7 +48,7 @@ def one_by_one(
     answers: Sequence[Answers], routes: Sequence[Route], widths: Sequence[int]
 ) -> list[Tensor]:
     """`[bags, width]` for each output."""
-    bags = [(route.gather or route.lanes[0]).bags for route in routes]
+    bags = [(route.gather or route.buckets[0]).num_bags for route in routes]
     sizes = list(map(mul, bags, widths))
     *starts, total = accumulate(sizes, initial=0)
     flat = _gather(answers, routes, list(zip(starts, widths, strict=True)), (total,))
@@ -73,8 +73,8 @@ def _gather(
             first += count
         for (output, column), runs in spans.items():
             route, (start, stride) = routes[output], places[output]
-            lane = _moved(route.gather, runs, device)
-            reads.append(Read(len(tables), route.mean, lane, start + column, stride))
+            bucket = _moved(route.gather, runs, device)
+            reads.append(Read(len(tables), route.mean, bucket, start + column, stride))
         tables.append(_as_table(rows.view(first, blocks[0].width)))
     return answer(tables, request_for(tables, reads, shape, device))
 
@@ -90,17 +90,18 @@ def _by_width(flat: Tensor, blocks: Sequence[Block]) -> Iterator[Answers]:
         yield torch.cat([pieces[number] for number in alike]), [blocks[number] for number in alike]
 
 
-def _moved(gather: Lane | None, runs: Sequence[tuple[int, int]], device: torch.device) -> Lane:
+def _moved(gather: Bags | None, runs: Sequence[tuple[int, int]], device: torch.device) -> Bags:
     """`gather` numbers its own answers from 0, and they lie in these runs of the table."""
     if gather is None:
-        return Lane(torch.arange(*runs[0], device=device))
+        return Bags(torch.arange(*runs[0], device=device))
     if len(runs) == 1:
-        return Lane(gather.ids + runs[0][0], *gather[1:])
+        return Bags(gather.ids + runs[0][0], *gather[1:])
     rows = torch.cat([torch.arange(*run, device=device) for run in runs])
-    return Lane(rows.index_select(0, gather.ids), *gather[1:])
+    return Bags(rows.index_select(0, gather.ids), *gather[1:])
 
 
 def _as_table(rows: Tensor) -> Table:
     table = Table(EmbeddingConfig(len(rows), rows.shape[1], "answers"), rows.detach())
-    table._parameters["weight"] = rows  # type: ignore[assignment]  # A Parameter has no history.
+    del table.weight  # A Parameter has no history.
+    table.weight = rows
     return table

@@ -12,28 +12,29 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from serrate.distributed.comm.collectives import RowTransfer
+from serrate.distributed.comm.collectives import RowAllToAll
 from serrate.distributed.tables.output_dist import Answers, Block
 from serrate.kernels.memory import addressable
 from serrate.torch_private import untraced
 
 
-def join(
-    coming: tuple[RowTransfer, Sequence[Block]],
+def copy_into_columns(
+    coming: tuple[RowAllToAll, Sequence[Block]],
     copied: Sequence[Answers],
     widths: Sequence[int],
     batch: int,
 ) -> Tensor:
     """`[batch, total width]`, from float32 answers that have `batch` rows each."""
-    transfer, travelling = coming
+    all_to_all, travelling = coming
     blocks = [*travelling, *(block for _, blocks in copied for block in blocks)]
-    layout = transfer.way_home, blocks, len(travelling), list(accumulate(widths, initial=0)), batch
+    columns = list(accumulate(widths, initial=0))
+    layout = all_to_all.gradients, blocks, len(travelling), columns, batch
     flats = [flat for flat, _ in copied]
-    joined: Tensor = _Joined.apply(layout, transfer.parts(), transfer.sent, *flats)
-    return joined
+    pooled: Tensor = _IntoColumns.apply(layout, all_to_all.parts(), all_to_all.sent, *flats)
+    return pooled
 
 
-class _Joined(torch.autograd.Function):
+class _IntoColumns(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, layout: Any, parts: list[Tensor], sent: Tensor, *copied: Tensor
@@ -42,10 +43,10 @@ class _Joined(torch.autograd.Function):
 
         ctx.layout, ctx.sizes = layout, [len(flat) for flat in copied]
         _, blocks, _, columns, batch = layout
-        joined = sent.new_empty(batch, columns[-1])
-        places = _places([*parts, *copied], joined, blocks, columns)
+        pooled = sent.new_empty(batch, columns[-1])
+        places = _places([*parts, *copied], pooled, blocks, columns)
         copy_blocks([(*narrow, *wide, narrow[1]) for narrow, wide in places], batch)
-        return joined
+        return pooled
 
     @staticmethod
     @untraced
@@ -53,28 +54,28 @@ class _Joined(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from serrate.kernels.cpu.blocks import copy_blocks
 
-        way_home, blocks, travelling, columns, batch = ctx.layout
-        joined = addressable(gradient)
-        copied = list(map(joined.new_empty, ctx.sizes))
+        gradients, blocks, travelling, columns, batch = ctx.layout
+        pooled = addressable(gradient)
+        copied = list(map(pooled.new_empty, ctx.sizes))
 
         def write(parts: Sequence[Tensor]) -> None:
-            places = _places([*parts, *copied], joined, blocks, columns)
+            places = _places([*parts, *copied], pooled, blocks, columns)
             copies = [(*wide, *narrow, narrow[1]) for narrow, wide in places]
-            copy_blocks(copies, batch, travelling, way_home.scale)
+            copy_blocks(copies, batch, travelling, gradients.scale)
 
         if ctx.needs_input_grad[2]:
-            return None, None, way_home.send_written(write), *copied
-        write(list(map(joined.new_empty, way_home.sending)))
+            return None, None, gradients.send_written(write), *copied
+        write(list(map(pooled.new_empty, gradients.sending)))
         return None, None, None, *copied
 
 
 def _places(
-    flats: Sequence[Tensor], joined: Tensor, blocks: Sequence[Block], columns: Sequence[int]
+    flats: Sequence[Tensor], pooled: Tensor, blocks: Sequence[Block], columns: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
-    """Each block's address and stride in `flats`, where they lie end to end, and in `joined`."""
+    """Each block's address and stride in `flats`, where they lie end to end, and in `pooled`."""
     runs = ((flat.data_ptr(), flat.data_ptr() + flat.nbytes) for flat in flats if flat.nbytes)
     start = end = 0
-    base, stride = joined.data_ptr(), 4 * columns[-1]
+    base, stride = pooled.data_ptr(), 4 * columns[-1]
     for output, column, rows, width in blocks:
         if rows:
             start, end = next(runs) if start == end else (start, end)

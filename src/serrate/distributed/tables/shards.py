@@ -63,24 +63,25 @@ class Shard(Table):
             state[prefix + name] = idle if self.region.empty else as_shard(buffer)
         return state
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        key, shape = f"{prefix}weight", (self.whole.num_embeddings, self.whole.embedding_dim)
-        if isinstance(given := state.get(key), Tensor):
-            if given.shape != shape or getattr(given, "region", self.region) != self.region:
-                raise SerrateError(
-                    f"{key} must be the whole table, of shape {shape}, or this rank's shard under"
-                    " the same plan. To change plans, use serrate.checkpoint.load_state."
-                )
-            whole = not isinstance(given, TensorShard)
-            state[key] = given[self.region.index_in()] if whole else state[key].local
-            if whole and args[0].get("assign_to_params_buffers"):
-                state[key] = state[key].clone(memory_format=torch.contiguous_format)
-        for name, buffer in self.named_buffers():
-            if self.region.empty:
-                state[prefix + name] = buffer
-            elif isinstance(given := state.get(prefix + name), TensorShard):
-                state[prefix + name] = given.local
-        super()._load_from_state_dict(state, prefix, *args)
+
+def load_own_part(shard: Shard, state: dict[str, Any], prefix: str, options: Any, *_: Any) -> None:
+    """A hook of `load_state_dict`, which cuts this rank's part out of what is loaded."""
+    key, shape = f"{prefix}weight", (shard.whole.num_embeddings, shard.whole.embedding_dim)
+    if isinstance(given := state.get(key), Tensor):
+        if given.shape != shape or getattr(given, "region", shard.region) != shard.region:
+            raise SerrateError(
+                f"{key} must be the whole table, of shape {shape}, or this rank's shard under"
+                " the same plan. To change plans, use serrate.checkpoint.load_state."
+            )
+        whole = not isinstance(given, TensorShard)
+        state[key] = given[shard.region.index_in()] if whole else state[key].local
+        if whole and options.get("assign_to_params_buffers"):
+            state[key] = state[key].clone(memory_format=torch.contiguous_format)
+    for name, buffer in shard.named_buffers():
+        if shard.region.empty:
+            state[prefix + name] = buffer
+        elif isinstance(given := state.get(prefix + name), TensorShard):
+            state[prefix + name] = given.local
 
 
 def build_part(
@@ -116,6 +117,7 @@ def build_part(
         part.whole, part.placement, part.region = whole, placement, region
         part.shard_sum = None if placement.replicated else sum_over_ranks
         part.watch_gradient()
+        part.register_load_state_dict_pre_hook(load_own_part)
         if placement.cut == "columns" and len(placement.ranks) > 1:
             group(placement.ranks)
             if not region.empty:
