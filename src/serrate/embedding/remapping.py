@@ -1,6 +1,6 @@
 """Taking a request through its tables' maps: from ids to rows, and from rows to cache slots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serrate.embedding.cache.cache import fetch, resident
+from serrate.embedding.cache.cache import fetch
 from serrate.embedding.dynamic.eviction import PENDING_LOOKUPS, reset_evicted
 from serrate.embedding.row_map import MAPS_LOCK
 from serrate.embedding.table import Table
@@ -41,18 +41,29 @@ class RemappedLookup:
 
     def lookup(self, tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
         # Every id has been checked, and those without a row are no fault.
-        with resident(self._caches, tables, request) as readable:
-            return self._backend.lookup(*readable, request.ids.new_zeros(()))
+        return self._read(self._backend.lookup, tables, request, request.ids.new_zeros(()))
 
     def id_weight_gradient(
         self, tables: Sequence[Tensor], request: Request, gradient: Tensor
     ) -> Tensor:
-        with resident(self._caches, tables, request) as readable:
-            return self._backend.id_weight_gradient(*readable, gradient)
+        return self._read(self._backend.id_weight_gradient, tables, request, gradient)
 
     def finish(self) -> None:
         """The backward pass has run, so what this lookup is owed now lies in `.grad`."""
         PENDING_LOOKUPS.discard(self)
+
+    def _read(
+        self, kernel: Callable[..., Tensor], weights: Sequence[Tensor], rows: Request, last: Tensor
+    ) -> Tensor:
+        caches = self._caches
+        if not any(caches):
+            return kernel(weights, rows, last)
+        with MAPS_LOCK:
+            slots = fetch(caches, rows)
+            for cache in filter(None, caches):
+                cache.count_lookup()
+            readable = [c.readable(w) if c else w for c, w in zip(caches, weights, strict=True)]
+            return kernel(readable, slots, last)
 
 
 def to_rows(

@@ -124,6 +124,10 @@ class Cache(RowMap):
         )
         return Target(self.copies[0], pieces, first, second, target.seed, self._row_ids)
 
+    def count_lookup(self) -> None:
+        """Count the ids of the latest `fetch` towards the hit rate."""
+        self.lookups += int(self._index.clock) - self._locations[-1].clock
+
     def maker(self) -> Callable[[Tensor], Tensor]:
         """What makes a copy of the weight, behind a cache of its own."""
         return partial(cached_weight, self.config, self.copies[0].dtype, self.device)
@@ -309,21 +313,6 @@ def fetch(caches: Sequence[Cache | None], request: Request, early: bool = False)
     for cache, clock in zip(() if early else present.values(), clocks, strict=False):
         cache._locations.append(Locations(weakref.ref(rows), version, located.ids, clock))
     return located
-
-
-@contextmanager
-def resident(
-    caches: Sequence[Cache | None], weights: Sequence[Tensor], request: Request
-) -> Iterator[tuple[Sequence[Tensor], Request]]:
-    """The tensors and the request to hand to a kernel that reads rows."""
-    if not any(caches):
-        yield weights, request
-        return
-    with MAPS_LOCK:
-        request = fetch(caches, request)
-        for cache in filter(None, caches):
-            cache.lookups += int(cache._index.clock) - cache._locations[-1].clock
-        yield [c.copies[0] if c else w for c, w in zip(caches, weights, strict=True)], request
 
 
 @contextmanager

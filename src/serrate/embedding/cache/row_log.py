@@ -29,10 +29,8 @@ class RowLog:
 
     def __init__(self, backings: Sequence[Backing], folder: str | os.PathLike[str]) -> None:
         *columns, self._size = accumulate((backing.row_bytes for backing in backings), initial=0)
-        self._columns, self._rows = (
-            dict(zip(backings, columns, strict=True)),
-            len(backings[0].tensor),
-        )
+        self._columns = dict(zip(backings, columns, strict=True))
+        self._rows = len(backings[0].tensor)
         wanted = min(self._rows * self._size // 64, LARGEST_SEGMENT)
         self._length = 1 << (max(wanted, self._size, mmap.ALLOCATIONGRANULARITY) - 1).bit_length()
         self._slots = self._length // self._size

@@ -1,7 +1,8 @@
 """A cached table's whole rows, and how they move to and from the cache's slots."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from serrate.embedding.cache.backing import Backing, blocks_read
 from serrate.embedding.cache.row_log import CHUNK, RowLog
-from serrate.kernels.cpu.maps.rows import NEVER, Records, Swap, swap_rows
+from serrate.kernels.cpu.maps.rows import NEVER, Records, Swap, renumbered, swap_rows
 
 SEEK = 64 << 10  # bytes that a disk moves in order in about the time of one scattered row
 
@@ -24,50 +25,26 @@ class Storage:
         self._scattered = False
 
     def start_log(self, folder: str | os.PathLike[str]) -> None:
-        self.log = self.log or RowLog(
-            [backing for backing in self.backings if backing.file], folder
-        )
+        self.log = self.log or RowLog([each for each in self.backings if each.file], folder)
 
     def swap(
         self, records: Records, copies: Sequence[Tensor], dirty_since: int, alone: bool = False
     ) -> None:
-        """`copies` stand for the first backings."""
+        """Do the moves of a `Swap` for each of `copies`, which stand for the first backings."""
         self.expect(scattered=True)
-        self._stage(records, copies, dirty_since, alone, self.log)
+        _by_way_of_host(partial(self._swap, self.log, alone), records, copies, dirty_since)
 
     def write_back(self, records: Records, copies: Sequence[Tensor]) -> None:
         """Empty the log, and then write the former rows of `records`, each in row order."""
-        count = len(records) + (self.log.count if self.log else 0)
-        self.expect(scattered=count * SEEK < self.backings[0].tensor.nbytes)
-        if self.log and self.log.count:
-            for held in self.log.held():
-                self._swap(
-                    held, [backing.tensor for backing in self.backings], NEVER, False, self.log
-                )
-            self.log.clear()
-        self._stage(records[records[:, 2].argsort()], copies, 1, False, None)
-
-    def _stage(
-        self,
-        records: Records,
-        copies: Sequence[Tensor],
-        dirty_since: int,
-        alone: bool,
-        log: RowLog | None,
-    ) -> None:
-        if not _staged(copies):
-            self._swap(records, copies, dirty_since, alone, log)
-            return
-        for chunk in torch.from_numpy(records).split(CHUNK):
-            leaving, coming = chunk[:, 3] >= dirty_since, chunk[:, 1] >= 0
-            buffers = [c.new_empty((len(chunk), *c.shape[1:]), device="cpu") for c in copies]
-            for copy, buffer in zip(copies, buffers, strict=True):
-                buffer[leaving] = copy[chunk[leaving, 0].to(copy.device)].cpu()
-            numbered = chunk.numpy().copy()
-            numbered[:, 0] = np.arange(len(chunk))
-            self._swap(numbered, buffers, dirty_since, alone, log)
-            for copy, buffer in zip(copies, buffers, strict=True):
-                copy[chunk[coming, 0].to(copy.device)] = buffer[coming].to(copy.device)
+        log, wholes = self.log, [backing.tensor for backing in self.backings]
+        count = len(records) + (log.count if log else 0)
+        self.expect(scattered=count * SEEK < wholes[0].nbytes)
+        if log and log.count:
+            for held in log.held():
+                self._swap(log, False, held, wholes, NEVER)
+            log.clear()
+        in_order = records[records[:, 2].argsort()]
+        _by_way_of_host(partial(self._swap, None, False), in_order, copies, 1)
 
     def expect(self, scattered: bool) -> None:
         for backing in self.backings:
@@ -76,31 +53,40 @@ class Storage:
         self._scattered = scattered
 
     def _swap(
-        self,
-        records: Records,
-        copies: Sequence[Tensor],
-        dirty_since: int,
-        alone: bool,
-        log: RowLog | None,
+        self, log: RowLog | None, alone: bool, records: Records, copies: list[Tensor], since: int
     ) -> None:
         backings, before = self.backings[: len(copies)], blocks_read()
         if self._on_disk:
-            coming, leaving = records[:, 1], records[records[:, 3] >= dirty_since, 2]
+            coming, leaving = records[:, 1], records[records[:, 3] >= since, 2]
             coming = coming[coming >= 0]
             rows = log.request(coming) if log else np.concatenate([leaving, coming])
             for backing in backings if self._scattered else ():
                 if backing.file:
                     backing.file.request(rows * backing.row_bytes, backing.row_bytes)
         pairs = zip(backings, copies, strict=True)
-        swaps = [
-            (backing, Swap(records, copy, backing.tensor, dirty_since)) for backing, copy in pairs
-        ]
+        swaps = [(backing, Swap(records, copy, backing.tensor, since)) for backing, copy in pairs]
         if log:
             log.swap(swaps, alone)
         else:
             swap_rows([swap for _, swap in swaps], alone)
         # Asking ahead costs a system call a row, which pays only if many rows are not in memory.
         self._on_disk = blocks_read() - before > len(records) // 4
+
+
+def _by_way_of_host(
+    swap: Callable[..., None], records: Records, copies: Sequence[Tensor], dirty_since: int
+) -> None:
+    if not _staged(copies):
+        swap(records, copies, dirty_since)
+        return
+    for chunk in torch.from_numpy(records).split(CHUNK):
+        leaving, coming = chunk[:, 3] >= dirty_since, chunk[:, 1] >= 0
+        buffers = [c.new_empty((len(chunk), *c.shape[1:]), device="cpu") for c in copies]
+        for copy, buffer in zip(copies, buffers, strict=True):
+            buffer[leaving] = copy[chunk[leaving, 0].to(copy.device)].cpu()
+        swap(renumbered(chunk.numpy()), buffers, dirty_since)
+        for copy, buffer in zip(copies, buffers, strict=True):
+            copy[chunk[coming, 0].to(copy.device)] = buffer[coming].to(copy.device)
 
 
 def _staged(copies: Sequence[Tensor]) -> bool:

@@ -14,7 +14,7 @@ from serrate.embedding.dynamic.id_map import IdMap
 from serrate.embedding.gradient import RowGradient
 from serrate.embedding.table import Table
 from serrate.kernels.cpu.maps.index import Moves
-from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows
+from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows, renumbered
 from serrate.kernels.request import Request
 
 
@@ -71,9 +71,7 @@ def _fresh_values(id_map: IdMap, records: Records) -> Tensor:
     config = id_map.config
     values = torch.empty(len(records), config.embedding_dim, dtype=torch.float32, device="cpu")
     if config.init_fn is None:
-        numbered = records.copy()
-        numbered[:, 0] = np.arange(len(records))
-        fill_rows([Fill(numbered, values, 0, *id_map.draws)])
+        fill_rows([Fill(renumbered(records), values, 0, *id_map.draws)])
         return values
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((int(id_map.seed), int(id_map.clock))) % 2**32)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from serrate.kernels.cpu.simd import splat
-from serrate.kernels.intrinsics import I32, I64, pointer, prefetch
+from serrate.kernels.intrinsics import I32, I64, llvm_function, pointer, prefetch
 
 _INDEX = ("entries", "capacity", "buckets", "bucket_count", "row_mask", "salt")
 _USE = ("clock", "count_step", "free", "queue", "head", "tail", "heap", "heaped", "held", "covered")
@@ -25,20 +25,14 @@ IDS_A_BUCKET = 8  # on average, when full: then under 1% of buckets overflow
 AHEAD = 32  # ids fetched ahead of the one in hand
 
 
-@intrinsic
-def _first_within(_: Any, bucket: Any, low: Any, span: Any) -> Any:
+@llvm_function(types.int64)
+def _first_within(builder: Any, bucket: Any, low: Any, span: Any) -> Any:
     """The first slot that holds one of the `span` values from `low` up; SLOTS if none does."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        slots = builder.load(
-            builder.inttoptr(args[0], ir.VectorType(I32, 16).as_pointer()), align=4
-        )
-        lows, spans = (splat(builder, builder.trunc(value, I32), 16) for value in args[1:])
-        within = builder.icmp_unsigned("<", builder.sub(slots, lows), spans)
-        mask = builder.zext(builder.bitcast(within, ir.IntType(16)), I64)
-        return builder.cttz(builder.or_(mask, I64(1 << SLOTS)), ir.IntType(1)(1))
-
-    return types.int64(types.int64, types.int64, types.int64), emit
+    slots = builder.load(builder.inttoptr(bucket, ir.VectorType(I32, 16).as_pointer()), align=4)
+    lows, spans = (splat(builder, builder.trunc(value, I32), 16) for value in (low, span))
+    within = builder.icmp_unsigned("<", builder.sub(slots, lows), spans)
+    mask = builder.zext(builder.bitcast(within, ir.IntType(16)), I64)
+    return builder.cttz(builder.or_(mask, I64(1 << SLOTS)), ir.IntType(1)(1))
 
 
 @register_jitable

@@ -52,14 +52,12 @@ class Index:
         self._pairs = np.empty((2, capacity + 1, 2), np.int64)  # Only an eighth is often touched.
         self._record = np.zeros(1, MAP)
         self.address = address(self._record)
+        self._record[["entries", "buckets", "clock"]] = (*addresses(entries, self._buckets, clock),)
         self._set(
-            entries=entries.data_ptr(),
             capacity=capacity,
-            buckets=self._buckets.data_ptr(),
             bucket_count=len(self._buckets),
             row_mask=(1 << capacity.bit_length()) - 1,
             salt=secrets.randbits(63),  # so that no choice of ids crowds one bucket
-            clock=clock.data_ptr(),
             count_step=ONCE * by_count,
             queue=address(self._pairs[0]),
             heap=address(self._pairs[1]),
@@ -82,7 +80,7 @@ class Index:
     def admit_after(self, count: int, waiting: "Index", sightings: Tensor) -> None:
         """Make ids wait in another map, whose rows count their `sightings`."""
         self._waiting = waiting, sightings
-        self._set(admit_after=count, waiting=waiting.address, sightings=sightings.data_ptr())
+        self._set(admit_after=count, waiting=waiting.address, sightings=addresses(sightings)[0])
 
     def _set(self, **fields: int) -> None:
         for name, value in fields.items():
@@ -124,7 +122,7 @@ class Translation:
         maps = [0 if index is None else index.address for index in indexes]
         self._searches = words = template.copy()
         words[:, 4:7] = np.array([maps, limits, ~self._admits], np.int64).T[table_of]
-        words[:, 7:] = *addresses(ids), len(ids), *addresses(offsets, self.rows)
+        words[:, 7:] = len(ids), *addresses(ids, offsets, self.rows)
         self.outside = launch(words, len(ids) * COST)
         if self.outside >= BROKEN:
             check_offsets(self.asked)

@@ -23,7 +23,7 @@ from serrate.kernels.intrinsics import pointer, prefetch, record
 BUILD = job_type("map")
 # One a slot. Without a map the ids are copied. Those outside `limit`, unless it is -1, are counted.
 # Unless it is `exact`, a search leaves guesses for an ASSIGN job to check.
-SEARCH = job_type("first bags map limit exact ids id_count offsets rows")
+SEARCH = job_type("first bags map limit exact id_count ids offsets rows")
 # One a table. It writes `moved` records of (row, id, former id, former use), and says how many of
 # those rows were in use, and whether the batch had more ids than the map has rows.
 ASSIGN = job_type("searches search_count id_count moves moved evicted overflowed")
@@ -164,7 +164,7 @@ def assign_kernel() -> int:
     def assign(address: int, part: int, scratch: int) -> int:
         job = record(address, ASSIGN)
         first = record(job.searches, SEARCH)
-        table, stride = record(first.map, MAP), (job.id_count + 1) * 8
+        table, size = record(first.map, MAP), (job.id_count + 1) * 8
         ids, rows = pointer(first.ids, np.int64), pointer(first.rows, np.int64)
         clock, misses = pointer(table.clock, np.int64), pointer(scratch, np.int64)
         start, tick, missed = clock[0], clock[0], np.int64(0)
@@ -175,12 +175,9 @@ def assign_kernel() -> int:
         if not missed:
             return 0
 
-        new, uses = pointer(scratch + 2 * stride, np.int64), pointer(scratch + 3 * stride, np.int64)
-        seen, given = (
-            pointer(scratch + 4 * stride, np.int64),
-            pointer(scratch + 5 * stride, np.int64),
-        )
-        left, spare = pointer(scratch + 6 * stride, np.int64), scratch + 8 * stride
+        new, uses = pointer(scratch + 2 * size, np.int64), pointer(scratch + 3 * size, np.int64)
+        seen, given = pointer(scratch + 4 * size, np.int64), pointer(scratch + 5 * size, np.int64)
+        left, spare = pointer(scratch + 6 * size, np.int64), scratch + 8 * size
         count = _distinct(table, ids, misses, missed, new, uses, seen, spare)
         if table.waiting:
             _count_sightings(table, new, uses, seen, count, start, spare)

@@ -16,7 +16,7 @@ from serrate.kernels.cpu.formats import load, store
 from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.intrinsics import pointer, prefetch, record
-from serrate.kernels.memory import plain_floats
+from serrate.kernels.memory import addresses, plain_floats
 
 AHEAD = 8
 NEVER = 2**63 - 1  # a use later than any
@@ -51,7 +51,7 @@ class Swap(NamedTuple):
 
 _SWAP = job_type("moves count size cache backing dirty_since " + " ".join(Logged._fields))
 _FILL = job_type(
-    "moves count width target column seed first first_width second second_width", "low span"
+    "moves count width column seed target first second first_width second_width", "low span"
 )
 
 
@@ -79,21 +79,18 @@ def reads(rows: NDArray[np.int64], ids: NDArray[np.int64]) -> Records:
     return records
 
 
+def renumbered(records: Records) -> Records:
+    """The same moves, with a row for each in turn."""
+    return np.column_stack([np.arange(len(records)), records[:, 1:]])
+
+
 def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
     """Tensors must be contiguous, and rows inside them. `alone` keeps to the calling thread.
 
     It gives the number of rows that are new to a log.
     """
     fields = [
-        (
-            _address(records),
-            len(records),
-            cache.stride(0) * cache.itemsize,
-            cache.data_ptr(),
-            backing.data_ptr(),
-            since,
-            *log,
-        )
+        (*_span(records), cache.stride(0) * cache.itemsize, *addresses(cache, backing), since, *log)
         for records, cache, backing, since, log in swaps
     ]
     return _launch(_swap_kernel(), _SWAP, fields, alone)
@@ -111,9 +108,8 @@ def can_fill(target: Tensor, state: Collection[Tensor]) -> bool:
 def fill_rows(fills: Sequence[Fill]) -> None:
     fields = [
         (
-            *(_address(records), len(records), target.shape[1], target.data_ptr(), column, seed),
-            *((0, 0) if first is None else (first.data_ptr(), first.stride()[0])),
-            *((0, 0) if second is None else (second.data_ptr(), second.stride()[0])),
+            *(*_span(records), target.shape[1], column, seed, *addresses(target, first, second)),
+            *(0 if first is None else first.stride(0), 0 if second is None else second.stride(0)),
             *(low, span),
         )
         for records, target, column, seed, low, span, first, second in fills
@@ -121,9 +117,11 @@ def fill_rows(fills: Sequence[Fill]) -> None:
     _launch(_fill_kernel(), _FILL, fields, False)
 
 
-def _address(records: Records) -> int:
+def _span(records: Records) -> tuple[int, int]:
+    """Their address, found quicker than NumPy finds it, and their number."""
     assert records.flags.c_contiguous and records.itemsize == 8
-    return ctypes.addressof(ctypes.c_char.from_buffer(records.data)) if len(records) else 0
+    count = len(records)
+    return ctypes.addressof(ctypes.c_char.from_buffer(records.data)) if count else 0, count
 
 
 def _launch(
@@ -210,11 +208,8 @@ def _copy(target: int, source: int, size: int) -> None:
 def _fill_kernel() -> int:
     def fill(address: int, part: int, scratch: int) -> int:
         job = record(address, _FILL)
-        moves, width, end = (
-            pointer(job.moves, np.int64),
-            job.width,
-            job.count * (part + 1) // job.parts,
-        )
+        moves, width = pointer(job.moves, np.int64), job.width
+        end = job.count * (part + 1) // job.parts
         low, step = np.float32(job.low), np.float32(job.span / (1 << 24))
         ahead = AHEAD if width > 32 else 4 * AHEAD
         for move in range(job.count * part // job.parts, end):
