@@ -12,13 +12,15 @@ from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
 
+from serrate.kernels.cpu.launcher import record_type
 from serrate.kernels.cpu.simd import splat
 from serrate.kernels.intrinsics import I32, I64, llvm_function, pointer, prefetch
 
-_INDEX = ("entries", "capacity", "buckets", "bucket_count", "row_mask", "salt")
-_USE = ("clock", "count_step", "free", "queue", "head", "tail", "heap", "heaped", "held", "covered")
-_ADMISSION = ("waiting", "sightings", "admit_after")
-MAP = np.dtype([(name, "i8") for name in _INDEX + _USE + _ADMISSION])
+MAP = record_type(
+    "entries capacity buckets bucket_count row_mask salt"  # the index
+    " clock count_step free queue head tail heap heaped held covered"  # eviction
+    " waiting sightings admit_after"  # admission
+)
 
 SLOTS = 15
 IDS_A_BUCKET = 8  # on average, when full: then under 1% of buckets overflow

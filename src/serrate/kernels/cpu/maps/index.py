@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.cpu.launcher import address, launch, thread_count
+from serrate.kernels.cpu.launcher import address, compiled, launch, thread_count
 from serrate.kernels.cpu.maps import kernels
 from serrate.kernels.cpu.maps.buckets import IDS_A_BUCKET, MAP
 from serrate.kernels.cpu.maps.eviction import MOST_USE, ONCE, TICKS
@@ -64,7 +64,7 @@ class Index:
         )
         sound = 0 <= uses.min(initial=0) <= uses.max(initial=0) <= MOST_USE and 0 <= clock < TICKS
         if sound and uses.any():
-            job = np.array([(kernels.build_kernel(), 1, self.address)], kernels.BUILD)
+            job = np.array([(compiled(kernels.build), 1, self.address)], kernels.BUILD)
             sound = not launch(job, 0) and (uses & TICKS).max() <= int(clock)
         if not sound:
             raise SerrateError(
@@ -146,7 +146,7 @@ class Translation:
             return []
         records = np.empty((before[-1], 4), np.int64)
         jobs = np.zeros((len(tables), kernels.ASSIGN.itemsize // 8), np.int64)
-        jobs[:, :2] = kernels.assign_kernel(), 1
+        jobs[:, :2] = compiled(kernels.assign), 1
         jobs[:, 2] = address(searches) + starts[tables] * kernels.SEARCH_BYTES
         jobs[:, 3] = starts[tables + 1] - starts[tables]
         jobs[:, 4] = sizes[tables]
@@ -180,6 +180,6 @@ def _template(
     words = np.zeros((len(slots), kernels.SEARCH.itemsize // 8), np.int64)
     parts = 1 if threads == 1 else -(-2 * threads // max(len(slots), 1))
     for job, slot in zip(words, slots, strict=True):
-        job[:4] = kernels.search_kernel(), parts, slot.first, slot.bags
+        job[:4] = compiled(kernels.search), parts, slot.first, slot.bags
     starts = np.cumsum([0, *map(len, layout.slots_of)])
     return words, np.array([slot.table for slot in slots], np.int64), starts

@@ -1,12 +1,11 @@
 """The jobs that a map runs: building its index, searching it, and assigning rows."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 
-from serrate.kernels.cpu.launcher import compile_kernel, job_type
+from serrate.kernels.cpu.launcher import job_type
 from serrate.kernels.cpu.maps.buckets import (
     AHEAD,
     MAP,
@@ -31,20 +30,16 @@ SEARCH_BYTES = SEARCH.itemsize
 SCRATCH_AN_ID = 14 * 8
 
 
-@cache
-def build_kernel() -> int:
-    def build(address: int, part: int, scratch: int) -> int:
-        """Index the entries, and count the ids that are there twice."""
-        table = record(record(address, BUILD).map, MAP)
-        entries, repeats = pointer(table.entries, np.int64), 0
-        for row in range(table.capacity):
-            prefetch_bucket(table, entries[2 * min(row + AHEAD, table.capacity - 1)])
-            if entries[2 * row + 1]:
-                repeats += locate(table, entries[2 * row]) >= 0
-                insert(table, entries[2 * row], row)
-        return repeats
-
-    return compile_kernel(build)
+def build(address: int, part: int, scratch: int) -> int:
+    """Index the entries, and count the ids that are there twice."""
+    table = record(record(address, BUILD).map, MAP)
+    entries, repeats = pointer(table.entries, np.int64), 0
+    for row in range(table.capacity):
+        prefetch_bucket(table, entries[2 * min(row + AHEAD, table.capacity - 1)])
+        if entries[2 * row + 1]:
+            repeats += locate(table, entries[2 * row]) >= 0
+            insert(table, entries[2 * row], row)
+    return repeats
 
 
 @register_jitable
@@ -53,33 +48,29 @@ def _span(job: Any, low: int, high: int) -> tuple[int, int]:
     return (offsets[low], offsets[high]) if job.offsets else (low, high)
 
 
-@cache
-def search_kernel() -> int:
-    def search(address: int, part: int, scratch: int) -> int:
-        job = record(address, SEARCH)
-        low, high, broken = _bags_of_part(job, part)
-        if broken:
-            return BROKEN
-        start, end = _span(job, low, high)
-        ids, rows, outside = pointer(job.ids, np.int64), pointer(job.rows, np.int64), 0
-        if job.limit >= 0:
-            limit = np.uint64(job.limit)
-            for at in range(start, end):
-                outside += bool(np.uint64(ids[at]) >= limit)
-        if not job.map:
-            for at in range(start, end):
-                rows[at] = ids[at]
-            return outside
-        table = record(job.map, MAP)
-        guess(table, ids, rows, start, end)
-        entries = pointer(table.entries, np.int64)
-        for at in range(start, end if job.exact else start):
-            prefetch(table.entries + rows[min(at + AHEAD, end - 1)] * 16, 16)
-            if rows[at] != -1 and (rows[at] < 0 or entries[2 * rows[at]] != ids[at]):
-                rows[at] = locate(table, ids[at])
+def search(address: int, part: int, scratch: int) -> int:
+    job = record(address, SEARCH)
+    low, high, broken = _bags_of_part(job, part)
+    if broken:
+        return BROKEN
+    start, end = _span(job, low, high)
+    ids, rows, outside = pointer(job.ids, np.int64), pointer(job.rows, np.int64), 0
+    if job.limit >= 0:
+        limit = np.uint64(job.limit)
+        for at in range(start, end):
+            outside += bool(np.uint64(ids[at]) >= limit)
+    if not job.map:
+        for at in range(start, end):
+            rows[at] = ids[at]
         return outside
-
-    return compile_kernel(search)
+    table = record(job.map, MAP)
+    guess(table, ids, rows, start, end)
+    entries = pointer(table.entries, np.int64)
+    for at in range(start, end if job.exact else start):
+        prefetch(table.entries + rows[min(at + AHEAD, end - 1)] * 16, 16)
+        if rows[at] != -1 and (rows[at] < 0 or entries[2 * rows[at]] != ids[at]):
+            rows[at] = locate(table, ids[at])
+    return outside
 
 
 @register_jitable
@@ -159,51 +150,47 @@ def _count_sightings(
             sightings[rows[stranger]] = counts[stranger]
 
 
-@cache
-def assign_kernel() -> int:
-    def assign(address: int, part: int, scratch: int) -> int:
-        job = record(address, ASSIGN)
-        first = record(job.searches, SEARCH)
-        table, size = record(first.map, MAP), (job.id_count + 1) * 8
-        ids, rows = pointer(first.ids, np.int64), pointer(first.rows, np.int64)
-        clock, misses = pointer(table.clock, np.int64), pointer(scratch, np.int64)
-        start, tick, missed = clock[0], clock[0], np.int64(0)
-        for slot in range(job.search_count):
-            search = record(job.searches + slot * SEARCH_BYTES, SEARCH)
-            tick, missed = _touch(table, search, tick, misses, missed)
-        clock[0] = tick
-        if not missed:
-            return 0
-
-        new, uses = pointer(scratch + 2 * size, np.int64), pointer(scratch + 3 * size, np.int64)
-        seen, given = pointer(scratch + 4 * size, np.int64), pointer(scratch + 5 * size, np.int64)
-        left, spare = pointer(scratch + 6 * size, np.int64), scratch + 8 * size
-        count = _distinct(table, ids, misses, missed, new, uses, seen, spare)
-        if table.waiting:
-            _count_sightings(table, new, uses, seen, count, start, spare)
-        admitted, numbers = 0, pointer(spare, np.int64)
-        for number in range(count):
-            enters = seen[number] >= table.admit_after
-            new[admitted], uses[admitted] = new[number], uses[number]
-            numbers[number] = admitted if enters else -1
-            admitted += enters
-        job.overflowed = admit(table, new, uses, given, admitted, start, left)
-
-        for miss in range(missed):
-            number = numbers[misses[2 * miss + 1]]
-            rows[misses[2 * miss]] = given[number] if number >= 0 else -1
-        for slot in range(job.search_count if job.overflowed else 0):  # Hits may have lost rows.
-            search = record(job.searches + slot * SEARCH_BYTES, SEARCH)
-            low, high = _span(search, search.first, search.first + search.bags)
-            for at in range(low, high):
-                rows[at] = locate(table, ids[at])
-        for number in range(admitted):
-            if given[number] >= 0:
-                move = pointer(job.moves + job.moved * 32, np.int64)
-                move[0], move[1] = given[number], new[number]
-                move[2], move[3] = left[2 * number], left[2 * number + 1]
-                job.moved += 1
-                job.evicted += move[3] != 0
+def assign(address: int, part: int, scratch: int) -> int:
+    job = record(address, ASSIGN)
+    first = record(job.searches, SEARCH)
+    table, size = record(first.map, MAP), (job.id_count + 1) * 8
+    ids, rows = pointer(first.ids, np.int64), pointer(first.rows, np.int64)
+    clock, misses = pointer(table.clock, np.int64), pointer(scratch, np.int64)
+    start, tick, missed = clock[0], clock[0], np.int64(0)
+    for slot in range(job.search_count):
+        each = record(job.searches + slot * SEARCH_BYTES, SEARCH)
+        tick, missed = _touch(table, each, tick, misses, missed)
+    clock[0] = tick
+    if not missed:
         return 0
 
-    return compile_kernel(assign)
+    new, uses = pointer(scratch + 2 * size, np.int64), pointer(scratch + 3 * size, np.int64)
+    seen, given = pointer(scratch + 4 * size, np.int64), pointer(scratch + 5 * size, np.int64)
+    left, spare = pointer(scratch + 6 * size, np.int64), scratch + 8 * size
+    count = _distinct(table, ids, misses, missed, new, uses, seen, spare)
+    if table.waiting:
+        _count_sightings(table, new, uses, seen, count, start, spare)
+    admitted, numbers = 0, pointer(spare, np.int64)
+    for number in range(count):
+        enters = seen[number] >= table.admit_after
+        new[admitted], uses[admitted] = new[number], uses[number]
+        numbers[number] = admitted if enters else -1
+        admitted += enters
+    job.overflowed = admit(table, new, uses, given, admitted, start, left)
+
+    for miss in range(missed):
+        number = numbers[misses[2 * miss + 1]]
+        rows[misses[2 * miss]] = given[number] if number >= 0 else -1
+    for slot in range(job.search_count if job.overflowed else 0):  # Hits may have lost rows.
+        each = record(job.searches + slot * SEARCH_BYTES, SEARCH)
+        low, high = _span(each, each.first, each.first + each.bags)
+        for at in range(low, high):
+            rows[at] = locate(table, ids[at])
+    for number in range(admitted):
+        if given[number] >= 0:
+            move = pointer(job.moves + job.moved * 32, np.int64)
+            move[0], move[1] = given[number], new[number]
+            move[2], move[3] = left[2 * number], left[2 * number + 1]
+            job.moved += 1
+            job.evicted += move[3] != 0
+    return 0

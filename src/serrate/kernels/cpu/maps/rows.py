@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
+from serrate.kernels.cpu.launcher import compiled, job_type, launch, thread_count
 from serrate.kernels.cpu.maps.buckets import scramble
 from serrate.kernels.intrinsics import pointer, prefetch, record
 from serrate.kernels.memory import addresses, plain_floats
@@ -93,7 +93,7 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
         (*_span(records), cache.stride(0) * cache.itemsize, *addresses(cache, backing), since, *log)
         for records, cache, backing, since, log in swaps
     ]
-    return _launch(_swap_kernel(), _SWAP, fields, alone)
+    return _launch(compiled(_swap), _SWAP, fields, alone)
 
 
 def can_fill(target: Tensor, state: Collection[Tensor]) -> bool:
@@ -114,7 +114,7 @@ def fill_rows(fills: Sequence[Fill]) -> None:
         )
         for records, target, column, seed, low, span, first, second in fills
     ]
-    _launch(_fill_kernel(), _FILL, fields, False)
+    _launch(compiled(_fill), _FILL, fields, False)
 
 
 def _span(records: Records) -> tuple[int, int]:
@@ -140,47 +140,43 @@ def _packing(job: np.dtype[np.void]) -> struct.Struct:
     return struct.Struct("".join("d" if kind.endswith("f8") else "q" for _, kind, *_ in job.descr))
 
 
-@cache
-def _swap_kernel() -> int:
-    def swap(address: int, part: int, scratch: int) -> int:
-        job = record(address, _SWAP)
-        moves, size, since = pointer(job.moves, np.int64), job.size, job.dirty_since
-        where, live = pointer(job.where, np.int64), pointer(job.live, np.uint8)
-        targets = pointer(job.targets, np.int64)
-        begin, end = job.count * part // job.parts, job.count * (part + 1) // job.parts
-        ahead, added = AHEAD if size > 128 else 4 * AHEAD, 0
-        for move in range(begin, end):
-            if job.where:
-                later = 4 * min(move + 3 * ahead, end - 1)
-                prefetch(job.where + moves[later + 1] * 8, 8)
-                prefetch(job.where + moves[later + 2] * 8, 8)
-            coming = 4 * min(move + ahead, end - 1)
-            _prefetch_row(job.cache + moves[coming] * size, size)
-            if moves[coming + 1] >= 0:
-                _prefetch_row(_newest(job, moves[coming + 1]), size)
-            if moves[coming + 3] >= since and job.where:
-                prefetch(job.live + where[moves[coming + 2]] // job.slot, 1)
-                _prefetch_row(job.window + targets[coming // 4] + job.column, size)
-            elif moves[coming + 3] >= since:
-                _prefetch_row(job.backing + moves[coming + 2] * size, size)
+def _swap(address: int, part: int, scratch: int) -> int:
+    job = record(address, _SWAP)
+    moves, size, since = pointer(job.moves, np.int64), job.size, job.dirty_since
+    where, live = pointer(job.where, np.int64), pointer(job.live, np.uint8)
+    targets = pointer(job.targets, np.int64)
+    begin, end = job.count * part // job.parts, job.count * (part + 1) // job.parts
+    ahead, added = AHEAD if size > 128 else 4 * AHEAD, 0
+    for move in range(begin, end):
+        if job.where:
+            later = 4 * min(move + 3 * ahead, end - 1)
+            prefetch(job.where + moves[later + 1] * 8, 8)
+            prefetch(job.where + moves[later + 2] * 8, 8)
+        coming = 4 * min(move + ahead, end - 1)
+        _prefetch_row(job.cache + moves[coming] * size, size)
+        if moves[coming + 1] >= 0:
+            _prefetch_row(_newest(job, moves[coming + 1]), size)
+        if moves[coming + 3] >= since and job.where:
+            prefetch(job.live + where[moves[coming + 2]] // job.slot, 1)
+            _prefetch_row(job.window + targets[coming // 4] + job.column, size)
+        elif moves[coming + 3] >= since:
+            _prefetch_row(job.backing + moves[coming + 2] * size, size)
 
-            row, former = job.cache + moves[4 * move] * size, moves[4 * move + 2]
-            if moves[4 * move + 3] >= since and job.where:
-                target = targets[move]
-                _copy(job.window + target + job.column, row, size)
-                if not job.column:
-                    if where[former]:
-                        live[(where[former] - 1) // job.slot] = 0
-                    added += where[former] == 0
-                    where[former] = 1 + job.start + target
-                    live[(job.start + target) // job.slot] = 1
-            elif moves[4 * move + 3] >= since:
-                _copy(job.backing + former * size, row, size)
-            if moves[4 * move + 1] >= 0:
-                _copy(row, _newest(job, moves[4 * move + 1]), size)
-        return added
-
-    return compile_kernel(swap)
+        row, former = job.cache + moves[4 * move] * size, moves[4 * move + 2]
+        if moves[4 * move + 3] >= since and job.where:
+            target = targets[move]
+            _copy(job.window + target + job.column, row, size)
+            if not job.column:
+                if where[former]:
+                    live[(where[former] - 1) // job.slot] = 0
+                added += where[former] == 0
+                where[former] = 1 + job.start + target
+                live[(job.start + target) // job.slot] = 1
+        elif moves[4 * move + 3] >= since:
+            _copy(job.backing + former * size, row, size)
+        if moves[4 * move + 1] >= 0:
+            _copy(row, _newest(job, moves[4 * move + 1]), size)
+    return added
 
 
 @register_jitable(forceinline=True)
@@ -204,29 +200,25 @@ def _copy(target: int, source: int, size: int) -> None:
         pointer(target + at, np.int16)[0] = pointer(source + at, np.int16)[0]
 
 
-@cache
-def _fill_kernel() -> int:
-    def fill(address: int, part: int, scratch: int) -> int:
-        job = record(address, _FILL)
-        moves, width = pointer(job.moves, np.int64), job.width
-        end = job.count * (part + 1) // job.parts
-        low, step = np.float32(job.low), np.float32(job.span / (1 << 24))
-        ahead = AHEAD if width > 32 else 4 * AHEAD
-        for move in range(job.count * part // job.parts, end):
-            coming = moves[4 * min(move + ahead, end - 1)]
-            _prefetch_row(job.target + coming * width * 4, width * 4)
-            for state, size in ((job.first, job.first_width), (job.second, job.second_width)):
-                _prefetch_row(state + coming * size * 4, size * 4)
-                for at in range(moves[4 * move] * size, (moves[4 * move] + 1) * size):
-                    pointer(state, np.float32)[at] = 0
-            row = pointer(job.target + moves[4 * move] * width * 4, np.float32)
-            hashed = scramble(moves[4 * move + 1] ^ job.seed)
-            start, twist = np.uint32(hashed + job.column * 0x9E3779B9), np.uint32(hashed >> 32)
-            for column in range(width):  # in 32 bits, which vectorises
-                bits = np.uint32(start + np.uint32(column) * np.uint32(0x9E3779B9))
-                bits = np.uint32(np.uint32(bits ^ twist ^ (bits >> 16)) * np.uint32(0x7FEB352D))
-                bits = np.uint32(np.uint32(bits ^ (bits >> 15)) * np.uint32(0x846CA68B))
-                row[column] = low + np.float32(np.int32(bits >> 8)) * step
-        return 0
-
-    return compile_kernel(fill)
+def _fill(address: int, part: int, scratch: int) -> int:
+    job = record(address, _FILL)
+    moves, width = pointer(job.moves, np.int64), job.width
+    end = job.count * (part + 1) // job.parts
+    low, step = np.float32(job.low), np.float32(job.span / (1 << 24))
+    ahead = AHEAD if width > 32 else 4 * AHEAD
+    for move in range(job.count * part // job.parts, end):
+        coming = moves[4 * min(move + ahead, end - 1)]
+        _prefetch_row(job.target + coming * width * 4, width * 4)
+        for state, size in ((job.first, job.first_width), (job.second, job.second_width)):
+            _prefetch_row(state + coming * size * 4, size * 4)
+            for at in range(moves[4 * move] * size, (moves[4 * move] + 1) * size):
+                pointer(state, np.float32)[at] = 0
+        row = pointer(job.target + moves[4 * move] * width * 4, np.float32)
+        hashed = scramble(moves[4 * move + 1] ^ job.seed)
+        start, twist = np.uint32(hashed + job.column * 0x9E3779B9), np.uint32(hashed >> 32)
+        for column in range(width):  # in 32 bits, which vectorises
+            bits = np.uint32(start + np.uint32(column) * np.uint32(0x9E3779B9))
+            bits = np.uint32(np.uint32(bits ^ twist ^ (bits >> 16)) * np.uint32(0x7FEB352D))
+            bits = np.uint32(np.uint32(bits ^ (bits >> 15)) * np.uint32(0x846CA68B))
+            row[column] = low + np.float32(np.int32(bits >> 8)) * step
+    return 0
