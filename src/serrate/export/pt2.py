@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.utils.dlpack import from_dlpack
 
 from serrate.export.formats import Graph, Names, tensors_among
 from serrate.torch_private import pytree
@@ -27,7 +28,7 @@ def _on_own_storage(value: Any) -> Any:
     """The same memory. For a view, such as a mapped weight, torch would save all that it views."""
     if not (isinstance(value, Tensor) and value.is_contiguous()):
         return value
-    alone = torch.from_dlpack(value.detach()) if value.numel() else value.detach().clone()
+    alone = from_dlpack(value.detach()) if value.numel() else value.detach().clone()
     return nn.Parameter(alone, value.requires_grad) if isinstance(value, nn.Parameter) else alone
 
 
