@@ -51,7 +51,7 @@ def recipe_of(prepared: Prepared, data: DataSettings) -> dict[str, Any]:
             features[column.name] = {"role": "ignore" if column.role == "left out" else column.role}
     for feature in schema.features:
         if settings := feature.recipe(schema.features):
-            features[next(iter(feature.inputs()), feature.name)] |= settings
+            features[feature.main_column()] |= settings
     for label in schema.labels:
         features[label.name] = (
             {"positive": label.positive} if label.positive else {"task": label.kind}

@@ -127,5 +127,5 @@ class Parser:
                     check(feature)
                 except ValueError as error:
                     reason = _NOT_UNICODE if isinstance(error, UnicodeError) else str(error)
-                    raise RecordError(row, next(iter(feature.inputs())), reason) from None
+                    raise RecordError(row, feature.main_column(), reason) from None
         return renamed

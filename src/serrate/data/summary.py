@@ -106,7 +106,7 @@ def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
     rows, warnings = len(sample.dense), []
     singles = [feature for feature in encoder.sparse if feature.kind != "list"]
     ids = sample.values[: len(singles) * rows].reshape(len(singles), rows)
-    columns = [next(iter(f.inputs()), f.name) for f in encoder.schema.features for _ in f.dense()]
+    columns = [f.main_column() for f in encoder.schema.features for _ in f.dense()]
     for label, truth in zip(encoder.labels, targets.labels.T.astype(np.float64), strict=True):
         if rows < 30 or np.ptp(truth[rows // 2 :]) == 0:
             continue

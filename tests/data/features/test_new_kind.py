@@ -15,6 +15,7 @@ from serrate.data.features.sample import Guess
 from serrate.data.scan import Scan
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.columns import as_lists, as_numbers, refuse
+from serrate.objectives.ranking.sharing import encode_shared
 
 
 @dataclass
@@ -107,3 +108,9 @@ def test_it_is_described_and_its_bad_cells_are_named(prepared):
     for rows in (records, pa.Table.from_pylist(records)):
         with pytest.raises(RecordError, match="row 7, field 'at': the point has another length"):
             prepared.encoder.encode(rows)
+
+
+def test_a_value_that_all_rows_share_reaches_each_rows_fields(prepared):
+    rows = TABLE.drop_columns("at").to_pylist()
+    (batch,) = encode_shared(prepared.encoder, rows, {"at": [1.0, -2.0, 3.0]})
+    assert batch.fields["point"].tolist() == [[1.0, -2.0, 3.0]] * len(rows)

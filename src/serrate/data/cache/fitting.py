@@ -59,8 +59,8 @@ def _useful_features(plan: Plan, stage: Stage) -> Schema:
     schema = replace(stage.schema, features=kept)
     inputs = schema.inputs()
     for feature, fault in faults:  # A column is in use if any of its features is.
-        if (column := next(iter(feature.inputs()))) not in inputs:
-            plan.left_out[column] = fault
+        if feature.main_column() not in inputs:
+            plan.left_out[feature.main_column()] = fault
     if not inputs:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in plan.left_out.items())
         raise SerrateError(

@@ -79,9 +79,9 @@ class Stage:
             if feature.name not in self.row_ids:
                 row[:] = self._code(feature.table, values, training)
         lists = []
-        for at, (feature, items) in enumerate(zip(self._bags, parsed.bags, strict=True)):
+        for at, (bag, items) in enumerate(zip(self._bags, parsed.bags, strict=True)):
             counted = np.repeat(training, items.lengths)
-            lists.append(Bags(self._code(feature.table, items.values, counted), *items[1:]))
+            lists.append(Bags(self._code(bag.table, items.values, counted), *items[1:]))
             self.items[at] += counted.sum()
 
         self._watch_numbers(parsed.numbers, training)

@@ -3,11 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Self
 
 import pyarrow as pa
 
-from serrate.data.features.feature import Description, Feature, IdFeature, Record, SparseFeature
+from serrate.data.features.feature import (
+    JSON_SCALAR,
+    Description,
+    Feature,
+    IdFeature,
+    Record,
+    SparseFeature,
+)
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.features.vocabulary import VOCABULARY_KEYS
@@ -15,11 +23,14 @@ from serrate.data.values.cells import text_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import Values
 
+_NAME = attrgetter("name")
+
 
 @dataclass
 class Category(IdFeature):
     role, section = "categorical", "categories"
     keys = VOCABULARY_KEYS | {"table"}
+    json_schema = JSON_SCALAR | {"description": "A category. Unseen ones are scored too."}
 
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:
@@ -53,11 +64,11 @@ class Category(IdFeature):
     def parse_records(cls, features: Sequence[Self], records: Sequence[Record]) -> list[str]:
         return [
             value
-            if type(value := record[feature.name]) is str
+            if type(value := record[name]) is str
             else str(value)
             if type(value) is int
             else text_of(value)
-            for feature in features
+            for name in map(_NAME, features)
             for record in records
         ]
 

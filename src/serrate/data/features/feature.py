@@ -30,6 +30,8 @@ from serrate.data.values.keys import Longs
 Record = Mapping[str, Any]
 Tensors = Mapping[str, NDArray[Any]]
 
+JSON_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean", "null"]}
+
 
 @dataclass(frozen=True)
 class SparseFeature:
@@ -101,6 +103,7 @@ class Feature:
     keys: ClassVar[frozenset[str]] = frozenset()  # The settings that it takes from a recipe.
     derived_by: ClassVar[str | None] = None  # The setting that makes one where no column is.
     guesses_settings: ClassVar[bool] = False  # Whether it needs a guess even if given the role.
+    json_schema: ClassVar[Record] = {}  # Of its fields in a request to the server.
 
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:
@@ -133,6 +136,10 @@ class Feature:
     def inputs(self) -> dict[str, str]:
         """The columns that it reads, the main one first, with their roles."""
         return {self.name: self.role}
+
+    def main_column(self) -> str:
+        """The column that messages about it name."""
+        return next(iter(self.inputs()), self.name)
 
     def dense(self) -> list[str]:
         """The names of the dense values that it gives."""

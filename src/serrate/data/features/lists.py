@@ -1,15 +1,16 @@
 """Lists: any number of texts a row, such as tags or a history, perhaps with a weight for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from serrate.data.features.feature import (
+    JSON_SCALAR,
     BagFeature,
     Description,
     Feature,
@@ -21,8 +22,8 @@ from serrate.data.features.feature import (
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.features.vocabulary import VOCABULARY_KEYS
-from serrate.data.values.cells import BLANKS, BadCell, items_of, number_of
-from serrate.data.values.chunks import Chunk
+from serrate.data.values.cells import BLANKS, BadCell, Notation, items_of, number_of
+from serrate.data.values.chunks import BadColumn, Chunk
 from serrate.data.values.columns import (
     LARGEST,
     BadCells,
@@ -53,6 +54,11 @@ class List(BagFeature):
     role, section = "list", "lists"
     keys = VOCABULARY_KEYS | {"table", *_OWN_KEYS}
     guesses_settings = True
+    json_schema: ClassVar[Record] = {
+        "type": ["array", *JSON_SCALAR["type"]],
+        "items": JSON_SCALAR,
+        "description": "A list, or its items as delimited text.",
+    }
 
     @property
     def weighted(self) -> bool:
@@ -99,36 +105,21 @@ class List(BagFeature):
         items, lengths = chunk.read(self.name, partial(as_lists, separator=self.separator))
         rows = np.repeat(np.arange(len(lengths)), lengths)
 
-        def split(_: pa.Array) -> tuple[pa.Array, Floats | None]:
+        def read(name: str, convert: Callable[[], Any]) -> Any:
+            """Convert the items, and blame a bad one on its row."""
             try:
-                texts = as_texts(items)
-                if not self.weight_separator:
-                    return texts, None
-                pairs = pc.split_pattern(
-                    texts.fill_null(""), self.weight_separator, max_splits=1, reverse=True
-                )
-                has_weight = pc.list_value_length(pairs).to_numpy() == 2
-                lasts = pairs.flatten().take(pairs.offsets.to_numpy()[1:] - 1)
-                return pc.list_element(pairs, 0), weigh(pc.if_else(has_weight, lasts, "1"))
+                return convert()
             except BadCells as cells:
-                raise BadCells(rows[cells.positions], str(cells)) from None
+                raise BadColumn(name, BadCells(rows[cells.positions], str(cells))) from None
 
-        def weights_beside(column: pa.Array) -> Floats:
-            numbers, counts = as_lists(column, self.separator)
-            refuse(counts != lengths, _UNEVEN_WEIGHTS)
-            try:
-                return weigh(numbers)
-            except BadCells as cells:
-                raise BadCells(rows[cells.positions], str(cells)) from None
-
-        def weigh(column: pa.Array) -> Floats:
-            weights = as_numbers(column, chunk.notation)
-            refuse(~(np.abs(weights) <= LARGEST), _BAD_WEIGHT)
-            return weights
-
-        texts, weights = chunk.read(self.name, split)
+        texts, weights = read(self.name, partial(as_texts, items)), None
         if self.weights:
-            weights = chunk.read(self.weights, weights_beside)
+            given, counts = chunk.read(self.weights, partial(as_lists, separator=self.separator))
+            chunk.read(self.weights, lambda _: refuse(counts != lengths, _UNEVEN_WEIGHTS))
+        elif self.weight_separator:
+            texts, given = _split_weights(texts, self.weight_separator)
+        if self.weighted:
+            weights = read(self.weights or self.name, partial(_as_weights, given, chunk.notation))
         kept = np.asarray(pc.binary_length(pc.utf8_trim(texts, BLANKS)).fill_null(0)) > 0
         if self.max_length:
             ends = np.cumsum(np.bincount(rows[kept], minlength=len(lengths)))
@@ -196,3 +187,16 @@ def _items(text: str) -> list[str]:
         return items_of(text, "|")
     except BadCell:  # It is named, with its line, when the column is read.
         return []
+
+
+def _split_weights(texts: pa.Array, separator: str) -> tuple[pa.Array, pa.Array]:
+    pairs = pc.split_pattern(texts.fill_null(""), separator, max_splits=1, reverse=True)
+    has_weight = pc.list_value_length(pairs).to_numpy() == 2
+    lasts = pairs.flatten().take(pairs.offsets.to_numpy()[1:] - 1)
+    return pc.list_element(pairs, 0), pc.if_else(has_weight, lasts, "1")
+
+
+def _as_weights(column: pa.Array, notation: Notation) -> Floats:
+    weights = as_numbers(column, notation)
+    refuse(~(np.abs(weights) <= LARGEST), _BAD_WEIGHT)
+    return weights

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from statistics import NormalDist
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serrate.data.features.feature import (
+    JSON_SCALAR,
     Description,
     Encoding,
     Feature,
@@ -45,6 +47,7 @@ _QUANTITY_WORDS = (
 )
 _FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
 _SERIAL_REMARK = "looks like a spreadsheet's dates; if so, give it the role timestamp in a recipe"
+_COLUMN, _PLAIN = attrgetter("column"), (int, float)
 _TILE = 512
 _REACH = 8.0  # Standardised values are held within this many deviations.
 _SCORES = np.linspace(-4, 4, 129)
@@ -66,6 +69,7 @@ class Number(ScalarFeature):
 
     role, section = "numeric", "numbers"
     keys = frozenset({"scaling", "buckets"})
+    json_schema: ClassVar[Record] = JSON_SCALAR | {"description": "A number, or its text."}
 
     @classmethod
     def by_text(cls, sample: Sample) -> Guess | None:
@@ -98,9 +102,9 @@ class Number(ScalarFeature):
     def parse_records(cls, features: Sequence[Self], records: Sequence[Record]) -> list[float]:
         return [
             value
-            if type(value := record[feature.column]) in (int, float) and -LARGEST < value < LARGEST
+            if type(value := record[name]) in _PLAIN and abs(value) < LARGEST
             else _bounded(value)
-            for feature in features
+            for name in map(_COLUMN, features)
             for record in records
         ]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,10 @@ class Timestamp(Number):
     role = "timestamp"
     keys = Number.keys | {"format", "parts"}
     guesses_settings = True
+    json_schema: ClassVar[Record] = {
+        "type": ["string", "number", "null"],
+        "description": "A time, as in training.",
+    }
 
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:

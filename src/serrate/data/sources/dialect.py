@@ -18,6 +18,7 @@ from typing import Any
 
 from serrate.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from serrate.data.sources.reading import Reading
+from serrate.data.sources.source import check_width
 from serrate.data.sources.textfiles import not_text, read_blocks
 from serrate.data.values.cells import MISSING_NUMBERS, Notation, number_of
 from serrate.data.values.chunks import fold
@@ -81,11 +82,7 @@ def sniff(path: Path, reading: Reading, expected: Collection[str]) -> Dialect:
     if not header:
         body.insert(0, rows[top])
     names = _name_columns(rows[top] if header else None, body)
-    if len(names) > MAX_COLUMNS:
-        raise SerrateError(
-            f"{path} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. Drop some, or"
-            " gather them into lists."
-        )
+    check_width(str(path), len(names))
     if len(names) == 1 and not reading.separator and re.search(r"::|\S +\S+ +\S", rows[top][0]):
         raise SerrateError(
             f"{path} reads as one column, starting {rows[top][0][:60]!r}. Name what stands between"

@@ -6,13 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from serrate.data.limits import MAX_COLUMNS
 from serrate.data.sources.columnar import Columnar
 from serrate.data.sources.delimited import Delimited
 from serrate.data.sources.json_lines import JsonLines
 from serrate.data.sources.paths import expand
 from serrate.data.sources.reading import Reading
-from serrate.data.sources.source import Source
+from serrate.data.sources.source import Source, check_width
 from serrate.data.sources.textfiles import suffix_of
 from serrate.data.values.chunks import find_column
 from serrate.errors import SerrateError
@@ -24,11 +23,7 @@ def open_sources(sources: Any, reading: Reading, expected: Collection[str] = ())
     """`expected` names some columns, which helps to find a text file's header."""
     opened = [_open(source, reading, expected) for source in expand(sources)]
     for source in opened:
-        if len(source.columns) > MAX_COLUMNS:
-            raise SerrateError(
-                f"{source.name} has {len(source.columns):,} columns, and the limit is"
-                f" {MAX_COLUMNS:,}. Drop some, or gather them into lists."
-            )
+        check_width(source.name, len(source.columns))
     return opened
 
 

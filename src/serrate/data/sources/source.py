@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Protocol, TypeVar
 
+from serrate.data.limits import MAX_COLUMNS
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.threads import in_order
 from serrate.data.values.chunks import Chunk, locate
+from serrate.errors import SerrateError
 
 T = TypeVar("T")
 Jobs = Iterator[Callable[[], Chunk]]
@@ -20,6 +22,14 @@ class Source(Protocol):
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:
         """Jobs that each give the next rows of the columns at these positions, so named."""
+
+
+def check_width(name: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise SerrateError(
+            f"{name} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Drop some, or"
+            " gather them into lists."
+        )
 
 
 def title_of(source: Source) -> str:

@@ -14,17 +14,6 @@ from serrate.sparse import Batch
 Scores = NDArray[np.float32]
 
 WARM_ROWS = 256  # enough to reach the kernels that only large batches use
-_SCALAR = ["string", "number", "boolean", "null"]
-_ROLES: dict[str, Schema] = {
-    "categorical": {"type": _SCALAR, "description": "A category. Unseen ones are scored too."},
-    "numeric": {"type": _SCALAR, "description": "A number, or its text."},
-    "timestamp": {"type": ["string", "number", "null"], "description": "A time, as in training."},
-    "list": {
-        "type": ["array", *_SCALAR],
-        "items": {"type": _SCALAR},
-        "description": "A list, or its items as delimited text.",
-    },
-}
 
 
 def scores_of(model: Runner, rows: Arrays | Batch) -> Scores:
@@ -64,7 +53,7 @@ class Predict(Route):
         return {"scores": results.tolist()}
 
     def schemas(self, encoder: Encoder, max_rows: int) -> tuple[Schema, dict[str, Schema]]:
-        fields = {name: _ROLES[role] for name, role in encoder.inputs.items()}
+        fields = {name: f.json_schema for f in encoder.schema.features for name in f.inputs()}
         record = {"type": "object", "properties": fields}
         request = {
             "type": "object",

@@ -8,6 +8,7 @@ import torch
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
+from serrate.data.features.feature import Lookup
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
@@ -28,7 +29,8 @@ def encode_shared(encoder: Encoder, rows: Any, shared: Mapping[str, Any]) -> Ite
         yield encoder.encode(records)  # which says what is wrong, if anything is
         return
     once = np.array([shared.keys() >= set(each.columns) for each in encoder.sparse], bool)
-    dense, values, lengths, weights = _encode(encoder, records, shared, once)
+    dense, values, lengths, weights = arrays = _encode(encoder, records, shared, once)
+    whole = arrays.to_batch(encoder.keys) if arrays.fields else None
     count, places = len(records), np.arange(len(records) + 1)
     shared_ids = int(lengths[count :: count + 1][once].sum())
     step = min(CHUNK_IDS // (shared_ids + 1) + 1, CHUNK_ROWS)
@@ -45,7 +47,8 @@ def encode_shared(encoder: Encoder, rows: Any, shared: Mapping[str, Any]) -> Ite
             stride_per_key_per_rank=[[1 if alone else size] for alone in once],
             inverse_indices=(encoder.keys, torch.from_numpy(inverse)),
         )
-        yield Batch(torch.from_numpy(dense[start : start + size]), features)
+        fields = whole.select_rows(slice(start, start + size)).fields if whole else None
+        yield Batch(torch.from_numpy(dense[start : start + size]), features, fields=fields)
 
 
 def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any], once: Any) -> Arrays:
@@ -55,7 +58,7 @@ def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any], once: Any
             raise RecordError(row, twice[0], "the field is in `shared` too. Give it in one place")
     per_row = [each for each, alone in zip(encoder.sparse, once, strict=True) if not alone]
     needed = {column for each in per_row for column in each.columns}
-    needed |= {number.column for number in encoder.schema.numbers}
+    needed |= {c for f in encoder.schema.features if not isinstance(f, Lookup) for c in f.inputs()}
     blanked = {**shared, **dict.fromkeys((shared.keys() & encoder.inputs.keys()) - needed)}
     try:
         return encoder.encode_arrays(
