@@ -45,6 +45,7 @@ class Cache(RowMap):
     """
 
     copies: list[Tensor]
+    _stale: bool  # whether the storage has been written since the copies were read
 
     def __init__(self, config: TableConfig, dtype: torch.dtype, device: torch.device) -> None:
         self.config, self.settings = config, config.cache or RowCache(1)

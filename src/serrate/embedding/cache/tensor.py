@@ -68,12 +68,12 @@ class CachedTensor(Tensor):
             reads_rows = attribute in _ROW_ATTRIBUTES
         if reads_rows:
             return past_cache(_run_coherently, func, name, args, kwargs or {})
-        return Tensor.__torch_function__(func, (), args, kwargs)
+        return past_cache(func, *args, **kwargs or {})
 
 
-def past_cache(function: Callable[..., Any], *args: Any) -> Any:
+def past_cache(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` with every CachedTensor acting as the ordinary tensor that backs it."""
-    return Tensor.__torch_function__(function, (), args)
+    return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
 
 
 def _run_coherently(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
