@@ -123,14 +123,6 @@ def test_a_module_can_take_over_its_parents_conversion(itself, dtype):
     assert module.weight.dtype == dtype
 
 
-def test_an_untraced_function_runs_eagerly_within_a_compiled_one():
-    def compiled_with(inner):
-        return torch.compile(lambda x: x + inner(), backend="eager")(torch.zeros(1))
-
-    assert compiled_with(torch.compiler.is_compiling) == 1
-    assert compiled_with(torch_private.untraced(lambda: torch.compiler.is_compiling())) == 0
-
-
 def test_transforms_and_dispatch_modes_intercept_operators():
     intercepted = torch_private.operators_are_intercepted
     assert not intercepted()

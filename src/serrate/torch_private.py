@@ -3,16 +3,13 @@
 Add a name only where torch has no public way to do the job.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import wraps
 from operator import attrgetter
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -20,8 +17,6 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 __all__ = ["default_collate_fn_map", "pytree"]
 
 Subclass = TypeVar("Subclass", bound=Tensor)
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 # How often a tensor has been edited in place. One made under `inference_mode` keeps no count.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
@@ -86,21 +81,6 @@ class SelfConverting(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return self if self.convert(fn) else super()._apply(fn, recurse)
-
-
-def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without the seconds that importing the compiler takes.
-
-    Code that hands addresses to kernels needs it. Where the compiler breaks a graph it drops the
-    variables that are not read again, and so frees their memory.
-    """
-    disabled = _disable_dynamo(function)
-
-    @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call
 
 
 def operators_are_intercepted() -> bool:

@@ -12,13 +12,13 @@ from serrate.errors import SerrateError
 from serrate.kernels import backend_for
 from serrate.kernels.memory import addressable
 from serrate.kernels.request import Piece, Target
+from serrate.kernels.untraced import untraced
 from serrate.torch_private import (
     UNSCALE,
     aliased_arguments,
     compile_context,
     pytree,
     refuse_address,
-    untraced,
     version_of,
     wrapper_subclass,
 )

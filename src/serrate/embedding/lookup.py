@@ -16,7 +16,8 @@ from serrate.kernels import backend_for
 from serrate.kernels.faults import check_request
 from serrate.kernels.memory import addressable
 from serrate.kernels.request import Layout, Piece, Request
-from serrate.torch_private import backward_hooks_of, untraced, will_run
+from serrate.kernels.untraced import untraced
+from serrate.torch_private import backward_hooks_of, will_run
 
 _INTEGERS = {getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
 

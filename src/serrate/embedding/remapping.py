@@ -18,8 +18,8 @@ from serrate.kernels import backend_for
 from serrate.kernels.cpu.maps.index import Translation
 from serrate.kernels.faults import check_ids, check_offsets, check_request
 from serrate.kernels.request import Layout, Request, id_range
+from serrate.kernels.untraced import untraced
 from serrate.sparse.bags import offsets_of
-from serrate.torch_private import untraced
 
 
 class RemappedLookup:

@@ -18,7 +18,7 @@ from serrate.kernels.memory import addressable, allocate, plain_floats
 from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
-from serrate.torch_private import untraced
+from serrate.kernels.untraced import untraced
 
 # torch wraps these so that the first call imports its compiler, which takes seconds.
 _add_param_group = unwrap(Optimizer.add_param_group)

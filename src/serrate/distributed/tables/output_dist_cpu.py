@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from serrate.distributed.comm.collectives import RowAllToAll
 from serrate.distributed.tables.output_dist import Answers, Block
 from serrate.kernels.memory import addressable
-from serrate.torch_private import untraced
+from serrate.kernels.untraced import untraced
 
 
 def copy_into_columns(

@@ -25,7 +25,8 @@ from serrate.kernels.cpu.maps.index import Index, Moves, Translation, flat_reque
 from serrate.kernels.cpu.maps.rows import NEVER, Records, reads
 from serrate.kernels.memory import allocate
 from serrate.kernels.request import Piece, Request, Target
-from serrate.torch_private import pytree, untraced, version_of
+from serrate.kernels.untraced import untraced
+from serrate.torch_private import pytree, version_of
 
 
 class Locations(NamedTuple):

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from serrate.embedding.configs import DynamicIds, TableConfig
 from serrate.embedding.row_map import RowMap
 from serrate.kernels.cpu.maps.index import Index, zeroed
-from serrate.torch_private import SelfConverting, untraced, version_of
+from serrate.kernels.untraced import untraced
+from serrate.torch_private import SelfConverting, version_of
 
 LEAST_CANDIDATES = 1 << 16
 _BUFFERS = "entries", "clock", "seed"
