@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +29,15 @@ class Block(NamedTuple):
 
 
 Answers = tuple[Tensor, Sequence[Block]]  # The blocks lie end to end in the flat tensor.
+
+
+class _AnswerTable(NamedTuple):
+    """What a lookup reads of a Table. A real one's weight is a Parameter, which has no history."""
+
+    config: EmbeddingConfig
+    weight: Tensor
+    maps: tuple[()] = ()
+    owned: bool = False
 
 
 def side_by_side(
@@ -75,7 +84,8 @@ def _gather(
             route, (start, stride) = routes[output], places[output]
             bucket = _moved(route.gather, runs, device)
             reads.append(Read(len(tables), route.mean, bucket, start + column, stride))
-        tables.append(_as_table(rows.view(first, blocks[0].width)))
+        config = EmbeddingConfig(first, blocks[0].width, "answers")
+        tables.append(cast(Table, _AnswerTable(config, rows.view(first, blocks[0].width))))
     return answer(tables, request_for(tables, reads, shape, device))
 
 
@@ -98,10 +108,3 @@ def _moved(gather: Bags | None, runs: Sequence[tuple[int, int]], device: torch.d
         return Bags(gather.ids + runs[0][0], *gather[1:])
     rows = torch.cat([torch.arange(*run, device=device) for run in runs])
     return Bags(rows.index_select(0, gather.ids), *gather[1:])
-
-
-def _as_table(rows: Tensor) -> Table:
-    table = Table(EmbeddingConfig(len(rows), rows.shape[1], "answers"), rows.detach())
-    del table.weight  # A Parameter has no history.
-    table.weight = rows
-    return table
