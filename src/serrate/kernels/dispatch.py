@@ -71,9 +71,9 @@ def processor_features() -> frozenset[str]:
 
 def _is_eager() -> bool:
     """Whether nothing is recording or transforming torch's operations. Exporting is compiling."""
-    return not (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or operators_are_intercepted()
-    )
+    if torch.compiler.is_compiling() or operators_are_intercepted():
+        return False
+    return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _in_forward_mode(tensor: Tensor) -> bool:

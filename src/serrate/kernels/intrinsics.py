@@ -15,7 +15,8 @@ from numba.extending import intrinsic, register_jitable
 from serrate.kernels import CACHE_LINE
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
-Builder = Value = Any  # LLVM's builder; an LLVM value or, while typing, a Numba type
+Builder = Any  # llvmlite's IRBuilder
+Value = Any  # an LLVM value or, while typing, a Numba type
 L1, L2 = 3, 2  # LLVM's numbers for the cache that a prefetch fills
 
 

@@ -13,7 +13,7 @@ from serrate.kernels.reference.rows import encode_rows
 from serrate.kernels.request import Layout, Piece, Request, Slot, Target
 from serrate.kernels.rules import RULES, Settings
 
-# The interpreter's NumPy also computes the lanes that a mask leaves out.
+# The interpreter's NumPy also computes the elements that a mask leaves out.
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in divide")
 SETTINGS = Settings(0.1, 1e-3, 0.9, 0.99, 0.19, 0.0199, 0.01, 0.999, 0.5)
 STORAGE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from serrate.distributed.comm.collectives import RowAllToAll
 from serrate.distributed.tables.output_dist import Answers, Block
-from serrate.kernels.memory import addressable
+from serrate.kernels.memory import addressable, addresses
 from serrate.kernels.untraced import untraced
 
 
@@ -73,9 +73,10 @@ def _places(
     flats: Sequence[Tensor], pooled: Tensor, blocks: Sequence[Block], columns: Sequence[int]
 ) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
     """Each block's address and stride in `flats`, where they lie end to end, and in `pooled`."""
-    runs = ((flat.data_ptr(), flat.data_ptr() + flat.nbytes) for flat in flats if flat.nbytes)
+    base, *starts = addresses(pooled, *flats)
+    runs = ((at, at + flat.nbytes) for at, flat in zip(starts, flats, strict=True) if flat.nbytes)
     start = end = 0
-    base, stride = pooled.data_ptr(), 4 * columns[-1]
+    stride = 4 * columns[-1]
     for output, column, rows, width in blocks:
         if rows:
             start, end = next(runs) if start == end else (start, end)
