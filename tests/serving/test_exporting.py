@@ -19,7 +19,7 @@ from serrate.export.formats import FORMATS
 from serrate.models.ranking.spec import MODELS
 from serrate.serving.exporting import export_model
 
-slow = pytest.mark.skipif(not os.environ.get("SERRATE_SLOW"), reason="set SERRATE_SLOW=1")
+slow = pytest.mark.slow
 
 OWN_MODEL = """
 import os
