@@ -101,10 +101,10 @@ def plan_of(model: nn.Module) -> Plan:
 def device_of(model: nn.Module) -> torch.device:
     """A table behind a row cache stays on the host, so any other device takes precedence."""
     for module in model.modules():
-        own = [module] if isinstance(module, Table) else []
-        for part in (*own, *_own_tensors(module)):
-            if part.device.type not in ("cpu", "meta"):
-                return part.device
+        own = [module.device] if isinstance(module, Table) else []
+        for device in (*own, *(tensor.device for tensor in _own_tensors(module))):
+            if device.type not in ("cpu", "meta"):
+                return device
     return torch.device("cpu")
 
 
