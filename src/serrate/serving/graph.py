@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
+from serrate.errors import SerrateError
 from serrate.export.examples import Example, Ragged
 from serrate.export.formats import Names, writable_format
 from serrate.export.module import write_graph
@@ -109,6 +110,8 @@ def write_model_graph(
     stored: StoredModel, format: str, folder: Path, trust_code: bool
 ) -> dict[str, Any]:
     """Write and check the graph, and return its entry in the manifest."""
+    if fields := stored.encoder.encode_arrays([]).fields:
+        raise SerrateError(f"a graph has no input for {list(fields)}. Export without --format.")
     chosen, signature = writable_format(format), Signature.of(stored.encoder)
     module = GraphModel(stored.build(trust_code), stored.spec, signature)
     inputs, outputs = signature.describe(), tuple(stored.spec.outputs)

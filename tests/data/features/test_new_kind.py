@@ -15,7 +15,11 @@ from serrate.data.features.sample import Guess
 from serrate.data.scan import Scan
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.columns import as_lists, as_numbers, refuse
+from serrate.errors import SerrateError
+from serrate.models.ranking.spec import LabelSpec, RankerSpec
 from serrate.objectives.ranking.sharing import encode_shared
+from serrate.serving.graph import write_model_graph
+from serrate.serving.stored import StoredModel
 
 
 @dataclass
@@ -114,3 +118,10 @@ def test_a_value_that_all_rows_share_reaches_each_rows_fields(prepared):
     rows = TABLE.drop_columns("at").to_pylist()
     (batch,) = encode_shared(prepared.encoder, rows, {"at": [1.0, -2.0, 3.0]})
     assert batch.fields["point"].tolist() == [[1.0, -2.0, 3.0]] * len(rows)
+
+
+def test_a_graph_that_would_leave_its_fields_out_is_refused(prepared, tmp_path):
+    spec = RankerSpec("deepfm", [], 4, [LabelSpec("y")])
+    stored = StoredModel.of(spec, prepared.encoder, spec.build().state_dict())
+    with pytest.raises(SerrateError, match=r"no input for \['point', 'signs'\]"):
+        write_model_graph(stored, "onnx", tmp_path, trust_code=False)
