@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from serrate import SerrateError
-from serrate.bench.agreement import check_agreement
-from serrate.bench.process import measure_alone
-from serrate.bench.timing import race
+from serrate.bench.process import run_alone, usage_of
+from serrate.bench.timing import check_agreement, race
 
 
 def test_contenders_take_turns_at_going_first_and_see_the_same_calls():
@@ -30,10 +29,10 @@ def test_the_contender_that_disagrees_is_named(wrong):
 def test_a_fresh_process_is_charged_its_own_memory_alone():
     held = b"x" * 200_000_000
     work = partial(eval, "len(made := b'x' * 50_000_000), made")
-    usage = measure_alone(work, warm_up=tuple)
+    usage = run_alone(usage_of, work, tuple)
     assert usage.digest == 50_000_000 < usage.peak_bytes < len(held)
 
 
 def test_a_peer_that_reads_files_is_not_charged_for_torch():
-    script = "import sys, serrate.bench.process, serrate.bench.data.readers; print(*sys.modules)"
+    script = "import sys, serrate.bench.process, serrate.bench.data.log; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -10,9 +10,20 @@ from serrate import (
     quantize,
 )
 from serrate.testing import PlainBags, PlainSequences, Workload, assert_same_output, ramp_
-from serrate.testing.plain_tables import plain_quantized
 
 LOAD = Workload(2, 50, (4, 75), 16, 3, poisson=True, weighted=True)
+
+
+def plain_quantized(weight, bits, stored):
+    """The rows as they read back from codes of `bits`, with scale and bias kept as `stored`."""
+    top = 2**bits - 1
+    rows = []
+    for row in weight.detach().float():
+        bias = row.min().to(stored).float()
+        scale = ((row.max() - row.min()) / top).to(stored).float()
+        scale = scale if scale > 0 else torch.ones(())
+        rows.append(((row - bias) / scale).round().clamp(0, top) * scale + bias)
+    return torch.stack(rows)
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4, 2])

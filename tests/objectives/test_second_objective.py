@@ -5,7 +5,6 @@ It learns which item each user takes, and answers with the best items.
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -43,7 +42,7 @@ class GuessSpec(Spec):
     def outputs(self):
         return {"queries": self.tables[0].width}
 
-    def build(self, device=None, folder=Path()):
+    def build(self, device=None):
         return Guess(*self.tables, torch.device(device or "cpu"))
 
     def with_loss(self, model):

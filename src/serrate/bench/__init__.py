@@ -1,5 +1,5 @@
 """The work behind `serrate bench`: a harness here, a folder for each command, and `peers/`.
 
 A benchmark builds its contenders, calls `check_agreement` on their results, times them with `race`
-or `measure_alone`, and adds the timings to a `Report`.
+or `usage_of`, and adds the timings to a `Report`.
 """

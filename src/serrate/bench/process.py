@@ -26,17 +26,13 @@ def run_alone(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def measure_alone(work: Work, warm_up: Work) -> Usage:
-    """Time `work` in a fresh process, once `warm_up` has done its imports and loaded kernels."""
-    return run_alone(_measure, work, warm_up)
-
-
 def memory_held(kind: Literal["VmHWM", "VmData"]) -> int:
     """On Linux, in bytes: the most that has been resident, or what has been allocated."""
     return 1024 * int(re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _measure(work: Work, warm_up: Work) -> Usage:
+def usage_of(work: Work, warm_up: Work) -> Usage:
+    """For `run_alone`: time `work`, once `warm_up` has done its imports and loaded kernels."""
     import resource
 
     warm_up()

@@ -1,4 +1,4 @@
-"""Time contenders in alternating rounds, so that a machine's drift falls on all of them alike."""
+"""See that contenders agree, then time them in turns, so that drift falls on all of them alike."""
 
 import gc
 import time
@@ -9,6 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from serrate.errors import SerrateError
+from serrate.testing import assert_same_weights
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -37,6 +41,22 @@ class Timing:
         """The median, and the interquartile range as a share of it."""
         spread = (self.percentile(75) - self.percentile(25)) / self.median
         return {heading: self.median * 1e3, "spread %": spread * 100}
+
+
+def check_agreement(
+    results: Mapping[str, Mapping[str, Tensor]], *, rtol: float, atol: float
+) -> None:
+    """Each contender's named tensors must be close to those of the first."""
+    first, *others = results
+    for name in others:
+        try:
+            assert_same_weights(results[name], results[first], rtol=rtol, atol=atol)
+        except AssertionError as difference:
+            raise disagreement(name, first, str(difference)) from None
+
+
+def disagreement(contender: str, reference: str, difference: str) -> SerrateError:
+    return SerrateError(f"{contender} differs from {reference}, so was not timed: {difference}.")
 
 
 def take_turns(

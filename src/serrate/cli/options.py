@@ -42,27 +42,6 @@ _ROLES: Options = {
 }
 
 
-def with_reading(command: Command) -> Command:
-    """Replace the command's `reading` parameter by the flags that say how to read a file.
-
-    It receives a `serrate.data.settings.Reading`.
-    """
-    return _with_options(command, "reading", _READING, "Reading")
-
-
-def with_data(command: Command) -> Command:
-    """Replace the command's `data` parameter by the reading flags and those for columns' roles.
-
-    It receives a `serrate.data.settings.DataSettings`, with only the given flags marked as set.
-    """
-    return _with_options(command, "data", _ROLES | _READING, "DataSettings")
-
-
-def with_lazy_data(command: Command) -> Command:
-    """Like `with_data`, but it receives a function that gives them, so pydantic may not load."""
-    return _with_options(command, "data", _ROLES | _READING, "DataSettings", lazy=True)
-
-
 def column_names(flags: list[str]) -> list[str]:
     """From a flag that may be repeated, and may hold several names as A,B."""
     return [name.strip() for name in ",".join(flags).split(",") if name.strip()]
@@ -85,8 +64,14 @@ def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
 
 
 def _with_options(
-    command: Command, target: str, options: Options, model: str, lazy: bool = False
+    target: str, options: Options, model: str, command: Command, lazy: bool = False
 ) -> Command:
+    """Replace the command's `target` parameter by a flag for each of the options.
+
+    It receives that `model` of `serrate.data.settings`, with only the given flags marked as set;
+    or if `lazy` a function that gives it, so that pydantic may not load.
+    """
+
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {name: value for name in options if (value := arguments.pop(name)) is not None}
@@ -106,3 +91,8 @@ def _with_options(
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+with_reading = functools.partial(_with_options, "reading", _READING, "Reading")
+with_data = functools.partial(_with_options, "data", _ROLES | _READING, "DataSettings")
+with_lazy_data = functools.partial(with_data, lazy=True)

@@ -11,13 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from serrate.embedding import (
-    DataType,
-    DynamicIds,
-    EmbeddingBagConfig,
-    EmbeddingConfig,
-    PoolingType,
-)
+from serrate.embedding import DataType, DynamicIds, EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from serrate.errors import SerrateError
 from serrate.models.user_code import load_class
 from serrate.sparse import KeyedJaggedTensor
@@ -84,11 +78,8 @@ class Spec(ABC):
         return {"outputs": self.outputs}
 
     @abstractmethod
-    def build(self, device: Device = None, folder: Path = Path()) -> nn.Module:
-        """A freshly initialised model; a user's file is looked for in `folder`.
-
-        With the device "meta" only the tables are left unallocated, ready for `shard`.
-        """
+    def build(self, device: Device = None) -> nn.Module:
+        """A fresh model. On "meta" only the tables are left unallocated, ready for `shard`."""
 
     @abstractmethod
     def with_loss(self, model: nn.Module) -> nn.Module:

@@ -121,18 +121,12 @@ class StoredModel:
         write_record(folder / MANIFEST, "model", VERSION, fields | {"model": self.spec.to_json()})
 
 
-def save_model(
-    run: Path,
-    spec: Spec,
-    encoder: Encoder,
-    weights: Mapping[str, Tensor],
-    folder: Path | None = None,
-) -> None:
-    """Store a run's model in place of any older one. A user's file is in `folder`, or the run."""
+def save_model(run: Path, spec: Spec, encoder: Encoder, weights: Mapping[str, Tensor]) -> None:
+    """Store a run's model in place of any older one. A user's file is looked for in the run."""
     target = run / IN_RUN
     # The older model moves to a draft's name, and so is deleted, just as the new one takes its own.
     with atomic(target) as draft:
-        StoredModel.of(spec, encoder, weights, run if folder is None else folder).write(draft)
+        StoredModel.of(spec, encoder, weights, run).write(draft)
         older = draft.with_name(f"{draft.name}-older")
         if target.exists():
             target.rename(older)

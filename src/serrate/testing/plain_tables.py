@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from serrate.embedding import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor
@@ -76,18 +76,6 @@ def ramp_(tables: Module) -> Module:
         for weight in tables.parameters():
             weight.copy_(torch.arange(len(weight))[:, None])
     return tables
-
-
-def plain_quantized(weight: Tensor, bits: int, stored: torch.dtype = torch.float16) -> Tensor:
-    """The rows as they read back from codes of `bits`, with scale and bias kept as `stored`."""
-    top = 2**bits - 1
-    rows = []
-    for row in weight.detach().float():
-        bias = row.min().to(stored).float()
-        scale = ((row.max() - row.min()) / top).to(stored).float()
-        scale = scale if scale > 0 else torch.ones(())
-        rows.append(((row - bias) / scale).round().clamp(0, top) * scale + bias)
-    return torch.stack(rows)
 
 
 def _reads(tables: list[Config]) -> Iterator[tuple[str, str, Config]]:

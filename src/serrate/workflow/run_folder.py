@@ -13,7 +13,6 @@ metrics.json    written last, so it marks a finished run
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,25 +28,11 @@ VERSION = 1
 EARLIER_DIGEST = "the digest of the run given to --from"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def log(self) -> Path:
-        return self.path / "log.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def state(self) -> Path:
-        return self.path / "state"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log, self.report = path / "log.jsonl", path / "report.html"
+        self.checkpoints, self.state = path / "checkpoints", path / "state"
 
     @property
     def started(self) -> bool:

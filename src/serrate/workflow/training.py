@@ -56,7 +56,12 @@ def train(
             resuming = run.has_progress
             if resuming:
                 run.require_same(asked, inputs)
-        _require_agreement(inputs, run.finished)
+        first, *others = ranks.gather((inputs, run.finished))
+        if any(other != first for other in others):
+            raise SerrateError(
+                "the ranks see different data, or different run folders. Give every host the same"
+                " files, and an --out on a file system that they share."
+            )
         if run.finished:
             say(f"{run.path} is finished already: there is nothing to resume.")
             return run.results()
@@ -86,15 +91,6 @@ def _digests(data: Any, valid: Any, recipe: Recipe, earlier: EarlierRun | None) 
         ),
     }
     return {name: digest[:16] for name, digest in digests.items() if digest}
-
-
-def _require_agreement(*facts: object) -> None:
-    first, *others = ranks.gather(facts)
-    if any(other != first for other in others):
-        raise SerrateError(
-            "the ranks see different data, or different run folders. Give every host the same"
-            " files, and an --out on a file system that they share."
-        )
 
 
 def _plan(

@@ -1,12 +1,19 @@
-"""A generated log in the shape of Criteo's: a label, 13 counts and 26 hexadecimal ids, as TSV."""
+"""A generated log in the shape of Criteo's: a label, 13 counts and 26 hexadecimal ids, as TSV.
+
+Each contender reads it in a fresh process, so each reader imports only its own library.
+"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
 from serrate.storage import atomic
+
+if TYPE_CHECKING:
+    from serrate.data.preparation import Prepared
 
 COUNTS = 13
 # The distinct values of each id column in the data of Criteo's Display Advertising Challenge.
@@ -43,3 +50,18 @@ def _ids(draws: np.ndarray, distinct: int, column: int, gaps: np.ndarray) -> pa.
     words = (ranks + np.uint32(column << 24)) * np.uint32(0x9E3779B1)  # Odd, so one to one.
     digits = _HEX[words[:, None] >> np.arange(28, -1, -4, dtype=np.uint32) & 15]
     return pa.array(digits.view("S8")[:, 0], pa.string(), mask=gaps)
+
+
+def read_with_serrate(log: Path, cache: Path) -> tuple[int, "Prepared"]:
+    from serrate.data import DataSettings, prepare
+
+    prepared = prepare(log, data=DataSettings(label=["c0"]), cache=cache)
+    return prepared.summary.train_rows + prepared.summary.valid_rows, prepared
+
+
+def read_with_pandas(log: Path, cache: Path) -> tuple[int, object]:
+    import pandas
+
+    frame = pandas.read_csv(log, sep="\t", header=None)
+    codes = [pandas.factorize(frame[name]) for name in frame.columns[1 + COUNTS :]]
+    return len(frame), (frame, codes)

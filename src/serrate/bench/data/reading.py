@@ -7,12 +7,10 @@ from importlib.util import find_spec
 from itertools import chain, repeat
 from pathlib import Path
 
-from serrate.bench.agreement import disagreement
-from serrate.bench.data.log import write_log
-from serrate.bench.data.readers import read_with_pandas, read_with_serrate
-from serrate.bench.process import Usage, measure_alone
+from serrate.bench.data.log import read_with_pandas, read_with_serrate, write_log
+from serrate.bench.process import Usage, run_alone, usage_of
 from serrate.bench.report import OURS, Report
-from serrate.bench.timing import Step, Timing, race, take_turns
+from serrate.bench.timing import Step, Timing, disagreement, race, take_turns
 from serrate.bench.train.dlrm import SHAPES, Shape, serrate_learner
 from serrate.errors import SerrateError
 from serrate.sparse import Batch
@@ -40,7 +38,7 @@ class Logs:
         work = partial(_READERS[contender], self.path(rows), self.cache)
         warm_up = partial(_READERS[contender], self.path(_WARM_UP_ROWS), self.cache / "warm-up")
         try:
-            usage = measure_alone(work, warm_up)
+            usage = run_alone(usage_of, work, warm_up)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".rstrip(".: ")
             raise SerrateError(

@@ -10,11 +10,10 @@ import torch
 from pyarrow import csv
 from torch import Tensor
 
-from serrate.bench.agreement import check_agreement
 from serrate.bench.data.log import COUNTS, write_log
 from serrate.bench.peers.torch import learner
 from serrate.bench.report import Report
-from serrate.bench.timing import race
+from serrate.bench.timing import check_agreement, race
 from serrate.bench.train.dlrm import SHAPES, Shape
 from serrate.data.preparation import prepare
 from serrate.data.settings import DataSettings

@@ -9,13 +9,12 @@ from tempfile import gettempdir
 
 import torch
 
-from serrate.bench.agreement import check_agreement
 from serrate.bench.process import memory_held, run_alone
 from serrate.bench.report import Report
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, serrate_tables
 from serrate.bench.tables.dynamic import OPTIMIZER, race_turns, request_count
-from serrate.bench.timing import Timing
+from serrate.bench.timing import Timing, check_agreement
 from serrate.embedding import RowCache
 from serrate.embedding.cache import Cache
 from serrate.embedding.table import Table

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from serrate.bench.agreement import check_agreement
 from serrate.bench.limits import copy_bandwidth, random_row_rates
 from serrate.bench.report import OURS, Report
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, peer_tables, serrate_tables
-from serrate.bench.timing import Step, Timing, race
+from serrate.bench.timing import Step, Timing, check_agreement, race
 from serrate.kernels.request import row_bytes
 
 _CALLS, _WARMUP = 6, 2
@@ -20,8 +19,8 @@ _CALLS, _WARMUP = 6, 2
 @dataclass(frozen=True)
 class Race:
     peers: Sequence[str]
-    optimizer: str
-    rounds: int
+    optimizer: str = "RowWiseAdagrad"
+    rounds: int = 5
 
     @property
     def requests(self) -> int:

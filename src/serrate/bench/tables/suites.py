@@ -27,10 +27,7 @@ _OWN = Workload(8, 100_000, 64, 2048, 10)  # what a user's shape leaves unsaid
 
 
 @dataclass(frozen=True)
-class Options:
-    peers: Sequence[str]
-    optimizer: str = "RowWiseAdagrad"
-    rounds: int = 5
+class Options(Race):
     suites: Sequence[str] = ()
     cases: Sequence[int] = ()  # counting from 1; all of them if empty
     shape: Mapping[str, Any] = field(default_factory=dict)  # fields of a `Workload`
@@ -59,35 +56,32 @@ def run(
     options: Options, reading: Callable[[], "DataSettings"], device: torch.device
 ) -> Iterator[Report]:
     """`reading` says how to read the options' files, and is called only if there are any."""
-    race = Race(options.peers, options.optimizer, options.rounds)
     if options.files:
         from serrate.bench.tables.replay import replay
 
-        report, shape = (
-            _report(race, "replay", bool(options.lookup_bits), device),
-            _own(options, _OWN),
-        )
+        report = _report(options, "replay", bool(options.lookup_bits), device)
+        shape = _own(options, _OWN)
         width = shape.configs()[0].embedding_dim
-        traffic = replay(options.files, reading(), width, shape.batch, race.requests, device)
-        race.run(report, traffic, options.lookup_bits)
+        traffic = replay(options.files, reading(), width, shape.batch, options.requests, device)
+        options.run(report, traffic, options.lookup_bits)
         yield report
     elif options.shape and not options.suites:
-        yield _run_cases(race, "own", [Case(_own(options, _OWN), options.lookup_bits)], device)
+        yield _run_cases(options, "own", [Case(_own(options, _OWN), options.lookup_bits)], device)
     else:
         for suite in options.suites or ["mlperf" if device.type == "cuda" else "standard"]:
-            yield from _run_suite(race, suite, options, device)
+            yield from _run_suite(suite, options, device)
 
 
-def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -> Iterator[Report]:
+def _run_suite(suite: str, options: Options, device: torch.device) -> Iterator[Report]:
     if suite == "growth":
-        yield race_dynamic("torchrec" in race.peers, race.rounds)
-        yield race_file(race.rounds)
+        yield race_dynamic("torchrec" in options.peers, options.rounds)
+        yield race_file(options.rounds)
     elif suite == "memory":
-        title = f"Memory of tables under {race.optimizer}"
+        title = f"Memory of tables under {options.optimizer}"
         report = Report("tables-memory", title, str(device), "% of weights and state")
-        _note_stand_in(report, race)
+        _note_stand_in(report, options)
         workload = _own(options, memory.WORKLOAD)
-        memory.measure_memory(report, workload, race.peers, race.optimizer, device)
+        memory.measure_memory(report, workload, options.peers, options.optimizer, device)
         yield report
     else:
         cases = dict(enumerate(suite_cases(suite, device), 1))
@@ -95,7 +89,7 @@ def _run_suite(race: Race, suite: str, options: Options, device: torch.device) -
         chosen = [cases[number] for number in options.cases or cases]
         if options.lookup_bits:
             chosen = list(dict.fromkeys(Case(c.workload, options.lookup_bits) for c in chosen))
-        yield _run_cases(race, suite, chosen, device)
+        yield _run_cases(options, suite, chosen, device)
 
 
 def _run_cases(race: Race, name: str, cases: Sequence[Case], device: torch.device) -> Report:

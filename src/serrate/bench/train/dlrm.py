@@ -3,7 +3,7 @@
 Tables take row-wise Adagrad and dense layers Adagrad, in the fastest form that each library has.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -92,3 +92,15 @@ def serrate_learner(shape: Shape, batches: Sequence[Batch]) -> Learner:
         model.state_dict(),
         batches,
     )
+
+
+def plain_loop(
+    model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], batches: Iterable[Batch]
+) -> Generator[tuple[Any, Any], None, None]:
+    for batch in batches:
+        loss, output = model(batch)
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        yield loss, output

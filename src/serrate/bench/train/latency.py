@@ -1,7 +1,7 @@
 """How much of a slow loader and a slow network each pipeline mode hides. Both are simulated."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from itertools import cycle, product
 from typing import Any
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from serrate.bench.report import Report
 from serrate.bench.timing import Timing, measure, take_turns
+from serrate.bench.train.dlrm import plain_loop
 from serrate.distributed.comm import collectives
 from serrate.pipeline import TrainPipeline
 from serrate.sparse import Batch
@@ -28,7 +29,7 @@ def hide_latency(
 ) -> None:
     def timed(ahead: str | None, slow: bool) -> Sequence[float]:
         source = _slowly(cycle(batches)) if slow else cycle(batches)
-        run = plain_loop(model, optimizer, source)
+        run = plain_loop(model, [optimizer], source)
         if ahead:
             run = TrainPipeline(model, optimizer, ahead=ahead).run(Stretch(source, fresh=True))
         # A network lies between hosts, which share no memory.
@@ -53,17 +54,6 @@ def hide_latency(
         " loading and the exchanges of sizes and ids add to a plain loop. These runs exchange"
         " through gloo, as hosts do, with the latency and without."
     )
-
-
-def plain_loop(
-    model: nn.Module, optimizer: Optimizer, batches: Iterable[Batch]
-) -> Generator[tuple[Any, Any], None, None]:
-    for batch in batches:
-        optimizer.zero_grad()
-        loss, output = model(batch)
-        loss.backward()
-        optimizer.step()
-        yield loss, output
 
 
 def _slowly(batches: Iterable[Batch]) -> Iterator[Batch]:

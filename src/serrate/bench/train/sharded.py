@@ -6,12 +6,11 @@ from itertools import cycle, islice
 
 import torch
 
-from serrate.bench.agreement import check_agreement
 from serrate.bench.peers import load_peer
 from serrate.bench.report import OURS, Report
-from serrate.bench.timing import Step, race
-from serrate.bench.train.dlrm import DENSE_FEATURES, RATES, SHAPES, Shape
-from serrate.bench.train.latency import hide_latency, plain_loop
+from serrate.bench.timing import Step, check_agreement, race
+from serrate.bench.train.dlrm import DENSE_FEATURES, RATES, SHAPES, Shape, plain_loop
+from serrate.bench.train.latency import hide_latency
 from serrate.distributed import ranks, shard
 from serrate.distributed.comm import collectives
 from serrate.distributed.launch import run_workers
@@ -48,7 +47,7 @@ def race_on_ranks(shapes: Sequence[Shape], against_torchrec: bool, rounds: int) 
                 peer = load_peer("torchrec")
                 runs["torchrec"] = peer.pipelined_losses(shape, dlrm.state_dict(), batches)
         alone = WithLoss(copy.deepcopy(dlrm))
-        unsharded = plain_loop(alone, RowWiseAdagrad(alone.parameters(), **RATES), cycle(batches))
+        unsharded = plain_loop(alone, [RowWiseAdagrad(alone.parameters(), **RATES)], cycle(batches))
         model = shard(WithLoss(dlrm), batch_size=shape.workload.batch)
         optimizer = RowWiseAdagrad(model.parameters(), **RATES)
         ours = TrainPipeline(model, optimizer, ahead="ids").run(batches * 2)

@@ -7,11 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serrate.bench.agreement import check_agreement, disagreement
 from serrate.bench.limits import matrix_product_rate
 from serrate.bench.peers import load_peer
 from serrate.bench.report import OURS, Report
-from serrate.bench.timing import Step, race
+from serrate.bench.timing import Step, check_agreement, disagreement, race
 from serrate.bench.train.dlrm import Learner, Shape, serrate_learner
 from serrate.kernels.dispatch import has_bfloat16_units
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import tempfile
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from functools import partial
@@ -14,16 +15,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from serrate import optim
-from serrate.bench.agreement import check_agreement
 from serrate.bench.report import Report
-from serrate.bench.timing import race
-from serrate.bench.train.dlrm import Shape
+from serrate.bench.timing import check_agreement, race
+from serrate.bench.train.dlrm import Shape, plain_loop
 from serrate.models import WithLoss
 from serrate.sparse import Batch
 from serrate.testing import Workload
 from serrate.training import Hook, Trainer, hooks
 
-Loop = Callable[[nn.Module, list[Optimizer], list[Batch]], None]
+Loop = Callable[[nn.Module, list[Optimizer], list[Batch]], object]
 # Each has its runs in a round: the shorter a run, the more it varies.
 CASES = (
     (Shape(Workload(26, 20_000, 16, 2048, alpha=1.15), (512, 256, 64, 16), (512, 256, 1)), 3),
@@ -50,7 +50,7 @@ def _race(report: Report, shape: Shape, rounds: int, steps: int, folder: Path) -
     torch.manual_seed(0)
     batches, first = shape.batches(steps), WithLoss(shape.model())
     loops: dict[str, Loop] = {
-        _BARE: _bare_loop,
+        _BARE: lambda *given: deque(plain_loop(*given), maxlen=0),
         "Trainer": partial(_fit, None),
         "with log and early stopping": partial(
             _fit, [hooks.EarlyStopping(), hooks.Progress(), hooks.JsonLog(folder / "log.jsonl")]
@@ -84,14 +84,6 @@ def _learner(first: nn.Module) -> tuple[nn.Module, list[Optimizer]]:
     model = copy.deepcopy(first)
     tables, dense = optim.split_parameters(model)
     return model, [optim.RowWiseAdagrad(tables, lr=0.001), optim.AdamW(dense, lr=1e-4)]
-
-
-def _bare_loop(model: nn.Module, optimizers: list[Optimizer], batches: list[Batch]) -> None:
-    for batch in batches:
-        model(batch)[0].backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
 
 
 def _fit(

@@ -11,10 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from serrate.embedding import (
-    EmbeddingBagCollection,
-    EmbeddingCollection,
-)
+from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
 from serrate.models.base import Device, Spec, find_model
 from serrate.models.layers import Fields
@@ -84,8 +81,8 @@ class RankerSpec(Spec):
         labels = [LabelSpec(**label) for label in fields["labels"]]
         return super().from_json({**fields, "labels": labels})
 
-    def build(self, device: Device = None, folder: Path = Path()) -> nn.Module:
-        return build_model(self, device, folder)
+    def build(self, device: Device = None) -> nn.Module:
+        return build_model(self, device)
 
     def with_loss(self, model: nn.Module) -> WithLoss:
         kinds = [label.kind for label in self.labels]

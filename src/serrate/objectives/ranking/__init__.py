@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from serrate.data.encoder import Encoder
@@ -83,13 +84,11 @@ class Ranking(Objective):
         for part, metrics in evaluations.items():
             for task, tally in metrics.tallies.items():
                 name = f"{part} {task}" if len(metrics.tallies) > 1 else part
-                try:
-                    auc = tally.measure("auc") if "curve" in tally.needs else None
-                except Undefined:
+                if "curve" not in tally.needs:
                     continue
-                if auc is not None:
-                    false, true = tally.curve.roc()
-                    scores, labels = tally.curve.reliability()
+                with suppress(Undefined):
+                    auc, curve = tally.measure("auc"), tally.curve
+                    (false, true), (scores, labels) = curve.roc(), curve.reliability()
                     rocs.append(Line(f"{name} {auc:.4f}", false.tolist(), true.tolist()))
                     reliabilities.append(Line(name, scores.tolist(), labels.tolist(), "dotted"))
         yield Plot("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
