@@ -27,7 +27,7 @@ MOVED = {
     "data.plain_text": "data.sources.plain_text data.values.plain_numbers",
     "data.records": "data.parsing data.features.feature",
     "data.roles": "data.features.plan data.planning",
-    "data.sampling": "data.sources.sampling",
+    "data.sampling": "data.sources.source",
     "data.scaling": "data.features.number",
     "data.staging": "data.cache.staging data.cache.holdout",
     "data.textfiles": "data.sources.textfiles",

@@ -20,7 +20,8 @@ from serrate import (
     SerrateError,
 )
 from serrate.data.encoder import Encoder
-from serrate.data.schema import Category, Label, Schema, Vocabulary
+from serrate.data.features.category import Category
+from serrate.data.schema import Label, Schema, Vocabulary
 from serrate.data.values.keys import Texts
 from serrate.models.base import TableSpec
 from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model

@@ -17,18 +17,17 @@ from serrate.data.features.feature import (
     BagFeature,
     Encoding,
     IdFeature,
-    Places,
     ScalarFeature,
     SparseFeature,
     Tensors,
 )
 from serrate.data.features.vocabulary import RESERVED, Index
-from serrate.data.parsing import Parsed, Parser
+from serrate.data.parsing import Keyed, Parsed, Parser
 from serrate.data.schema import Schema
 from serrate.data.values.chunks import Chunk, locate
 from serrate.data.values.columns import Singles
 from serrate.data.values.frames import as_arrow, is_frame
-from serrate.data.values.keys import Keys, Longs, Texts
+from serrate.data.values.keys import Longs, Texts
 from serrate.errors import SerrateError
 from serrate.storage import atomic, read_record, write_record
 
@@ -68,12 +67,11 @@ class Encoder:
         self._searched = np.array([position[f.table] for f in (*ids, *bags)], np.int64)
         self._looked_up, self._bags = len(ids), [feature.name for feature in bags]
         self._lists = [feature.name for feature in self.sparse if feature.kind == "list"]
-        places = Places(
-            {key: at for at, key in enumerate(self.keys[: len(self.keys) - len(self._lists)])},
-            {feature.name: at for at, feature in enumerate(schema.of(ScalarFeature))},
-        )
+        singles = self.keys[: len(self.keys) - len(self._lists)]
+        self._places = {key: at for at, key in enumerate(singles)}
+        numbers = {feature.name: at for at, feature in enumerate(schema.of(ScalarFeature))}
         sections = (list(run) for _, run in groupby(schema.features, attrgetter("section")))
-        self._steps = [step for run in sections if (step := run[0].encoder(run, places))]
+        self._steps = [step for s in sections for step in s[0].steps(s, self._places, numbers)]
 
     def encode(self, rows: Any) -> "Batch":
         """Encode a list of dicts, an Arrow table or a data frame. Labels are not needed."""
@@ -82,7 +80,7 @@ class Encoder:
     def encode_arrays(self, rows: Any) -> Arrays:
         """As `encode`, without torch."""
         if isinstance(rows, list | tuple):
-            return self._look_up(*self.parser.parse_records(rows))
+            return self._look_up(self.parser.parse_records(rows))
         if not is_frame(rows):
             raise SerrateError(
                 f"Rows come as a list of dicts, an Arrow table or a data frame, not as a"
@@ -96,7 +94,7 @@ class Encoder:
         return self.encode_parsed(parsed)
 
     def encode_parsed(self, parsed: Parsed) -> Arrays:
-        return self._look_up(*parsed.keyed())
+        return self._look_up(parsed.keyed())
 
     def assemble(
         self, ids: Longs | list[Longs], bags: dict[str, Bags], numbers: Singles, arrays: Tensors
@@ -147,13 +145,8 @@ class Encoder:
         """Built on first use: training reads the cache, and never needs it."""
         return Index([v.hash or self.vocabularies[v.table] for v in self.schema.vocabularies])
 
-    def _look_up(
-        self,
-        keys: Keys,
-        lists: Sequence[tuple[Longs, Singles | None]],
-        numbers: Singles,
-        arrays: Tensors,
-    ) -> Arrays:
+    def _look_up(self, keyed: Keyed) -> Arrays:
+        keys, lists, numbers, arrays = keyed
         shape = self._looked_up, numbers.shape[1]
         counts = [shape[1]] * shape[0] + [int(lengths.sum()) for lengths, _ in lists]
         rows = self._index.find(keys, self._searched, np.array(counts, np.int64))
@@ -168,10 +161,10 @@ class Encoder:
         self, found: Longs | list[Longs], bags: dict[str, Bags], numbers: Singles, arrays: Tensors
     ) -> Encoding:
         """Let each kind finish its features. The dense values end as one array."""
-        ids = np.empty((len(self.keys) - len(self._lists), numbers.shape[1]), np.int64)
+        ids = np.empty((len(self._places), numbers.shape[1]), np.int64)
         if len(found):
             ids[: len(found)] = found
-        encoding = Encoding(ids, bags, numbers, arrays, [], {})
+        encoding = Encoding(ids, self._places, bags, numbers, arrays, [], {})
         for step in self._steps:
             step(encoding)
         if len(encoding.dense) != 1:

@@ -16,8 +16,8 @@ from serrate.data.features.sample import Guess, Sample
 from serrate.data.features.vocabulary import plan_vocabulary
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
-from serrate.data.sources import Source, find_jobs, natural_order, title_of
-from serrate.data.sources.sampling import HEAD_ROWS, read_filled, read_head
+from serrate.data.sources import Source, find_jobs, natural_order
+from serrate.data.sources.source import HEAD_ROWS, read_filled, read_head, title_of
 from serrate.data.sources.threads import in_order
 from serrate.data.targets import Label, as_labels, fit_label, is_settled, meaning_of
 from serrate.data.values.chunks import Chunk, find_column, fold

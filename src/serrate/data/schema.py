@@ -8,10 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from serrate.data.features import KINDS
-from serrate.data.features.category import Category
-from serrate.data.features.cross import Cross
 from serrate.data.features.feature import Feature, Record, Tensors
-from serrate.data.features.lists import List
 from serrate.data.features.number import Number
 from serrate.data.features.vocabulary import Vocabulary
 from serrate.data.targets import Label
@@ -42,20 +39,8 @@ class Schema:
         return [f for f in self.features if isinstance(f, kind)]  # type: ignore[arg-type, misc]
 
     @property
-    def categories(self) -> list[Category]:
-        return self.of(Category)
-
-    @property
     def numbers(self) -> list[Number]:
         return self.of(Number)
-
-    @property
-    def crosses(self) -> list[Cross]:
-        return self.of(Cross)
-
-    @property
-    def lists(self) -> list[List]:
-        return self.of(List)
 
     def inputs(self) -> dict[str, str]:
         """The role of each column that scoring needs."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,8 @@ def write_scores(
                 raise SerrateError(f"The scores take the name {min(clash)!r}. Drop it from --keep.")
             columns = np.asarray(scores, np.float32).reshape(len(scores), len(names)).T
             table = pa.table([*kept.columns, *columns], [*kept.column_names, *names])
-            append = append or (_open_parquet if parquet else _open_text)(
-                draft, table.schema, stack
-            )
+            start = _open_parquet if parquet else _open_text
+            append = append or start(draft, table.schema, stack)
             append(table)
 
         yield write
@@ -92,23 +92,15 @@ def _survives(column: pa.ChunkedArray, kind: pa.DataType) -> bool:
 def _open_text(path: Path, schema: pa.Schema, stack: ExitStack) -> Write:
     binary = pa.output_stream(str(path), COMPRESSIONS.get(path.suffix.lower()), 1 << 16)
     file = stack.enter_context(io.TextIOWrapper(binary, "utf-8", newline=""))
-    writer = csv.writer(_Lines(file), delimiter=_SEPARATORS[suffix_of(path)])
+    # Rows end with a line feed. Told to do so, `csv` would stop quoting carriage returns.
+    lines = SimpleNamespace(write=lambda row: file.write(row[:-2] + "\n"))
+    writer = csv.writer(lines, delimiter=_SEPARATORS[suffix_of(path)])
     writer.writerow(map(_cell, schema.names))
 
     def append(table: pa.Table) -> None:
         writer.writerows(zip(*map(_cells, table.columns), strict=True))
 
     return append
-
-
-class _Lines:
-    """Ends rows with a line feed. Told to do so, `csv` would stop quoting carriage returns."""
-
-    def __init__(self, file: io.TextIOBase) -> None:
-        self._file = file
-
-    def write(self, row: str) -> int:
-        return self._file.write(row[:-2] + "\n")
 
 
 def _cells(column: pa.ChunkedArray) -> list[str | None]:

@@ -130,9 +130,8 @@ def fit_label(
     share = sum(values[value] for value in pair) / values.total()
     if share >= 0.5 if pair is numbers else share >= 0.98 and len(ranked) <= 4:
         negative, chosen = sorted(pair) if set(pair) <= set(numbers) else pair
-        if (len(numbers) < 2 and (chosen == 0 or negative == 1)) or _denies(
-            str(chosen), str(negative)
-        ):
+        inverted = len(numbers) < 2 and (chosen == 0 or negative == 1)
+        if inverted or _denies(str(chosen), str(negative)):
             negative, chosen = chosen, negative
         return Label(name, "binary", spelled[chosen], spelled[negative])
     if task is None and len(numbers) > 3 and sum(values[n] for n in numbers) > values.total() / 2:

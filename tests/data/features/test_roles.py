@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from serrate.data.sources.sampling import HEAD_ROWS
+from serrate.data.sources.source import HEAD_ROWS
 from serrate.errors import SerrateError
 
 

@@ -46,15 +46,6 @@ class Layout:
     lists: list[str]
     arrays: dict[str, tuple[str, int]]  # The type and width of each.
 
-    @classmethod
-    def of(cls, schema: Schema) -> "Layout":
-        return cls(
-            [feature.name for feature in schema.of(IdFeature)],
-            [feature.name for feature in schema.of(ScalarFeature)],
-            [feature.name for feature in schema.of(BagFeature)],
-            {feature.name: (feature.dtype, feature.width) for feature in schema.of(ArrayFeature)},
-        )
-
     def record(self, schema: Schema) -> np.dtype[np.void]:
         fields: dict[str, tuple[Any, int]] = {
             "starts": (np.int64, len(self.lists)),
@@ -73,7 +64,10 @@ class Layout:
 
 class DatasetWriter:
     def __init__(self, folder: Path, schema: Schema) -> None:
-        self.layout = Layout.of(schema)
+        shapes: Any = IdFeature, ScalarFeature, BagFeature
+        ids, numbers, lists = ([f.name for f in schema.of(shape)] for shape in shapes)
+        arrays = {f.name: (f.dtype, f.width) for f in schema.of(ArrayFeature)}
+        self.layout = Layout(ids, numbers, lists, arrays)
         self._folder, self._record = folder, self.layout.record(schema)
         self._items, self._flushing, self._unflushed = [0] * len(self.layout.lists), Thread(), 0
         self._buffer, self._waiting = np.empty(0, np.uint8), 0  # It starts with unwritten bytes.
@@ -88,8 +82,7 @@ class DatasetWriter:
         if end > len(self._buffer):
             self._buffer = np.resize(self._buffer, end + _HUGE_PAGE)
         rows = self._buffer[self._waiting : end].view(self._record)
-        _transpose(codes, order, rows["codes"])
-        _transpose(parsed.numbers.view(np.int32), order, rows["numbers"].view(np.int32))
+        rows["codes"], rows["numbers"] = codes.T[order], parsed.numbers.T[order]
         targets = zip(("labels", "weight", "group"), parsed.targets, strict=True)
         for field, values in (*targets, *((f"array {n}", a) for n, a in parsed.arrays.items())):
             if values is not None:
@@ -147,18 +140,14 @@ class Dataset:
             if v.coded
         }
         ids, bags = schema.of(IdFeature), schema.of(BagFeature)
-        self._ids, self._tables = _positions(ids, layout.ids), [feature.table for feature in ids]
-        self._numbers = _positions(schema.of(ScalarFeature), layout.numbers)
+        self._ids = [(layout.ids.index(feature.name), feature.table) for feature in ids]
+        self._numbers = [layout.numbers.index(f.name) for f in schema.of(ScalarFeature)]
         self._arrays = [feature.name for feature in schema.of(ArrayFeature)]
-        self._lists = [
-            (
-                feature,
-                at,
-                _mapped(folder / f"{at}.codes", np.int32),
-                _mapped(folder / f"{at}.weights", np.float32) if feature.weighted else None,
-            )
-            for at, feature in zip(_positions(bags, layout.lists), bags, strict=True)
-        ]
+        self._lists = []
+        for bag in bags:
+            at = layout.lists.index(bag.name)
+            weights = _mapped(folder / f"{at}.weights", np.float32) if bag.weighted else None
+            self._lists.append((bag, at, _mapped(folder / f"{at}.codes", np.int32), weights))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -197,11 +186,9 @@ class Dataset:
 
     def _finish(self, rows: NDArray[np.void]) -> tuple[Arrays, Targets]:
         schema = self.encoder.schema
-        codes = np.empty((len(self._ids), len(rows)), np.int32)
-        numbers = np.empty((len(self._numbers), len(rows)), np.float32)
-        _transpose(rows["codes"], self._ids, codes)
-        _transpose(rows["numbers"].view(np.int32), self._numbers, numbers.view(np.int32))
-        ids = [self._map(table, codes[at]) for at, table in enumerate(self._tables)]
+        numbers = np.ascontiguousarray(rows["numbers"].T[self._numbers])
+        codes = rows["codes"]
+        ids = [self._map(table, codes[:, at]) for at, table in self._ids]
         bags = {}
         for feature, at, items, weights in self._lists:
             lengths = rows["lengths"][:, at].astype(np.int64)
@@ -234,20 +221,13 @@ def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _positions(features: Sequence[Any], names: list[str]) -> Longs:
-    position = {name: at for at, name in enumerate(names)}
-    return np.array([position[feature.name] for feature in features], np.int64)
-
-
 def _read_sample(path: Path, record: np.dtype[np.void], size: int) -> NDArray[np.void]:
     """All of a small file's rows, or evenly spaced runs of them.
 
     They are read, not mapped: a mapping would bring in the pages around each run too.
     """
-    rows, size = (
-        path.stat().st_size // record.itemsize,
-        min(size, _SAMPLED_BYTES // record.itemsize),
-    )
+    rows = path.stat().st_size // record.itemsize
+    size = min(size, _SAMPLED_BYTES // record.itemsize)
     if rows <= size:
         return np.fromfile(path, record)
     runs = np.empty((max(size // _RUN, 1), min(size, _RUN)), record)
@@ -268,12 +248,3 @@ def _gather(words: Ints, width: int, positions: Longs, out: Ints) -> None:
         source, target = np.uint64(positions[row] * width), np.uint64(row * width)
         for at in range(width):
             out[target + np.uint64(at)] = words[source + np.uint64(at)]
-
-
-@kernel
-def _transpose(columns: Ints, order: Longs, rows: Ints) -> None:
-    """`rows[:] = columns.T[order]`, without NumPy's copy in between."""
-    for row in range(len(order)):
-        source = np.uint64(order[row])
-        for column in range(len(columns)):
-            rows[row, column] = columns[column, source]

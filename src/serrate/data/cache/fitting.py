@@ -10,13 +10,7 @@ import numpy as np
 
 from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
-from serrate.data.features.feature import (
-    BagFeature,
-    Feature,
-    Lookup,
-    Observed,
-    ScalarFeature,
-)
+from serrate.data.features.feature import BagFeature, Feature, Lookup, Observed, ScalarFeature
 from serrate.data.features.plan import Plan
 from serrate.data.features.vocabulary import Tally, Vocabulary
 from serrate.data.schema import Schema
@@ -53,7 +47,7 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
 
 
 def _useful_features(plan: Plan, stage: Stage) -> Schema:
-    faults = [(f, fault) for f, fault in _faults(stage) if fault and f.name not in plan.required]
+    faults = [(f, fault) for f, fault in _faults(stage) if f.name not in plan.required]
     dropped = {feature.name for feature, _ in faults}
     kept = [feature for feature in stage.schema.features if feature.name not in dropped]
     schema = replace(stage.schema, features=kept)
@@ -72,29 +66,21 @@ def _useful_features(plan: Plan, stage: Stage) -> Schema:
     return schema
 
 
-def _faults(stage: Stage) -> Iterator[tuple[Feature, str | None]]:
-    """Each feature that was counted, and why it tells nothing if that is so."""
-    for lookup in stage.schema.of(Lookup):
-        yield lookup, _fault_of_texts(lookup, stage)
+def _faults(stage: Stage) -> Iterator[tuple[Feature, str]]:
+    """Each feature that tells nothing, and why. A hashed one is not counted, so it is kept."""
+    for lookup in (f for f in stage.schema.of(Lookup) if f.table in stage.tallies):
+        values, filled = stage.tallies[lookup.table].totals()
+        if values == 1 and filled == stage.rows:
+            yield lookup, "constant"
+        elif lookup.name in stage.row_ids or values == filled == stage.rows:
+            yield lookup, "a row id: no value occurs twice"
+        elif not values:
+            yield lookup, "always empty"
     for at, scalar in enumerate(stage.schema.of(ScalarFeature)):
-        yield scalar, _fault_of_numbers(at, stage)
-
-
-def _fault_of_texts(feature: Lookup, stage: Stage) -> str | None:
-    if feature.table not in stage.tallies:  # It is hashed.
-        return None
-    values, filled = stage.tallies[feature.table].totals()
-    if values == 1 and filled == stage.rows:
-        return "constant"
-    if feature.name in stage.row_ids or values == filled == stage.rows:
-        return "a row id: no value occurs twice"
-    return None if values else "always empty"
-
-
-def _fault_of_numbers(at: int, stage: Stage) -> str | None:
-    if np.isnan(stage.lowest[at]):
-        return "always empty"
-    return None if stage.lowest[at] < stage.highest[at] or stage.has_gaps[at] else "constant"
+        if np.isnan(stage.lowest[at]):
+            yield scalar, "always empty"
+        elif stage.lowest[at] == stage.highest[at] and not stage.has_gaps[at]:
+            yield scalar, "constant"
 
 
 def _fit_statistics(plan: Plan, stage: Stage) -> None:

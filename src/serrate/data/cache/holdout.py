@@ -13,7 +13,7 @@ from serrate.data.planning import guess_role
 from serrate.data.schema import Schema
 from serrate.data.settings import DataSettings
 from serrate.data.sources import Source, parse_all
-from serrate.data.sources.sampling import read_head
+from serrate.data.sources.source import read_head
 from serrate.data.values.chunks import Chunk, find_column
 from serrate.data.values.columns import Floats, refuse
 from serrate.data.values.keys import mixed
@@ -69,17 +69,13 @@ def _order_column(sources: Sequence[Source], schema: Schema, data: DataSettings)
         if find_column(name, [timestamp.column]):
             return timestamp
     parts = [chunk.columns[name] for chunk in read_head(sources, [name])]
-    if (
-        parts
-        and (guess := guess_role(Sample(name, parts, None, data.date_format))).role
-        == Timestamp.role
-    ):
+    guess = guess_role(Sample(name, parts, None, data.date_format)) if parts else None
+    if guess and guess.role == Timestamp.role:
         return Timestamp(name, name, "time", guess.settings.get("format"))
     return Number(name, name)
 
 
 def _times(chunk: Chunk, order: Number) -> Floats:
     times = order.read(chunk)
-    reason = "the row has no time to be split by. Fill it in"
-    chunk.read(order.column, lambda _: refuse(np.isnan(times), reason))
+    refuse(np.isnan(times), "the row has no time to be split by. Fill it in", order.column)
     return times

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,10 +11,8 @@ from serrate.data.features.feature import (
     Encoding,
     Feature,
     IdFeature,
-    Places,
     ScalarFeature,
     SparseFeature,
-    Step,
 )
 from serrate.data.features.plan import Plan, check_keys
 from serrate.data.features.vocabulary import RESERVED
@@ -61,19 +58,13 @@ class Cross(Feature):
     def tables(self) -> dict[str, int]:
         return {self.table: self.hash}
 
-    @classmethod
-    def encoder(cls, features: Sequence[Self], places: Places) -> Step:
-        return partial(_encode, features, places.ids)
+    def encode(self, encoding: Encoding) -> None:
+        ids, places = encoding.ids, encoding.places
+        key = np.zeros(ids.shape[1], np.uint64)
+        for name in self.features:
+            key = mixed(key + ids[places[name]].astype(np.uint64) + 1)
+        ids[places[self.name]] = RESERVED + key % self.hash
 
     def describe(self, features: Sequence[Feature]) -> list[Description]:
         details = [" x ".join(self.features)]
         return [Description(self.name, self.role, details, self.table, self.name)]
-
-
-def _encode(crosses: Sequence[Cross], rows: Mapping[str, int], encoding: Encoding) -> None:
-    ids = encoding.ids
-    for cross in crosses:
-        key = np.zeros(ids.shape[1], np.uint64)
-        for name in cross.features:
-            key = mixed(key + ids[rows[name]].astype(np.uint64) + 1)
-        ids[rows[cross.name]] = RESERVED + key % cross.hash

@@ -13,7 +13,6 @@ takes from a row; counting, caching, vocabularies and batching then follow from 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -29,6 +28,7 @@ from serrate.data.values.keys import Longs
 
 Record = Mapping[str, Any]
 Tensors = Mapping[str, NDArray[Any]]
+Places = Mapping[str, int]
 
 JSON_SCALAR: dict[str, Any] = {"type": ["string", "number", "boolean", "null"]}
 
@@ -67,18 +67,12 @@ class Encoding:
     """B rows on their way to a batch. What was parsed is here, with every text already an id."""
 
     ids: Longs  # [S, B], for each sparse feature with one id a row. Its kind fills any others.
-    bags: dict[str, Bags]  # Likewise, for the sparse features with any number.
+    places: Places  # The row of `ids` that each of them has.
+    bags: dict[str, Bags]  # For the sparse features with any number.
     numbers: Singles  # [N, B]
     arrays: Tensors  # [B, width] each
     dense: list[Singles]  # Kinds append their dense values, as [B, D],
     fields: dict[str, Field]  # and set what goes into `Batch.fields`.
-
-
-class Places(NamedTuple):
-    """Each feature's row in `Encoding.ids`, and in `Encoding.numbers`."""
-
-    ids: Mapping[str, int]
-    numbers: Mapping[str, int]
 
 
 class Description(NamedTuple):
@@ -153,10 +147,13 @@ class Feature:
         """Its tables that have no vocabulary, and their rows past the reserved ones."""
         return {}
 
+    def encode(self, encoding: Encoding) -> None:
+        """Turn what was parsed into dense values, ids or fields, for cache, files and server."""
+
     @classmethod
-    def encoder(cls, features: Sequence[Self], places: Places) -> Step | None:
-        """What remains to be done for a whole section. Cache, files and server all run it."""
-        return None
+    def steps(cls, section: Sequence[Self], ids: Places, numbers: Places) -> list[Step]:
+        """What encodes a section, given each feature's row of `Encoding.ids` and `.numbers`."""
+        return [feature.encode for feature in section if type(feature).encode is not Feature.encode]
 
     def state(self) -> tuple[dict[str, Any], Tensors]:
         """What goes into `encoder.json`, and into `encoder.safetensors` under names of its own."""
@@ -231,16 +228,3 @@ class ArrayFeature(Feature, ABC):
         """Records go through the code for columns, unless a kind has a quicker way."""
         columns = {name: column_of([record[name] for record in records]) for name in self.inputs()}
         return self.parse(Chunk(columns, np.arange(len(records))))
-
-    @abstractmethod
-    def encode(self, encoding: Encoding) -> None:
-        """Turn `encoding.arrays[self.name]` into dense values, a sparse feature or fields."""
-
-    @classmethod
-    def encoder(cls, features: Sequence[Self], places: Places) -> Step:
-        return partial(_encode_each, features)
-
-
-def _encode_each(features: Sequence[ArrayFeature], encoding: Encoding) -> None:
-    for feature in features:
-        feature.encode(encoding)

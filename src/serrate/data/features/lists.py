@@ -23,7 +23,7 @@ from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.features.vocabulary import VOCABULARY_KEYS
 from serrate.data.values.cells import BLANKS, BadCell, Notation, items_of, number_of
-from serrate.data.values.chunks import BadColumn, Chunk
+from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import (
     LARGEST,
     BadCells,
@@ -110,12 +110,12 @@ class List(BagFeature):
             try:
                 return convert()
             except BadCells as cells:
-                raise BadColumn(name, BadCells(rows[cells.positions], str(cells))) from None
+                raise BadCells(rows[cells.positions], str(cells), name) from None
 
         texts, weights = read(self.name, partial(as_texts, items)), None
         if self.weights:
             given, counts = chunk.read(self.weights, partial(as_lists, separator=self.separator))
-            chunk.read(self.weights, lambda _: refuse(counts != lengths, _UNEVEN_WEIGHTS))
+            refuse(counts != lengths, _UNEVEN_WEIGHTS, self.weights)
         elif self.weight_separator:
             texts, given = _split_weights(texts, self.weight_separator)
         if self.weighted:
@@ -142,9 +142,8 @@ class List(BagFeature):
         weights = list(map(number_of, given))
         if not all(abs(weight) <= LARGEST for weight in weights):
             raise BadCell(_BAD_WEIGHT)
-        kept = [at for at, item in enumerate(items) if item.strip(BLANKS)][
-            -(self.max_length or 0) :
-        ]
+        kept = [at for at, item in enumerate(items) if item.strip(BLANKS)]
+        kept = kept[-(self.max_length or 0) :]
         return [items[at] for at in kept], [weights[at] for at in kept] if weights else []
 
     def fit(self, observed: Observed, plan: Plan) -> None:

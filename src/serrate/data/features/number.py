@@ -9,7 +9,6 @@ from statistics import NormalDist
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from serrate.data.features.feature import (
     JSON_SCALAR,
@@ -136,8 +135,17 @@ class Number(ScalarFeature):
         return {self.table: len(self.edges) + 1} if self.table else {}
 
     @classmethod
-    def encoder(cls, features: Sequence[Self], places: Places) -> Step:
-        return _Scaler(features, places).apply
+    def steps(cls, section: Sequence[Self], ids: Places, numbers: Places) -> list[Step]:
+        """One call of a kernel serves them all."""
+        layout, points, width = [], list[float](), 0
+        for number in section:
+            # Knots, levels and edges lie end to end in `points`; -1 marks an output it lacks.
+            outputs = width if number.scaling else -1, ids.get(number.name, -1)
+            sizes = len(points), len(number.knots), len(number.edges)
+            layout.append((*outputs, *sizes, number.scaling == "log", numbers[number.name]))
+            points += number.knots + number.levels + number.edges
+            width += bool(number.scaling)
+        return [partial(_encode, np.array(layout, np.int64), np.array(points, np.float64), width)]
 
     def describe(self, features: Sequence[Feature]) -> list[Description]:
         details = [f"{self.scaling} scaling" if self.scaling != "none" else "unscaled"]
@@ -213,30 +221,16 @@ def _fit_edges(sample: Singles, buckets: int) -> list[float]:
     return [float(edge) for edge in values[1:]]
 
 
-class _Scaler:
-    """Applies many fitted numbers in one call."""
-
-    def __init__(self, numbers: Sequence[Number], places: Places) -> None:
-        layout, points, self._width = [], list[float](), 0
-        for number in numbers:
-            # Knots, levels and edges lie end to end in `points`; -1 marks an output it lacks.
-            outputs = self._width if number.scaling else -1, places.ids.get(number.name, -1)
-            sizes = len(points), len(number.knots), len(number.edges)
-            layout.append((*outputs, *sizes, number.scaling == "log", places.numbers[number.name]))
-            points += number.knots + number.levels + number.edges
-            self._width += bool(number.scaling)
-        self._layout, self._points = np.array(layout, np.int64), np.array(points, np.float64)
-
-    def apply(self, encoding: Encoding) -> None:
-        """From finite or NaN numbers, fill in the buckets' ids and add the dense values."""
-        dense = np.empty((encoding.numbers.shape[1], self._width), np.float32)
-        work = np.empty(_TILE, np.float64), np.empty(_TILE, np.int64)
-        _scale(self._layout, self._points, encoding.numbers, dense, encoding.ids, *work)
-        encoding.dense.append(dense)
+def _encode(layout: Longs, points: Floats, width: int, encoding: Encoding) -> None:
+    """From finite or NaN numbers, fill in the buckets' ids and add the dense values."""
+    dense = np.empty((encoding.numbers.shape[1], width), np.float32)
+    work = np.empty(_TILE, np.float64), np.empty(_TILE, np.int64)
+    _scale(layout, points, encoding.numbers, dense, encoding.ids, *work)
+    encoding.dense.append(dense)
 
 
 @inlined
-def _count_up_to(points: NDArray[np.float64], values: NDArray[np.float64], counts: Longs) -> None:
+def _count_up_to(points: Floats, values: Floats, counts: Longs) -> None:
     """How many of the sorted points are at most each value.
 
     All the binary searches take each step together, so that none waits on a branch or a load.
@@ -254,11 +248,11 @@ def _count_up_to(points: NDArray[np.float64], values: NDArray[np.float64], count
 @kernel
 def _scale(
     layout: Longs,
-    points: NDArray[np.float64],
+    points: Floats,
     numbers: Singles,
     dense: Singles,
     buckets: Longs,
-    work: NDArray[np.float64],
+    work: Floats,
     found: Longs,
 ) -> None:
     for first in range(0, numbers.shape[1], _TILE):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -170,9 +171,7 @@ def _is_unnamed_clock(name: str, times: Floats) -> bool:
 def _share_of_dates(texts: list[str], date_format: str | None) -> float:
     read = 0
     for text in texts:
-        try:
+        with suppress(BadCell):
             moment_of(text, date_format)
-        except BadCell:
-            continue
-        read += 1
+            read += 1
     return read / max(len(texts), 1)

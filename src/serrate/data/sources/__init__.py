@@ -6,7 +6,7 @@
 from serrate.data.sources.digests import fingerprint
 from serrate.data.sources.formats import align_headerless, open_sources
 from serrate.data.sources.paths import expand, natural_order
-from serrate.data.sources.source import Source, find_jobs, parse_all, title_of
+from serrate.data.sources.source import Source, find_jobs, parse_all
 
 __all__ = [
     "Source",
@@ -17,5 +17,4 @@ __all__ = [
     "natural_order",
     "open_sources",
     "parse_all",
-    "title_of",
 ]

@@ -1,6 +1,6 @@
 """CSV and TSV files. Every cell is read as text, so `007` stays `007` until its role is known."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from serrate.data.sources.dialect import STAND_IN, sniff
 from serrate.data.sources.margins import find_margins, may_have_margins
 from serrate.data.sources.plain_text import split_plain
 from serrate.data.sources.reading import Reading
+from serrate.data.sources.source import Jobs
 from serrate.data.sources.textfiles import Block, as_bytes, end_of_lines, read_blocks
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
@@ -34,7 +35,7 @@ class Delimited:
         separator = self._dialect.separator
         self._delimiter = separator if len(separator.encode()) == 1 else STAND_IN
 
-    def jobs(self, columns: Mapping[str, int]) -> Iterator[Callable[[], Chunk]]:
+    def jobs(self, columns: Mapping[str, int]) -> Jobs:
         wanted = {name: self._named[at] for name, at in columns.items()}
         encoding, skip = self._reading.encoding, self._dialect.skip
         for block in read_blocks(self._path, encoding, BLOCK_BYTES, skip, self._end_of_rows):

@@ -14,12 +14,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from serrate.data.sources.textfiles import Block, as_bytes
-from serrate.data.values.keys import (
-    Bytes,
-    Cells,
-    inlined,
-    kernel,
-)
+from serrate.data.values.keys import Bytes, Cells, inlined, kernel
 
 _WIDTH = 64
 

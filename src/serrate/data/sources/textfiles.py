@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from serrate.data.limits import MAX_LINE_BYTES
-from serrate.data.values.keys import Bytes, kernel
+from serrate.data.values.keys import Bytes
 from serrate.errors import SerrateError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
@@ -96,7 +96,9 @@ def as_bytes(data: bytes | bytearray) -> Bytes:
 
 def count_lines(data: bytes | bytearray) -> int:
     """How many line ends there are, of any of the three kinds."""
-    return int(_count_inner_ends(as_bytes(data))) + data.endswith((b"\n", b"\r"))
+    feeds = as_bytes(data) == 0x0A
+    bare = np.count_nonzero((as_bytes(data)[:-1] == 0x0D) & ~feeds[1:]) if b"\r" in data else 0
+    return int(np.count_nonzero(feeds) + bare) + data.endswith(b"\r")
 
 
 def _read_after(rest: bytearray, stream: pa.NativeFile, size: int) -> tuple[bytearray, bool]:
@@ -112,12 +114,3 @@ def _read_after(rest: bytearray, stream: pa.NativeFile, size: int) -> tuple[byte
 def _starts_too_long(data: bytearray) -> bool:
     """Only the first line can be too long: a block's other lines came in one read."""
     return len(data) > MAX_LINE_BYTES and not _LINE_END.search(data, 0, MAX_LINE_BYTES + 1)
-
-
-@kernel
-def _count_inner_ends(data: Bytes) -> int:
-    count = np.int32(0)
-    for at in range(len(data) - 1):
-        byte, following = data[np.uint64(at)], data[np.uint64(at + 1)]
-        count = np.int32(count + ((byte == 0x0A) | ((byte == 0x0D) & (following != 0x0A))))
-    return int(count)

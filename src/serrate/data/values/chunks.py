@@ -27,12 +27,6 @@ class RecordError(SerrateError):
         self.row, self.column, self.reason = row, column, reason
 
 
-class BadColumn(ValueError):
-    def __init__(self, name: str, cells: BadCells) -> None:
-        super().__init__(str(cells))
-        self.name, self.positions = name, cells.positions
-
-
 @dataclass
 class Skipped:
     """The rows that were passed over."""
@@ -73,7 +67,8 @@ class Chunk:
         try:
             return convert(self.columns[name])
         except BadCells as cells:
-            raise BadColumn(name, cells) from None
+            cells.column = name
+            raise
 
     def attempt(self, parse: Callable[["Chunk"], T], skip_bad_rows: bool) -> tuple["Chunk", T]:
         """Parse the rows. A bad cell is raised by place or, on request, its row is left out."""
@@ -81,13 +76,13 @@ class Chunk:
         while True:
             try:
                 return chunk, parse(chunk)
-            except BadColumn as bad:
+            except BadCells as bad:
                 position = int(chunk.positions[bad.positions[0]])
-                where = f"{chunk.place or 'row'} {position}, column {bad.name!r}"
+                where = f"{chunk.place or 'row'} {position}, column {bad.column!r}"
                 if not skip_bad_rows and chunk.place:
                     raise SerrateError(f"{where}: {bad}, {SKIP_HINT}.") from None
                 if not skip_bad_rows:
-                    raise RecordError(position, bad.name, str(bad)) from None
+                    raise RecordError(position, bad.column, str(bad)) from None
                 good = np.ones(len(chunk), np.bool_)
                 good[bad.positions] = False
                 chunk = chunk.select(good)

@@ -28,9 +28,9 @@ _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 class BadCells(ValueError):
     """The positions of the cells that cannot be read, and what is wrong with the first."""
 
-    def __init__(self, positions: NDArray[np.integer], reason: str) -> None:
+    def __init__(self, positions: NDArray[np.integer], reason: str, column: str = "") -> None:
         super().__init__(reason)
-        self.positions = positions
+        self.positions, self.column = positions, column
 
 
 class Values(NamedTuple):
@@ -50,9 +50,9 @@ class Values(NamedTuple):
         return cls.of(texts, respelled=False)
 
 
-def refuse(bad: NDArray[np.bool_], reason: str) -> None:
+def refuse(bad: NDArray[np.bool_], reason: str, column: str = "") -> None:
     if bad.any():
-        raise BadCells(np.flatnonzero(bad), reason)
+        raise BadCells(np.flatnonzero(bad), reason, column)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -81,7 +81,8 @@ def as_texts(column: Column) -> pa.Array:
     if any(is_kind(kind) for is_kind in _SPELLED_BY_ARROW):
         return column.cast(pa.large_string())
     if pa.types.is_nested(kind):
-        refuse(_valid(column), f"a {kind} is not a single value. Give a text, a number or null")
+        filled = np.asarray(column.is_valid())
+        refuse(filled, f"a {kind} is not a single value. Give a text, a number or null")
         return pa.nulls(len(column), pa.large_string())
     if pa.types.is_floating(kind):  # NumPy prints a float32 by its own digits: 0.1.
         distinct, indices = np.unique(column.to_numpy(zero_copy_only=False), return_inverse=True)
@@ -172,8 +173,7 @@ def values_of(column: pa.Array) -> list[Any]:
 def _plain(column: Column) -> pa.Array:
     column = as_array(column)
     if pa.types.is_dictionary(column.type):
-        values = _plain(column.dictionary)
-        return values.take(column.indices)
+        return _plain(column.dictionary).take(column.indices)
     if isinstance(column.type, pa.UuidType):
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     if pa.types.is_duration(column.type):
@@ -196,7 +196,3 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
 
 def _floats(column: pa.Array) -> Floats:
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-
-
-def _valid(column: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(column.is_valid().to_numpy(zero_copy_only=False))

@@ -45,12 +45,8 @@ class Texts(NamedTuple):
     @classmethod
     def checked(cls, data: Bytes, offsets: Longs) -> "Texts":
         """Stored texts, which a kernel may trust only after this."""
-        typed = (
-            data.dtype == np.uint8 and offsets.dtype == np.int64 and data.ndim == offsets.ndim == 1
-        )
-        if not (
-            typed and len(offsets) and (np.diff(offsets, prepend=0, append=len(data)) >= 0).all()
-        ):
+        typed = (data.dtype.str, data.ndim, offsets.dtype.str, offsets.ndim) == ("|u1", 1, "<i8", 1)
+        if not (typed and len(offsets)) or np.diff(offsets, prepend=0, append=len(data)).min() < 0:
             raise ValueError("a vocabulary's offsets do not fit its text")
         return cls(np.frombuffer(data.data.toreadonly(), np.uint8), offsets)
 
