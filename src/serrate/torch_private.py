@@ -80,7 +80,9 @@ class SelfConverting(nn.Module):
         return False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return self if self.convert(fn) else super()._apply(fn, recurse)
+        if not self.convert(fn):
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
 
 def operators_are_intercepted() -> bool:
