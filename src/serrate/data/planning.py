@@ -29,7 +29,7 @@ def plan_schema(
     sources: Sequence[Source], data: DataSettings, features: Mapping[str, FeatureSettings]
 ) -> tuple[Schema, Plan]:
     plan = Plan(list(sources[0].columns), title_of(sources[0]), data.model_dump())
-    schema = Schema(respelled=True)
+    schema = Schema(respelled=True, rules=data.rules)
     schema.headerless_width = len(plan.columns) if sources[0].headerless else None
     schema.weight = plan.column(data.weight) if data.weight else None
     schema.group = plan.column(data.group) if data.group else None

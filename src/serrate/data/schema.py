@@ -17,6 +17,8 @@ F = TypeVar("F", bound=Feature)
 
 # These are stored even if empty. Others are not, so a new kind changes no model's fingerprint.
 _FIRST_SECTIONS = ("categories", "numbers", "crosses", "lists")
+# Nor are these fields while they have these values.
+_LATER_FIELDS: dict[str, Any] = {"rules": 1}
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Schema:
     headerless_width: int | None = None  # How many columns the training files had, if no names.
     unknown_rates: dict[str, float] = field(default_factory=dict)  # As seen in training.
     respelled: bool = False  # Whether categories go through `cells.respell`.
+    rules: int = 1  # The `Reading.rules` that it was planned by.
 
     def add(self, features: Iterable[Feature]) -> None:
         order = _sections()
@@ -59,12 +62,14 @@ class Schema:
             sections.setdefault(feature.section, []).append(record)
             tensors |= own
         others = asdict(replace(self, features=[]))
-        del others["features"]
+        for name, unset in {"features": [], **_LATER_FIELDS}.items():
+            if others[name] == unset:
+                del others[name]
         return sections | others, tensors
 
     @classmethod
     def from_json(cls, record: Record, tensors: Tensors | None = None) -> "Schema":
-        record = {"respelled": False, **record}
+        record = {"respelled": False, **_LATER_FIELDS, **record}
         schema = cls(**{each.name: record[each.name] for each in fields(cls)[1:]})
         schema.vocabularies = [Vocabulary(**item) for item in record["vocabularies"]]
         schema.labels = [Label(**item) for item in record["labels"]]

@@ -19,7 +19,7 @@ from typing import Any
 import tomli_w
 
 from serrate.errors import SerrateError
-from serrate.recipe import Recipe, parse_recipe
+from serrate.recipe import Recipe, overlay, parse_recipe
 from serrate.storage import atomic, lock_folder, read_record, remove_drafts, write_record
 from serrate.training.checkpoints import numbered
 from serrate.training.settings import require_same
@@ -73,6 +73,7 @@ class RunFolder:
                 raise
 
     def start(self, asked: Recipe, resolved: Recipe, inputs: Mapping[str, Any]) -> None:
+        asked, resolved = (with_rules(each, each.data.rules) for each in (asked, resolved))
         fields = {"asked": asked.given(), "resolved": resolved.given(), "inputs": inputs}
         write_record(self.path / "run.json", "run", VERSION, fields)
         with atomic(self.path / "recipe.toml") as draft:
@@ -80,8 +81,9 @@ class RunFolder:
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The settings as they were asked for, and with the defaults filled in."""
-        asked, resolved = self._read("run", "asked", "resolved")
-        return parse_recipe(asked, str(self.path)), parse_recipe(resolved, str(self.path))
+        stored = self._read("run", "asked", "resolved")
+        asked, resolved = (with_rules(parse_recipe(keys, str(self.path)), 1) for keys in stored)
+        return asked, resolved
 
     def require_same(self, asked: Recipe, inputs: Mapping[str, Any]) -> None:
         """Refuse to resume with other data, or with settings that could change the result."""
@@ -125,6 +127,11 @@ class RunFolder:
                 (self.path / name).unlink(missing_ok=True)
             for folder in made:
                 folder.rmdir()
+
+
+def with_rules(recipe: Recipe, rules: int) -> Recipe:
+    """The recipe with these rules for reading data, unless it names its own."""
+    return parse_recipe(overlay({"data": {"rules": rules}}, recipe.given()), "the recipe")
 
 
 def _deciding(recipe: Recipe) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from serrate.training.console import say
 from serrate.workflow.assembly import describe_model
 from serrate.workflow.continuing import EarlierRun
 from serrate.workflow.fitting import Job, fit
-from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder
+from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder, with_rules
 
 
 def train(
@@ -52,8 +52,9 @@ def train(
         if ranks.in_group() and workers != 1:
             raise SerrateError("torchrun has started the workers already. Leave out --workers.")
         with ranks.together():
+            if resuming := run.has_progress:
+                asked = with_rules(asked, run.recipes()[1].data.rules)
             inputs = _digests(data, valid, asked, earlier)
-            resuming = run.has_progress
             if resuming:
                 run.require_same(asked, inputs)
         first, *others = ranks.gather((inputs, run.finished))

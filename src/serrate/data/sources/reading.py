@@ -19,6 +19,8 @@ class Reading(BaseModel):
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
     skip_bad_rows: bool = False
+    # Which files and columns are read, and as what. A run keeps the rules that it began with.
+    rules: Literal[1, 2] = 2
 
     @field_validator("separator")
     @classmethod
