@@ -301,6 +301,19 @@ def test_mismatched_shapes_raise_before_any_kernel_runs():
         dot_interaction(torch.randn(199, 16), torch.randn(200, 20, 16))
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("place", [(0, 0), (49, 63), (100, 64), (100, 132)])
+def test_a_weight_that_is_not_finite_shows_though_its_input_is_zero(value, bf16, place):
+    x, weight = torch.randn(131, 133), torch.randn(101, 133)
+    x[1:, place[1]], weight[place] = 0, value
+    with torch.autocast("cpu", enabled=bf16):
+        found = linear(x, weight, None, relu=True)
+    expected = F.linear(x, weight).relu()
+    assert expected[1:, place[0]].isnan().all()
+    assert torch.equal(found.isnan(), expected.isnan())
+
+
 def test_relu_keeps_a_nan():
     x = torch.randn(100, 64)
     x[3, 5] = torch.nan

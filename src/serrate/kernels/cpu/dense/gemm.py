@@ -1,8 +1,8 @@
 """GEMM with a fused bias and ReLU, which passes over the zeros of its left matrix.
 
 Half or more of what a ReLU puts out is zeros, and so is its gradient. They are the left matrix in
-most of an MLP's products. A zero there gives 0 even beside an infinity or a NaN, as it does in a
-sparse product. Every output is summed in one order, whatever the thread count.
+most of an MLP's products. Beside an infinity or a NaN no zero is passed over, so the result is
+a dense product's. Every output is summed in one order, whatever the thread count.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from serrate.kernels.cpu.dense.micro_kernels import (
     PANEL_ROW,
     ROW,
     VECTORS,
+    has_nonfinite,
     multiply_rows,
     nonzero_words,
 )
@@ -96,7 +97,8 @@ def _multiply(address: int, part: int, scratch: int) -> int:
     for k in range(0, job.depth, thickness):
         block, last = _left(job, top, rows, k), k + thickness >= job.depth
         pack(block, bf16, True, scratch + LEFT, ROW)
-        used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - ((block[4] + bf16) >> bf16)))
+        words = (block[4] + bf16) >> bf16
+        used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - words))
         for i in range(rows):
             bits[i] = nonzero_words(scratch + LEFT + i * ROW) & used
         floor = np.float32(0 if job.relu and last else -np.inf)
@@ -105,6 +107,7 @@ def _multiply(address: int, part: int, scratch: int) -> int:
             j, end = panel * vectors // panels * VLEN, (panel + 1) * vectors // panels * VLEN
             count = min(end, columns) - j
             pack(_right(job, first + j, count, k), bf16, False, scratch, PANEL_ROW)
+            forced = used if has_nonfinite(scratch, words, count, bf16) else 0
             next_j, next_k = (end, k) if end < columns else (0, k + thickness)
             next_right = _right(job, first + next_j, min(columns, VECTORS * VLEN), next_k)
             sums = scratch + SUMS + 4 * j * rows, 4 * (end - j)
@@ -120,7 +123,8 @@ def _multiply(address: int, part: int, scratch: int) -> int:
                         prefetch(out + (ahead + 2) * stride, PANEL_ROW)
                 two = i + 1 < rows
                 multiply_rows(
-                    (bits[i], bits[i + 1] if two else 0), scratch + LEFT + i * ROW, scratch, bf16,
+                    (bits[i] | forced, bits[i + 1] | forced if two else 0),
+                    scratch + LEFT + i * ROW, scratch, bf16,
                     (start + i * start_row, start + (i + two) * start_row),
                     (out + i * stride, out + (i + 1) * stride if two else scratch + SPARE),
                     count, floor,

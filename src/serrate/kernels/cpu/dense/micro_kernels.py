@@ -45,6 +45,33 @@ def nonzero_words(builder: Builder, row: Value) -> Value:
     return bits
 
 
+@llvm_function(types.int64)
+def has_nonfinite(
+    builder: Builder, panel: Value, lines: Value, columns: Value, bf16: Value
+) -> Value:
+    """Whether a packed panel holds an infinity or a NaN: an exponent that carries if 1 is added."""
+
+    def each(word: int) -> Value:
+        return WORDS([word] * VLEN)
+
+    def squares(size: Value) -> Value:
+        return builder.udiv(builder.add(size, I64(VLEN - 1)), I64(VLEN))
+
+    in_pairs = builder.trunc(bf16, ir.IntType(1))
+    exponents = builder.select(in_pairs, each(0x7F807F80), each(0x7F800000))
+    carries = alloca_once_value(builder, WORDS(None))
+    with for_range(builder, squares(lines)) as down, for_range(builder, squares(columns)) as across:
+        corner = offset(builder, panel, VLEN * PANEL_ROW, down.index)
+        corner = offset(builder, corner, simd.VECTOR_BYTES, across.index)
+        for line in range(VLEN):
+            words = load(builder, offset(builder, corner, line * VECTORS), kind=WORDS)
+            raised = builder.add(builder.and_(words, exponents), each(0x00800080))
+            builder.store(builder.or_(builder.load(carries), raised), carries)
+    signs = builder.and_(builder.load(carries), each(0x80008000))
+    found = builder.icmp_unsigned("!=", signs, WORDS(None))
+    return builder.zext(builder.bitcast(found, ir.IntType(VLEN)), I64)
+
+
 @llvm_function()
 def multiply_rows(
     builder: Builder,
