@@ -14,6 +14,7 @@ from torch import Tensor
 
 from serrate.bench.timing import Step, measure
 from serrate.kernels import CACHE_LINE
+from serrate.kernels.caching import cached_jit
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance
 from serrate.kernels.memory import allocate
 
@@ -70,7 +71,7 @@ def _buffer() -> Tensor:
     return allocate([_BEYOND_CACHES], torch.uint8, torch.device("cpu")).fill_(1)
 
 
-@numba.njit(parallel=True, cache=True)  # type: ignore[untyped-decorator]
+@cached_jit(parallel=True)
 def _touch(rows: NDArray[np.int64], size: int, rewrite: bool, threads: int) -> int:
     """Read or change a byte in each line of the rows at these addresses, prefetching ahead."""
     total, ahead, share = 0, prefetch_distance(size), len(rows) // threads

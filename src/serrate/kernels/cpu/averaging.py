@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from serrate.kernels.caching import cached_jit
 
 
-def _catch_up(weight: Any, places: Any, average: Any, clocks: Any, rows: Any, clock: float) -> None:
+@cached_jit(nogil=True)
+def catch_up(weight: Any, places: Any, average: Any, clocks: Any, rows: Any, clock: float) -> None:
     # A loop of its own, so that its cache misses overlap.
     elapsed = np.empty(len(rows))
     for at, row in enumerate(rows):
@@ -19,6 +21,3 @@ def _catch_up(weight: Any, places: Any, average: Any, clocks: Any, rows: Any, cl
             weights, averages = weight[places[at]], average[row]
             for column in range(len(weights)):
                 averages[column] = weights[column] + kept * (averages[column] - weights[column])
-
-
-catch_up = njit(cache=True, nogil=True)(_catch_up)

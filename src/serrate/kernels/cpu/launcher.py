@@ -7,10 +7,8 @@ share a launch. No two parts write the same place, so the number of threads chan
 
 import os
 import threading
-import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from serrate.kernels import CACHE_LINE
+from serrate.kernels.caching import cached_cfunc, cached_jit
 from serrate.kernels.intrinsics import call, fetch_add, pointer
 from serrate.kernels.memory import aligned_bytes
 
@@ -48,8 +47,7 @@ def compile_kernel(kernel: Kernel, *variant: object) -> int:
 
     `variant` must tell apart every closure made from the same text.
     """
-    compiler = numba.cfunc("int64(int64, int64, int64)", cache=True, error_model="numpy")
-    _KERNELS.append(function := compiler(_named(kernel, *variant)))
+    _KERNELS.append(function := cached_cfunc("int64(int64, int64, int64)", kernel, *variant))
     return int(function.address)
 
 
@@ -107,25 +105,6 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-@cache
-def _edition(file: Path) -> int:
-    """Numba notices changes to a kernel's own file, but not to the files that it draws on.
-
-    Those lie in its folder and in the folders above it, up to `kernels`.
-    """
-    top = Path(__file__).parents[1]
-    folders = [folder for folder in file.parents if folder.is_relative_to(top)]
-    files = sorted(source for folder in folders for source in folder.glob("*.py"))
-    return zlib.crc32(b"".join(source.read_bytes() for source in files))
-
-
-def _named(function: Any, *variant: object) -> Any:
-    # A cache file each: processes that add variants to one shared index can mix them up.
-    edition = _edition(Path(function.__code__.co_filename))
-    function.__qualname__ = "_".join(map(str, (function.__name__, *variant, edition)))
-    return function
-
-
 def _size_pool(threads: int) -> None:
     if getattr(_local, "threads", None) != threads:
         # Where both use one OpenMP, starting Numba's pool overwrites torch's thread count.
@@ -153,8 +132,7 @@ def _scratch(size: int) -> int:
     return int(_local.start)
 
 
-@numba.njit(nogil=True, cache=True)
-@_named
+@cached_jit(nogil=True)
 def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
     """Take the next part until none is left, so that threads stay balanced whatever the sizes."""
     next_part, faults = np.int64(counters.ctypes.data), 0
@@ -169,8 +147,7 @@ def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
     fetch_add(next_part + 8, faults)
 
 
-@numba.njit(nogil=True, cache=True, parallel=True)
-@_named
+@cached_jit(nogil=True, parallel=True)
 def _work_in_parallel(
     words: Any, count: int, counters: Any, scratch: int, each: int, threads: int
 ) -> None:
