@@ -1,35 +1,80 @@
 """Files that appear whole or not at all, say which format they hold, and have one writer."""
 
+import errno
 import json
 import os
+import re
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from serrate.errors import SerrateError
+from serrate.errors import FileError, SerrateError
+
+DRAFT = re.compile(r"(\.partial-[0-9a-f]{8}-(.+?))(\.lock)?")
+LOCK = ".lock"
+_WRITING = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+def draft_of(path: Path) -> Path:
+    """A new name beside `path`, which marks what bears it as ours and unfinished."""
+    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """Yield a path at which to build a file or a folder; it becomes `path` if the block succeeds.
 
     A file replaces an older one. A folder may only replace an empty one.
     """
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    draft = draft or draft_of(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            for written in [*draft.rglob("*"), draft]:
+                _flush(written)
+            draft.replace(path)
+            _flush(path.parent)
+        finally:
+            _remove(draft)
+
+
+@contextmanager
+def output(path: Path) -> Iterator[Path]:
+    """As `atomic`, in a folder that is not ours. It first removes what killed writers left there.
+
+    A writer holds a lock beside its draft, which the system frees when the process dies.
+    """
+    from filelock import FileLock
+
+    path = path.resolve()
+    for found in path.parent.glob(".partial-*"):
+        if (match := DRAFT.fullmatch(found.name)) and (match[3] or match[2] == path.name):
+            with suppress(OSError):  # It may be another user's.
+                _remove_unless_held(found.with_name(match[1]))
+    draft = draft_of(path)
+    lock = Path(f"{draft}{LOCK}")
     try:
-        yield draft
-        for written in [*draft.rglob("*"), draft]:
-            _flush(written)
-        draft.replace(path)
-        _flush(path.parent)
+        with writing(path), FileLock(lock), atomic(path, draft):
+            yield draft
     finally:
-        _remove(draft)
+        _remove(lock)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Blame `path` for a full disk, which the system reports with no name, and for its drafts."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _WRITING or DRAFT.search(str(error.filename)):
+            raise FileError.of(error, path, "write") from error
+        raise
 
 
 @contextmanager
@@ -39,7 +84,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / ".lock").acquire(blocking=False)
+        held = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout as error:
         raise SerrateError(
             f"another process is using {folder}. Wait for it to end, or choose another folder."
@@ -49,15 +94,30 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Delete what a killed process left half-written in a folder that nobody else writes to."""
-    for draft in list(folder.rglob(".partial-*")):
-        _remove(draft)
+    """Delete what a killed process left half-written in a folder that we hold."""
+    for found in list(folder.rglob(".partial-*")):
+        if (match := DRAFT.fullmatch(found.name)) and found.exists():
+            _remove_unless_held(found.with_name(match[1]))
 
 
-def write_record(path: Path, kind: str, version: int, fields: Mapping[str, Any]) -> None:
-    """Write `fields` as JSON, marked with the name and version of their format."""
+def remove_files(folder: Path, pattern: str) -> None:
+    """Delete the files whose whole names match, and then the folder if nothing else is in it."""
+    if folder.is_dir():
+        for file in list(folder.iterdir()):
+            if re.fullmatch(pattern, file.name):
+                file.unlink()
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def write_record(
+    path: Path, kind: str, version: int, fields: Mapping[str, Any], sealed: bool = False
+) -> None:
+    """Write `fields` as JSON, marked with their format, and if `sealed` with their checksum."""
+    record = {"format": f"serrate.{kind}", "version": version, **fields}
+    if sealed:
+        record["seal"] = checksum_of(record)
     with atomic(path) as draft:
-        record = {"format": f"serrate.{kind}", "version": version, **fields}
         draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
@@ -68,7 +128,8 @@ def read_record(path: Path, kind: str, newest: int) -> dict[str, Any]:
         found, too_new = record["format"], record["version"] > newest
     except (ValueError, KeyError, TypeError) as error:
         raise SerrateError(
-            f"{path} is damaged, or is not a Serrate {kind} file ({error}). Restore it from a copy."
+            f"{path} is damaged, or is not a Serrate {kind} file ({error}). Check the path, or"
+            " restore it from a copy."
         ) from error
     if found != f"serrate.{kind}":
         raise SerrateError(f"{path} holds {found!r}, not a Serrate {kind}. Check the path.")
@@ -77,6 +138,8 @@ def read_record(path: Path, kind: str, newest: int) -> dict[str, Any]:
             f"{path} has {kind} format version {record['version']}, and this Serrate reads up to"
             f" version {newest}. Upgrade Serrate."
         )
+    if "seal" in record and record.pop("seal") != checksum_of(record):
+        raise damaged(path, "it does not match its checksum")
     return record
 
 
@@ -99,8 +162,19 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
+def _remove_unless_held(draft: Path) -> None:
+    from filelock import FileLock, Timeout
+
+    lock = Path(f"{draft}{LOCK}")
+    with suppress(Timeout):
+        if lock.exists():
+            FileLock(lock).acquire(blocking=False).lock.release()
+        _remove(draft)
+        _remove(lock)
+
+
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    else:
+    elif os.path.lexists(path):
         path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from serrate import TrainPipeline
+from serrate.distributed import ranks
 from serrate.distributed.launch import process_group, run_workers
 from serrate.errors import SerrateError
 
@@ -64,3 +65,23 @@ def test_workers_and_devices_that_are_not_there_are_refused():
         run_workers(print, 100, device="cuda")
     with pytest.raises(SerrateError, match="not a device"), process_group("meta"):
         pass
+
+
+def stay_stuck():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    pids = ranks.gather(os.getpid())
+    if dist.get_rank() == 0:
+        os.kill(pids[1], signal.SIGSTOP)
+        signalled = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: signalled.set())
+        os.kill(os.getppid(), signal.SIGTERM)
+        signalled.wait(60)
+        os.kill(os.getppid(), signal.SIGINT)
+    threading.Event().wait(60)
+
+
+def test_a_second_signal_ends_stuck_workers_and_names_the_rank():
+    before = set(multiprocessing.active_children())
+    with pytest.raises(SerrateError, match=r"second signal .*: rank 1 was suspended\.$"):
+        run_workers(stay_stuck, 2, device="cpu")
+    assert set(multiprocessing.active_children()) == before

@@ -139,6 +139,7 @@ def test_storing_a_run_again_replaces_its_model_and_spares_open_predictors(train
 def edit_manifest(change):
     def edit(folder):
         manifest = json.loads((folder / "manifest.json").read_text())
+        del manifest["seal"]  # As one who means the edit would.
         change(manifest)
         (folder / "manifest.json").write_text(json.dumps(manifest))
 

@@ -16,7 +16,7 @@ import torch
 from serrate.bench.peers import Unable
 from serrate.bench.timing import Timing
 from serrate.printing import format_table
-from serrate.storage import atomic, write_record
+from serrate.storage import atomic, read_record, write_record
 
 OURS = "serrate"
 Figures = Mapping[str, float | int | str]
@@ -92,7 +92,9 @@ class Report:
         if out is None:
             return
         fields = {**asdict(self), "machine": machine, "speed_ups": self.speed_ups()}
-        write_record(out / f"{self.name}.json", "benchmark", 1, fields)
+        if (path := out / f"{self.name}.json").exists():
+            read_record(path, "benchmark", 1)  # Only an earlier result is written over.
+        write_record(path, "benchmark", 1, fields)
         if find_spec("matplotlib"):
             self._plot(out / f"{self.name}.png")
         else:

@@ -47,7 +47,9 @@ class Stream(NamedTuple):
     blocks: Iterable[Array]
 
     @staticmethod
-    def of(array: Array) -> "Stream":
+    def of(array: "Array | Stream") -> "Stream":
+        if isinstance(array, Stream):
+            return array
         rows = rows_per_block(array.shape, array.dtype)
         cuts = range(0, len(array), rows) if array.ndim else None
         blocks = [array] if cuts is None else (array[at : at + rows] for at in cuts)
@@ -73,7 +75,7 @@ def write_tensors(
     path: Path, tensors: Mapping[str, "Array | Stream"]
 ) -> tuple[list[int], dict[str, Piece]]:
     """Write one file; return what `check_file` needs, and where each tensor went."""
-    streams = {name: t if isinstance(t, Stream) else Stream.of(t) for name, t in tensors.items()}
+    streams = {name: Stream.of(t) for name, t in tensors.items()}
     # Widest elements first, so that every tensor is aligned for whoever maps the file. Then sizes
     # that are whole cache lines, so that most tables and matrices start on one.
     order = {name: (-s.dtype.itemsize, s.nbytes % _CACHE_LINE > 0) for name, s in streams.items()}
@@ -107,6 +109,22 @@ def read_tensors(path: Path, framework: Literal["torch", "numpy"] = "torch") -> 
         raise damaged(path, error, "export again") from error
 
 
+def stream_tensors(path: Path) -> dict[str, Stream]:
+    """All of a file, in blocks of bytes that do not stay in memory."""
+
+    def blocks(start: int, end: int) -> Iterable[Array]:
+        for at in range(start, end, BLOCK_BYTES):
+            yield np.fromfile(path, np.uint8, min(BLOCK_BYTES, end - at), offset=8 + size + at)
+
+    unread = read_tensors(path)
+    with path.open("rb") as file:
+        entries = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
+    return {
+        name: Stream(tensor.shape, tensor.dtype, 0, blocks(*entries[name]["data_offsets"]))
+        for name, tensor in unread.items()
+    }
+
+
 def read_block(folder: Path, piece: Piece, number: int, block: Array) -> None:
     """Fill `block`, which is contiguous and on the host, and check it. Nothing is mapped."""
     path, data = folder / Path(piece.file).name, bytes_of(block)
@@ -132,7 +150,7 @@ def mismatched(path: Path) -> SerrateError:
     return damaged(path, "it no longer matches its checksum", "use an earlier checkpoint")
 
 
-def digest(record: object, tensors: Mapping[str, Array]) -> str:
+def digest(record: object, tensors: Mapping[str, "Array | Stream"]) -> str:
     """Of JSON data and tensors, however they lie in a file. Stored fingerprints depend on it."""
     layout = {name: [f"torch.{dtype_name(t.dtype)}", list(t.shape)] for name, t in tensors.items()}
     hasher = hashlib.sha256(json.dumps([record, layout], sort_keys=True).encode())

@@ -9,6 +9,7 @@ Entries are named `model/<key>`, `optimizer.<n>/<key>/<field>` and `<extra>/<key
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from serrate.distributed import ranks
 from serrate.distributed.tables.optimizer_state import state_as_shard, state_region
 from serrate.distributed.tables.regions import Region, TensorShard, as_shard
 from serrate.errors import SerrateError
-from serrate.storage import atomic
+from serrate.storage import atomic, remove_files
 
 # Shaped like `Optimizer.state`. A tensor of the parameter's shape, or with one value for each of
 # its rows, is sharded as the parameter is.
@@ -137,6 +138,11 @@ def merge_weights(folder: str | Path, path: str | Path) -> None:
     names = [name for name in saved.tensors if name.startswith("model/")]
     with atomic(Path(path)) as draft:
         write_tensors(draft, {name.removeprefix("model/"): stream(name) for name in names})
+
+
+def remove_state(folder: Path) -> None:
+    """Delete what `save_state` wrote, and nothing else."""
+    remove_files(folder, rf"{re.escape(INDEX)}|tensors-\d+\.safetensors")
 
 
 def as_sequence(optimizers: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:

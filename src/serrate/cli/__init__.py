@@ -6,7 +6,7 @@ from importlib import import_module
 
 import typer
 
-from serrate.errors import SerrateError
+from serrate.errors import FileError, SerrateError
 
 COMMANDS = ("demo", "inspect", "train", "evaluate", "predict", "export", "serve", "plan")
 BENCHMARKS = ("tables", "train", "comms", "data", "serve")
@@ -34,8 +34,10 @@ def main() -> None:
     gc.set_threshold(200_000)
     try:
         build_app()(prog_name="serrate")
-    except (SerrateError, OSError) as error:
+    except SerrateError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {FileError.of(error)}")
     finally:
         if "triton" not in sys.modules:  # It would report its uncollected objects as leaks.
             gc.freeze()

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from serrate.cli.options import Files, Run, TrustCode, with_reading
+from serrate.cli.options import Files, Run, TrustCode, Verify, with_reading
 
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
@@ -15,11 +15,14 @@ def evaluate(
     files: Files,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     trust_code: TrustCode = False,
+    verify: Verify = True,
     *,
     reading: "Reading",
 ) -> None:
     """Measure a model on labelled files."""
     from serrate.workflow import scoring
 
-    results = scoring.evaluate(run, files, reading=reading.model_dump(), trust_code=trust_code)
+    results = scoring.evaluate(
+        run, files, reading=reading.model_dump(), trust_code=trust_code, verify=verify
+    )
     print(json.dumps(results) if as_json else scoring.format_results({"": results}))

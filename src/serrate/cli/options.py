@@ -15,6 +15,9 @@ Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help
 
 Run = Annotated[Path, typer.Argument(help="A finished run, or an export of one.", metavar="RUN")]
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or globs.")]
+Verify = Annotated[
+    bool, typer.Option(help="Check every byte of the model, and map a copy. Slow for huge tables.")
+]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the model class or graph that RUN holds.")
 ]

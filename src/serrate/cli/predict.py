@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from serrate.cli.options import Files, Run, TrustCode, column_names, with_reading
+from serrate.cli.options import Files, Run, TrustCode, Verify, column_names, with_reading
 
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
@@ -18,6 +18,7 @@ def predict(
         list[str] | None, Option(help="Columns to copy beside the scores, as A,B.")
     ] = None,
     trust_code: TrustCode = False,
+    verify: Verify = True,
     *,
     reading: "Reading",
 ) -> None:
@@ -26,6 +27,12 @@ def predict(
 
     kept = column_names(keep or [])
     rows = scoring.predict(
-        run, files, out, keep=kept, reading=reading.model_dump(), trust_code=trust_code
+        run,
+        files,
+        out,
+        keep=kept,
+        reading=reading.model_dump(),
+        trust_code=trust_code,
+        verify=verify,
     )
     print(f"Wrote {rows:,} scores to {out}.")

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from serrate.cli.options import Run, TrustCode
+from serrate.cli.options import Run, TrustCode, Verify
 from serrate.errors import SerrateError
 
 
@@ -19,6 +19,7 @@ def serve(
     max_rows: Annotated[int, typer.Option(min=1, help="Rows in one request.")] = 10_000,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests in hand at once.")] = 256,
     trust_code: TrustCode = False,
+    verify: Verify = True,
 ) -> None:
     """Score over HTTP: POST /predict {"rows": [...]} gives {"scores": [...]}."""
     import logging
@@ -32,5 +33,5 @@ def serve(
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
-    model = ServedModel.load(run, trust_code=trust_code)
+    model = ServedModel.load(run, trust_code=trust_code, verify=verify)
     server.serve(model, host, port, server.Limits(max_body, max_rows, max_queue), deltas)

@@ -8,7 +8,7 @@ import tomli_w
 from serrate.data.preparation import Prepared, prepare
 from serrate.data.settings import LISTED_ROLES, ROLES, DataSettings
 from serrate.errors import SerrateError
-from serrate.storage import atomic
+from serrate.storage import output
 
 _WIDTH = 16
 _PREFACE = """\
@@ -35,7 +35,7 @@ def inspect_data(sources: Any, data: DataSettings, recipe: Path | None = None) -
     if not data.label:
         lines.append("No --label was given, so every column is shown as a feature.")
     if recipe:
-        with atomic(recipe) as draft:
+        with output(recipe) as draft:
             text = tomli_w.dumps(recipe_of(prepared, data))
             preface = _PREFACE.format(name=repr(recipe.name), roles=", ".join(ROLES))
             draft.write_text(preface + text, encoding="utf-8")

@@ -20,7 +20,7 @@ from serrate.data.sources.textfiles import COMPRESSIONS, suffix_of
 from serrate.data.values.cells import BadCell, text_of
 from serrate.data.values.columns import values_of
 from serrate.errors import SerrateError
-from serrate.storage import atomic
+from serrate.storage import output
 
 Write = Callable[[pa.Table], None]
 
@@ -46,7 +46,7 @@ def write_scores(
         )
     if path.exists() and not path.is_file():
         raise SerrateError(f"{path} is not a regular file. Name a file for the scores.")
-    with atomic(path) as draft, ExitStack() as stack:
+    with output(path) as draft, ExitStack() as stack:
         append: Write | None = None
 
         def write(scores: NDArray[Any], kept: pa.Table) -> None:

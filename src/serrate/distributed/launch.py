@@ -1,5 +1,6 @@
 """Starting the ranks: as local workers that fail together, or under torchrun."""
 
+import math
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
@@ -57,7 +58,8 @@ def run_workers(
     """Call `function(*arguments)` in new processes that form one group; return rank 0's result.
 
     `function` must be importable. If a worker raises or dies, the others are stopped and the
-    cause is raised here. SIGTERM and SIGINT are passed on, and no worker outlives this process.
+    cause is raised here. SIGTERM or SIGINT is passed on, a second one kills the workers, and no
+    worker outlives this process.
     """
     if not 1 <= workers <= MOST_WORKERS:
         raise SerrateError(
@@ -205,12 +207,32 @@ def _describe_exit(rank: int, code: int) -> str:
     return f"rank {rank} was killed by signal {-code}, so the other ranks were stopped.{hint}"
 
 
+def _describe_stuck(pids: Mapping[int, int]) -> str:
+    """A rank that the system has stopped keeps all the others waiting, so it alone is named."""
+    stopped = [
+        rank
+        for rank, pid in pids.items()
+        if hasattr(os, "waitid") and os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+    ]
+    state = "was suspended" if stopped else "had not ended"
+    return ", ".join(f"rank {rank} {state}" for rank in stopped or pids)
+
+
 @contextmanager
 def _passing_signals(processes: Sequence[BaseProcess]) -> Iterator[None]:
+    received: dict[int, float] = {}
+
     def pass_on(number: int, _: object) -> None:
-        for process in processes:
-            if process.pid and process.is_alive():
-                os.kill(process.pid, number)
+        alive = {rank: p.pid for rank, p in enumerate(processes) if p.pid and p.is_alive()}
+        # One request may come twice at once: to this process, and to its group.
+        if alive and received and time.monotonic() - received.get(number, -math.inf) > 1:
+            cause = _describe_stuck(alive)
+            for process in processes:
+                process.kill()
+            raise SerrateError(f"a second signal ended the workers: {cause}.")
+        received.setdefault(number, time.monotonic())
+        for pid in alive.values():
+            os.kill(pid, number)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []

@@ -11,6 +11,7 @@ changed has no entry in `changes`.
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.objectives import read_spec
+from serrate.serving.pinning import Pinned, checksums_of
 from serrate.serving.stored import DELTA, StoredModel, all_tensors
 from serrate.storage import damaged, read_record, write_record
 
@@ -47,16 +49,20 @@ def write_delta(base: StoredModel, model: StoredModel, folder: Path) -> None:
     }
     folder.mkdir()
     write_tensors(folder / CHANGES, changes)
-    checked = {"checksum": digest(fields, changes), "delta": fields}
-    write_record(folder / DELTA, "delta", VERSION, checked)
+    checked = {"checksum": digest(fields, changes), "delta": fields, "files": checksums_of(folder)}
+    write_record(folder / DELTA, "delta", VERSION, checked, sealed=True)
+
+
+def read_delta(folder: Path) -> dict[str, Any]:
+    if not (folder / DELTA).is_file():
+        raise SerrateError(f"{folder} is not a delta. Make one with serrate export --since.")
+    return read_record(folder / DELTA, "delta", VERSION)
 
 
 def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
     """The model that the delta leads to. `base` is left as it is, and shares what is unchanged."""
-    if not (folder / DELTA).is_file():
-        raise SerrateError(f"{folder} is not a delta. Make one with serrate export --since.")
-    record = read_record(folder / DELTA, "delta", VERSION)
-    fields, changes = record.get("delta", {}), read_tensors(folder / CHANGES)
+    record = read_delta(folder)
+    fields = record.get("delta", {})
     start, end, bits = (fields.get(key) for key in ("base", "fingerprint", "bits"))
     if start != base.fingerprint:
         fix = "Apply the deltas that come before it, in order, to the export that they start from."
@@ -65,18 +71,25 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
             f" {base.fingerprint} ({base.bits} bits). "
             + ("It has been applied." if end == base.fingerprint else fix)
         )
-    if digest(fields, changes) != record.get("checksum"):
-        raise damaged(folder, "it does not match its checksum", "export again")
+    files = Pinned(folder, record.get("files", {CHANGES: None}), copy=True)
+    with files.named() as copy:
+        changes = read_tensors(copy / CHANGES)
+    if "files" not in record and digest(fields, changes) != record.get("checksum"):
+        raise damaged(
+            folder / CHANGES, f"it does not match the checksum in {DELTA}", "export again"
+        )
+    base.check()
     olds = all_tensors(base.weights, base.encoder.state()[1])
     parts: dict[str, dict[str, Tensor]] = {"weights": {}, "encoder": {}}
     for name, kept in fields["kept"].items():
         part, _, key = name.partition("/")
         patch = [changes.get(f"{kind}/{name}") for kind in ("rows", "values", "tail")]
         parts[part][key] = _patched(olds.get(name), kept, *patch)
+    files.check()
     arrays = {name: tensor.numpy() for name, tensor in parts["encoder"].items()}
     spec = read_spec(fields["model"])
     encoder = Encoder.from_state(fields["encoder"], arrays)
-    model = StoredModel(spec, encoder, parts["weights"], end, bits, base.code)
+    model = StoredModel(spec, encoder, parts["weights"], end, bits, base.code, files=base.files)
     _require_same_service(base, model)
     return model
 

@@ -9,7 +9,7 @@ from serrate.export.formats import writable_format
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.graph import write_model_graph
 from serrate.serving.stored import FULL_BITS, StoredModel
-from serrate.storage import atomic
+from serrate.storage import output
 
 BITS = (FULL_BITS, 16, 8, 4, 2)
 
@@ -40,11 +40,13 @@ def export_model(
         start = StoredModel.open(since[0]).with_bits(bits, trust_code)
         base = reduce(apply_delta, since[1:], start)
     model = model.with_bits(bits if base is None else base.bits, trust_code)
-    with atomic(out) as draft:
+    with output(out) as draft:
         if base is not None:
             write_delta(base, model, draft)
         elif format is None:
             model.write(draft)
         else:
             model.write(draft, write_model_graph(model, format, draft, trust_code))
+        for each in filter(None, (model, base)):
+            each.check()
     return model

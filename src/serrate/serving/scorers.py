@@ -28,9 +28,16 @@ class Scorer:
 
     @cached_property
     def module(self) -> nn.Module:
+        self.stored.check()
         return self.stored.build(self.trust_code)
 
     def outputs(self, rows: Encoded) -> Outputs:
+        self.stored.check()  # Before, lest a shortened file be read; after, lest versions be mixed.
+        outputs = self._in_chunks(rows)
+        self.stored.check()
+        return outputs
+
+    def _in_chunks(self, rows: Encoded) -> Outputs:
         count = len(rows.dense) if isinstance(rows, Arrays) else len(rows)
         if not count:
             return tuple(torch.zeros(0, width) for width in self.spec.outputs.values())
@@ -62,6 +69,7 @@ class GraphScorer(Scorer):
         try:
             self._graph = FORMATS[self.format].files().load(path)
         except Exception as error:  # Each runtime has errors of its own.
+            path = stored.files.source / path.name if stored.files else path
             raise damaged(path, f"or is for another machine or release: {error}") from error
 
     def _run(self, rows: Encoded) -> Outputs:

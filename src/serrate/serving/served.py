@@ -22,13 +22,17 @@ class ServedModel:
         self._applying = threading.Lock()
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], *, trust_code: bool = False) -> Self:
-        """Open a run or an export. Its tables are mapped, not read.
+    def load(
+        cls, folder: str | os.PathLike[str], *, trust_code: bool = False, verify: bool = True
+    ) -> Self:
+        """Open a run or an export, checking every byte as it makes the copy that it maps.
+
+        Without `verify`, the folder's own files are mapped, and only the rows in use are read.
 
         Without `trust_code`, nothing that the folder chooses is run: a pt2 or AOTInductor graph is
         passed over for the weights beside it, and a user's own class needs an ONNX graph.
         """
-        return cls(StoredModel.open(folder), trust_code)
+        return cls(StoredModel.open(folder, verify, copy=verify), trust_code)
 
     @property
     def encoder(self) -> Encoder:

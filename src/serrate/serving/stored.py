@@ -1,6 +1,7 @@
 """The model folder, which is `model/` in a run and the whole of an export.
 
-    manifest.json            the model's description, its tables' bits, its fingerprint, its graph
+    manifest.json            the model's description, its tables' bits, its fingerprint, its graph,
+                             and a checksum of itself and of each other file
     weights.safetensors      its state_dict
     encoder.json             how raw values become ids and numbers
     encoder.safetensors      its vocabularies
@@ -20,17 +21,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from serrate.checkpoint.files import digest, read_tensors, write_tensors
+from serrate.checkpoint.files import digest, read_tensors, stream_tensors, write_tensors
 from serrate.data.encoder import Encoder
 from serrate.embedding import quantize
 from serrate.errors import SerrateError
 from serrate.models.base import Spec
 from serrate.objectives import read_spec
-from serrate.storage import atomic, damaged, read_record, write_record
+from serrate.serving.pinning import Checksums, Pinned, checksums_of
+from serrate.storage import atomic, damaged, draft_of, read_record, write_record
 
 VERSION = 1
 MANIFEST, WEIGHTS, CODE, DELTA = "manifest.json", "weights.safetensors", "model.py", "delta.json"
 IN_RUN = "model"
+_ENCODER = "encoder.json", "encoder.safetensors"
 FULL_BITS = 32  # Tables as they were trained.
 
 
@@ -45,6 +48,7 @@ class StoredModel:
     bits: int = FULL_BITS
     code: Path | None = None  # the file that defines a user's class
     graph: tuple[str, Path] | None = None  # its format, and the folder that holds it
+    files: Pinned | None = None  # what its weights are views of
 
     @staticmethod
     def of(
@@ -59,19 +63,31 @@ class StoredModel:
         return StoredModel(spec, encoder, weights, fingerprint, code=code)
 
     @staticmethod
-    def open(run_or_export: str | os.PathLike[str]) -> "StoredModel":
-        """Read a folder, mapping its weights. This runs none of the folder's code."""
-        folder = _model_folder(Path(run_or_export).absolute())
-        manifest = read_record(folder / MANIFEST, "model", VERSION)
+    def open(
+        run_or_export: str | os.PathLike[str], verify: bool = True, copy: bool = False
+    ) -> "StoredModel":
+        """Check a folder and map its weights, or those of a `copy`. This runs none of its code."""
+        source = _model_folder(Path(run_or_export).absolute())
+        manifest = read_record(source / MANIFEST, "model", VERSION)
         try:
             spec = read_spec(manifest["model"])
             fingerprint, bits, graph = manifest["fingerprint"], manifest["bits"], manifest["graph"]
-            graph = graph and (str(graph["format"]), folder)
+            format, checksums = graph and str(graph["format"]), _listed(source, manifest)
         except (KeyError, TypeError) as error:
-            raise damaged(folder / MANIFEST, error, "export again") from error
-        code = None if _user_file(spec) is None else folder / CODE
-        weights = read_tensors(folder / WEIGHTS)
-        return StoredModel(spec, Encoder.load(folder), weights, fingerprint, bits, code, graph)
+            raise damaged(source / MANIFEST, error, "export again") from error
+        files = Pinned(source, checksums if verify else dict.fromkeys(checksums), copy)
+        with files.named() as folder:
+            code = None if _user_file(spec) is None else folder / CODE
+            if verify and "files" not in manifest and bits == FULL_BITS:
+                _require_fingerprint(folder, manifest, code)
+            weights, encoder = read_tensors(folder / WEIGHTS), Encoder.load(folder)
+        graph = format and (format, folder)
+        return StoredModel(spec, encoder, weights, fingerprint, bits, code, graph, files)
+
+    def check(self) -> None:
+        """Raise if its files are used in place, and have been written over since it was opened."""
+        if self.files:
+            self.files.check()
 
     def build(self, trust_code: bool = False) -> nn.Module:
         """The model, in eval mode, on these very weights and not on copies."""
@@ -118,25 +134,71 @@ class StoredModel:
         if self.code is not None:
             shutil.copyfile(self.code, folder / CODE)
         fields = {"fingerprint": self.fingerprint, "bits": self.bits, "graph": graph}
-        write_record(folder / MANIFEST, "model", VERSION, fields | {"model": self.spec.to_json()})
+        fields |= {"model": self.spec.to_json(), "files": checksums_of(folder)}
+        write_record(folder / MANIFEST, "model", VERSION, fields, sealed=True)
 
 
 def save_model(run: Path, spec: Spec, encoder: Encoder, weights: Mapping[str, Tensor]) -> None:
     """Store a run's model in place of any older one. A user's file is looked for in the run."""
-    target = run / IN_RUN
+    target = (run / IN_RUN).resolve()
+    require_only_model(target)
     # The older model moves to a draft's name, and so is deleted, just as the new one takes its own.
+    older = draft_of(target)
     with atomic(target) as draft:
         StoredModel.of(spec, encoder, weights, run).write(draft)
-        older = draft.with_name(f"{draft.name}-older")
         if target.exists():
             target.rename(older)
     shutil.rmtree(older, ignore_errors=True)
+
+
+def require_only_model(folder: Path) -> None:
+    """Refuse to replace a folder that holds anything but a model's own files."""
+    ours = set()
+    if (folder / MANIFEST).exists():
+        ours = {MANIFEST, *_listed(folder, read_record(folder / MANIFEST, "model", VERSION))}
+    for path in folder.rglob("*"):
+        made = path.is_dir() or path.parent.name == "__pycache__"
+        if not made and path.relative_to(folder).as_posix() not in ours:
+            raise SerrateError(
+                f"the model belongs in {folder}, which holds {path.name}, a file that Serrate did"
+                " not write. Move that away, then add --resume."
+            )
 
 
 def all_tensors(weights: Mapping[str, Tensor], arrays: Mapping[str, Any]) -> dict[str, Tensor]:
     """A model's weights and its encoder's arrays, under names that cannot clash."""
     tensors = {f"weights/{name}": tensor for name, tensor in weights.items()}
     return tensors | {f"encoder/{name}": torch.tensor(array) for name, array in arrays.items()}
+
+
+def _listed(folder: Path, manifest: Mapping[str, Any]) -> Checksums:
+    """The model's files. The first release listed none, and so recorded no checksums."""
+    if "files" in manifest:
+        return dict(manifest["files"])
+    names = [WEIGHTS, *_ENCODER, CODE]
+    if graph := manifest.get("graph"):
+        names += [graph["file"], f"{graph['file']}.data"]
+    return {name: None for name in names if name in _ENCODER or (folder / name).exists()}
+
+
+def _require_fingerprint(folder: Path, manifest: Mapping[str, Any], code: Path | None) -> None:
+    """Without checksums, the digest of an unquantized model still covers all but its graph."""
+    schema = read_record(folder / _ENCODER[0], "encoder", 1)
+    del schema["format"], schema["version"]
+    # Exporting added this field to an encoder that predated it, and kept the fingerprint.
+    earlier = {key: value for key, value in schema.items() if (key, value) != ("respelled", False)}
+    source = code.read_bytes().hex() if code and code.exists() else None
+    for form in (schema, earlier):
+        tensors = {
+            f"{part}/{name}": stream
+            for part in ("weights", "encoder")
+            for name, stream in stream_tensors(folder / f"{part}.safetensors").items()
+        }
+        if digest([manifest["model"], form, source], tensors) == manifest["fingerprint"]:
+            return
+    others = ", ".join([*_ENCODER, *[CODE] * bool(code)])
+    cause = f"or else {others} or {MANIFEST} is: together they do not match their fingerprint"
+    raise damaged(folder / WEIGHTS, cause, "export again")
 
 
 def _user_file(spec: Spec) -> str | None:

@@ -25,11 +25,11 @@ from torch import Tensor
 from serrate.checkpoint.files import mismatched, read_tensors, write_tensors
 from serrate.checkpoint.index import Index
 from serrate.checkpoint.packing import pack, unpack
-from serrate.checkpoint.state import load_state, save_state
+from serrate.checkpoint.state import load_state, remove_state, save_state
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
-from serrate.storage import atomic, checksum_of, read_record, write_record
+from serrate.storage import atomic, checksum_of, read_record, remove_files, write_record
 from serrate.training.console import say
 from serrate.training.feed import random_state, set_random_state
 from serrate.training.task import Phase, Task
@@ -121,6 +121,14 @@ def load(path: Path, task: Task) -> None:
         if each["meter"] is not None:
             task.feed.meter.add_state(each["meter"])
     set_random_state(state["random"])
+
+
+def remove(path: Path) -> None:
+    """Delete what `save` wrote. A user's files stay, as does whatever a link leads to."""
+    if not path.is_symlink():
+        if not (path / STATE).is_symlink():
+            remove_state(path / STATE)
+        remove_files(path, rf"{re.escape(RECORD)}|rank-\d+\.(json|safetensors)")
 
 
 def _rank_state(task: Task) -> dict[str, Any]:

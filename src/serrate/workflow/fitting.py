@@ -1,6 +1,5 @@
 """What each rank does with encoded data: train, then store the model and its results."""
 
-import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,8 @@ from serrate.models.base import Spec
 from serrate.objectives import Objective
 from serrate.recipe import Recipe
 from serrate.serving.served import ServedModel
-from serrate.serving.stored import save_model
-from serrate.storage import remove_drafts
+from serrate.serving.stored import WEIGHTS, save_model
+from serrate.storage import draft_of, remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.hooks import BestWeights
 from serrate.training.hooks.best import Watcher
@@ -67,7 +66,7 @@ def fit(job: Job) -> dict[str, Any]:
             trainer.metrics = evaluations["valid"] = job.objective.metrics(prepared.encoder)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 trainer.evaluate(valid)  # `results_of` says why a metric is undefined.
-        ranks.on_first_rank(lambda: shutil.rmtree(job.run.state, ignore_errors=True))
+        ranks.on_first_rank(job.run.clear_state)
         save_state(job.run.state, model, trainer.optimizers)
         return ranks.on_first_rank(lambda: _finish(job, prepared, task, evaluations, started))
 
@@ -104,7 +103,7 @@ def _finish(
 ) -> dict[str, Any]:
     """Store the model before reading the test data, so that a fault in those loses nothing."""
     run, summary = job.run, prepared.summary
-    weights = run.path / ".partial-weights.safetensors"
+    weights = draft_of(run.path / WEIGHTS)
     merge_weights(run.state, weights)
     save_model(run.path, job.spec, prepared.encoder, read_tensors(weights))
     remove_drafts(run.path)

@@ -10,7 +10,7 @@ report.html
 metrics.json    written last, so it marks a finished run
 """
 
-import shutil
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,9 +18,21 @@ from typing import Any
 
 import tomli_w
 
+from serrate.checkpoint import index
+from serrate.checkpoint.state import remove_state
 from serrate.errors import SerrateError
 from serrate.recipe import Recipe, overlay, parse_recipe
-from serrate.storage import atomic, lock_folder, read_record, remove_drafts, write_record
+from serrate.serving.stored import IN_RUN, require_only_model
+from serrate.storage import (
+    DRAFT,
+    LOCK,
+    atomic,
+    lock_folder,
+    read_record,
+    remove_drafts,
+    remove_files,
+    write_record,
+)
 from serrate.training.checkpoints import numbered
 from serrate.training.settings import require_same
 
@@ -64,6 +76,8 @@ class RunFolder:
                     "Choose another --out" if self.finished else "Add --resume to go on with it"
                 )
                 raise SerrateError(f"{self.path} already holds a run. {advice}, or delete it.")
+            if not self.finished:
+                require_only_model(self.path / IN_RUN)
             remove_drafts(self.path)
             try:
                 yield
@@ -75,7 +89,7 @@ class RunFolder:
     def start(self, asked: Recipe, resolved: Recipe, inputs: Mapping[str, Any]) -> None:
         asked, resolved = (with_rules(each, each.data.rules) for each in (asked, resolved))
         fields = {"asked": asked.given(), "resolved": resolved.given(), "inputs": inputs}
-        write_record(self.path / "run.json", "run", VERSION, fields)
+        write_record(self.path / "run.json", "run", VERSION, fields, sealed=True)
         with atomic(self.path / "recipe.toml") as draft:
             draft.write_text(tomli_w.dumps(resolved.given()), encoding="utf-8")
 
@@ -94,6 +108,12 @@ class RunFolder:
         (saved_inputs,) = self._read("run", "inputs")
         require_same({**saved_inputs, **saved}, {**inputs, **_deciding(asked)}, self.path)
 
+    def clear_state(self) -> None:
+        """Remove the final state of a run that was stopped while it finished."""
+        if (self.state / index.INDEX).exists():
+            read_record(self.state / index.INDEX, "state", index.VERSION)
+        remove_state(self.state)
+
     def finish(self, results: Mapping[str, Any]) -> None:
         write_record(self.path / "metrics.json", "metrics", VERSION, {"results": results})
 
@@ -108,12 +128,16 @@ class RunFolder:
         return [record[key] for key in keys]
 
     def _check_usable(self) -> None:
+        if self.started:
+            self._read("run")  # Anyone may have a file of that name.
         if self.started or not self.path.exists():
             return
         if not self.path.is_dir():
             raise SerrateError(f"{self.path} is a file. Give --out a new or empty folder.")
         for entry in self.path.iterdir():
-            if not entry.name.startswith((".lock", ".partial-")):
+            if not (
+                DRAFT.fullmatch(entry.name) or (entry.name == LOCK and not entry.stat().st_size)
+            ):
                 raise SerrateError(
                     f"{self.path} holds files that are not a run's, such as {entry.name}. Give"
                     " --out a new or empty folder."
@@ -121,9 +145,10 @@ class RunFolder:
 
     def _erase(self, made: list[Path]) -> None:
         """Remove only our own names: somebody may have put a file here meanwhile."""
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
         with suppress(OSError):
-            for name in (self.log.name, "recipe.toml", "run.json", ".lock"):
+            remove_drafts(self.path)
+            remove_files(self.checkpoints, re.escape(LOCK))
+            for name in (self.log.name, "recipe.toml", "run.json", LOCK):
                 (self.path / name).unlink(missing_ok=True)
             for folder in made:
                 folder.rmdir()

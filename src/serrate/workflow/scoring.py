@@ -25,12 +25,13 @@ def evaluate(
     *,
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    verify: bool = True,
 ) -> dict[str, Any]:
     """The row count and the metrics of a run or an export on data that hold its targets.
 
     A metric that the data leave undefined is None. `reading` holds options such as `separator`.
     """
-    model = ServedModel.load(run, trust_code=trust_code)
+    model = ServedModel.load(run, trust_code=trust_code, verify=verify)
     return results_of(*measure(model, data, _reading(reading)))
 
 
@@ -42,12 +43,13 @@ def predict(
     keep: Sequence[str] = (),
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    verify: bool = True,
 ) -> int:
     """Write a score for each row, in order, after the `keep` columns. Returns the row count."""
     out, rows = Path(out), 0
     if out.exists() and any(isinstance(s, Path) and out.samefile(s) for s in expand(data)):
         raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
-    predictor = Predictor.load(run, trust_code=trust_code)
+    predictor = Predictor.load(run, trust_code=trust_code, verify=verify)
     keep = [keep] if isinstance(keep, str) else keep
     scan = Scan(predictor.encoder, data, _reading(reading), keep=keep)
     with write_scores(out, predictor.encoder) as write:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from serrate.storage import atomic
+from serrate.storage import output
 
 if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
@@ -31,7 +31,7 @@ def write_log(path: Path, rows: int, vocabulary: int) -> None:
     """Ids follow Zipf's law over at most `vocabulary` values a column. Some cells are empty."""
     rng = np.random.default_rng(0)
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
-    with atomic(path) as draft, draft.open("wb") as file:
+    with output(path) as draft, draft.open("wb") as file:
         for start in range(0, rows, _ROWS_AT_ONCE):
             size = min(_ROWS_AT_ONCE, rows - start)
             columns = [pa.array((rng.random(size) < 0.25).astype(np.int8))]

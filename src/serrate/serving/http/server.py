@@ -154,7 +154,8 @@ def build_app(model: ServedModel, limits: Limits, deltas: DeltaWatcher | None = 
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        state = {"status": "ok", "model": model.fingerprint, "format": model.format}
+        status = "conflict" if deltas and deltas.conflict else "ok"
+        state = {"status": status, "model": model.fingerprint, "format": model.format}
         counts = (
             {"deltas_applied": deltas.applied, "deltas_refused": deltas.refused} if deltas else {}
         )

@@ -1,16 +1,30 @@
 """A folder into which deltas are dropped, and from which a running server takes them."""
 
 import logging
+from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 
 from serrate.errors import SerrateError
+from serrate.serving.deltas import read_delta
 from serrate.serving.served import ServedModel
+from serrate.serving.stored import DELTA
 
+Step = tuple[str, str]  # the fingerprints before and after a delta
+
+_CONFLICT = (
+    "two deltas start from model {} and lead to different models, so servers may disagree. Remove"
+    " one, and restart any server that applied it."
+)
 _log = logging.getLogger(__name__)
 
 
 class DeltaWatcher:
-    """Applies each subfolder once, as soon as the model is its base, whatever their names."""
+    """Applies each subfolder once, as soon as the model is its base, whatever their names.
+
+    Deltas that lead to two last models are a `conflict`: which one a server took would depend on
+    when it looked. It then stops at the fork, and says so even if it has passed it.
+    """
 
     def __init__(self, model: ServedModel, folder: Path) -> None:
         if not folder.is_dir():
@@ -18,12 +32,19 @@ class DeltaWatcher:
         self._model, self._folder = model, folder
         self._tried: dict[str, object] = {}  # the model, and the delta's files, at the last try
         self._applied: dict[str, object] = {}  # its files then: a name may be used again
-        self.applied = 0
+        self._start = model.fingerprint
+        self._taken: set[Step] = set()
+        self.applied, self.conflict = 0, ""
         self.refused: dict[str, str] = {}  # the reason for each
 
     def catch_up(self) -> None:
-        reasons = dict(self.refused)
-        while sum(self._try(delta, reasons) for delta in sorted(self._folder.glob("[!.]*/"))):
+        steps = {delta: _step_of(delta) for delta in sorted(self._folder.glob("[!.]*/"))}
+        forks = _forks(self._start, {*filter(None, steps.values()), *self._taken})
+        rivals = [delta.name for delta, step in steps.items() if step and step[0] in forks]
+        reasons = {name: why for name, why in self.refused.items() if why != self.conflict}
+        self.conflict = _CONFLICT.format(", ".join(sorted(forks))) if forks else ""
+        reasons |= dict.fromkeys(rivals, self.conflict)
+        while sum(self._try(delta, reasons) for delta in steps if delta.name not in rivals):
             pass
         refused = {name: why for name, why in reasons.items() if (self._folder / name).exists()}
         for name, why in refused.items():
@@ -46,6 +67,32 @@ class DeltaWatcher:
             return False
         reasons.pop(name, None)
         self._applied[name] = files
+        self._taken.add((attempt[0], self._model.fingerprint))
         self.applied += 1
         _log.info("Applied delta %s: the model is now %s", name, self._model.fingerprint)
         return True
+
+
+def _step_of(delta: Path) -> Step | None:
+    try:
+        return _read_step(delta, (delta / DELTA).stat().st_ctime_ns)
+    except (OSError, SerrateError, KeyError, TypeError):  # Trying to apply it will say why.
+        return None
+
+
+@lru_cache(4096)
+def _read_step(delta: Path, changed: int) -> Step:
+    fields = read_delta(delta)["delta"]
+    return str(fields["base"]), str(fields["fingerprint"])
+
+
+def _forks(start: str, steps: set[Step]) -> set[str]:
+    """The models at which the ways from `start` part, unless they all end at one model."""
+    onward, reached = defaultdict[str, set[str]](set), [start]
+    for base, result in steps:
+        onward[base] |= {result} - {base}
+    for model in reached:
+        reached += onward[model].difference(reached)
+    if sum(not onward[model] for model in reached) < 2:
+        return set()
+    return {model for model in reached if len(onward[model]) > 1}

@@ -1,7 +1,6 @@
 """When to save a run, what to keep, and going back to it: on a resume, or for its best weights."""
 
 import copy
-import shutil
 import signal
 import threading
 import time
@@ -118,8 +117,8 @@ class Checkpoint(Hook):
             raise SerrateError(
                 f"{self.folder} already holds checkpoints. Resume from them, or use another folder."
             )
-        remove_drafts(self.folder)
         path = checkpoints.newest(self.folder)
+        remove_drafts(self.folder)
         return max(found, default=0), path.name if path else None
 
     def _load(self, path: Path, task: Task) -> None:
@@ -160,7 +159,7 @@ class Checkpoint(Hook):
             kept = {name for each in recent for name in (each["name"], *each["best"].values())}
             for old in checkpoints.numbered(self.folder).values():
                 if old.name not in kept:
-                    shutil.rmtree(old)
+                    checkpoints.remove(old)
         return path
 
     def _watchers(self) -> list[Watcher]:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
+from serrate.storage import writing
 from serrate.training.settings import require_count
 from serrate.training.task import Hook, Task, mean_over_ranks, param_groups
 
@@ -89,13 +90,15 @@ class JsonLog(Log):
             if self._file.truncate(self.size) == 0:
                 self.write({"format": "serrate.log", "version": self.VERSION})
         fields = {key: _finite_or_none(value) for key, value in record.items()}
-        self.size += self._file.write(f"{json.dumps(fields, default=float)}\n".encode())
-        self._file.flush()
+        with writing(self.path):
+            self.size += self._file.write(f"{json.dumps(fields, default=float)}\n".encode())
+            self._file.flush()
 
     def close(self) -> None:
         file, self._file = self._file, None
         if file:
-            file.close()
+            with writing(self.path):
+                file.close()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"size": self.size}
