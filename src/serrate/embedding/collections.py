@@ -109,6 +109,11 @@ class Collection(nn.Module):
         offsets: Tensor | None,
         weights: Tensor | None,
     ) -> Tensor:
+        if ids.is_meta and all(table.weight.is_meta for table in tables):
+            # Shapes alone, of the output and of the gradients.
+            read = [table.weight for table in tables] + ([] if weights is None else [weights])
+            total = sum((part.sum().float() for part in read), ids.new_zeros(()).float())
+            return total.expand(layout.shape).contiguous()
         if self.out_of_range == "raise":
             return look_up(tables, layout, ids, offsets, weights)
         skipped = ids.new_zeros((), dtype=torch.int64)
@@ -155,7 +160,8 @@ class EmbeddingBagCollection(Collection):
             layout = end_to_end(wiring, bits, keys, features.lengths_offset_per_key())
         else:
             layout = side_by_side(wiring, bits, keys, features.stride())
-        pooled = self._look_up(tables, layout, features.values(), features.offsets(), weights)
+        offsets = features.checked_offsets()
+        pooled = self._look_up(tables, layout, features.values(), offsets, weights)
         if uneven:
             pooled = expand_rows(_by_slot(pooled, layout), wiring.features, features)
         return KeyedTensor(list(wiring.names), list(wiring.output_widths), pooled)

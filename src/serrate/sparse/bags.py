@@ -1,6 +1,7 @@
 """Values cut into bags by lengths or offsets: the layout under both jagged types."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -20,7 +21,7 @@ class Bags(Bundle):
     Either of lengths and offsets may be left out, and is then worked out on first use.
     """
 
-    _memo: tuple[int, dict[str, Any]] | None = None
+    _memo: tuple[object, dict[str, Any]] | None = None
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Bags(Bundle):
     def lengths(self) -> Tensor:
         if self._lengths is not None:
             return self._lengths
-        return self._remember("lengths", lambda: self._layout().diff())
+        return self._derive(Tensor.diff)
 
     def lengths_or_none(self) -> Tensor | None:
         """The lengths, if they were given."""
@@ -65,11 +66,20 @@ class Bags(Bundle):
     def offsets(self) -> Tensor:
         if self._offsets is not None:
             return self._offsets
-        return self._remember("offsets", lambda: offsets_of(self._layout()))
+        return self._derive(offsets_of)
 
     def offsets_or_none(self) -> Tensor | None:
         """The offsets, if they were given."""
         return self._offsets
+
+    def checked_offsets(self) -> Tensor:
+        """The offsets for a kernel, which checks all but that the lengths say the same."""
+        both, offsets = self._lengths is not None and self._offsets is not None, self.offsets()
+        if both and torch.compiler.is_compiling():  # A graph cannot raise, but its kernel can.
+            return offsets.where((offsets.diff() == self.lengths()).all(), -1)
+        if both or self._derived_was_edited():
+            self.require_valid()
+        return offsets
 
     def device(self) -> torch.device:
         return self._values.device
@@ -77,6 +87,8 @@ class Bags(Bundle):
     def validate(self) -> Self:
         """Check the rules that take a pass over the data, and raise at the first that is broken."""
         self._check_sizes()
+        if self._layout().is_meta:
+            return self
         lengths, offsets, count = self.lengths(), self.offsets(), len(self._values)
         shortest, longest = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
         if shortest < 0:
@@ -88,8 +100,9 @@ class Bags(Bundle):
         if self._offsets is not None and offsets[0] != 0:
             raise SerrateError(f"offsets must start at 0, but start at {int(offsets[0])}.")
         both = self._lengths is not None and self._offsets is not None
-        if both and not torch.equal(offsets.diff().long(), lengths.long()):
-            raise SerrateError("lengths must be the differences of offsets. Pass only one of them.")
+        if (both or self._derived_was_edited()) and not offsets.diff().long().equal(lengths.long()):
+            fix = "Pass only one of them" if both else "Edit only the one that was passed"
+            raise SerrateError(f"lengths must be the differences of offsets. {fix}.")
         if int(offsets[-1]) != count or longest > count:
             rule = "offsets must end at" if self._lengths is None else "lengths must add up to"
             raise SerrateError(
@@ -99,7 +112,9 @@ class Bags(Bundle):
 
     def require_valid(self) -> None:
         """`validate()`, unless that has passed since the layout was last edited."""
-        if not torch.compiler.is_compiling():
+        if self._derived_was_edited():
+            self.validate()
+        elif not torch.compiler.is_compiling():
             self._remember("valid", lambda: self.validate() is self)
 
     def _overwrite(self, source: Self, non_blocking: bool) -> Self:
@@ -144,10 +159,9 @@ class Bags(Bundle):
         """What has been worked out from the layout since it was last edited in place."""
         if torch.compiler.is_compiling():
             return {}
-        layout = self._layout()
-        version = 0 if layout.is_inference() else version_of(layout)
-        if self._memo is None or self._memo[0] != version:
-            self._memo = (version, {})
+        stamps = _stamp(self._lengths), _stamp(self._offsets)
+        if self._memo is None or self._memo[0] != stamps:
+            self._memo = (stamps, {})
         return self._memo[1]
 
     def _remember(self, name: str, work_out: Callable[[], T]) -> T:
@@ -157,8 +171,31 @@ class Bags(Bundle):
         result: T = known[name]
         return result
 
+    def _derive(self, work_out: Callable[[Tensor], Tensor]) -> Tensor:
+        """Whichever of lengths and offsets was not given."""
+        if torch.compiler.is_compiling():
+            return work_out(self._layout())
+        known = self._known()
+        if "derived" not in known:
+            with counting_edits():
+                derived = work_out(self._layout())
+            known["derived"] = derived, _stamp(derived)
+        return cast(Tensor, known["derived"][0])
+
+    def _derived_was_edited(self) -> bool:
+        derived, stamp = self._known().get("derived", (None, None))
+        return derived is not None and _stamp(derived) != stamp
+
+    def _require_data(self, work: str) -> None:
+        if self._layout().is_meta:
+            raise SerrateError(
+                f"{work} depends on the lengths, which the meta device does not hold. Do it on"
+                " another device, and move the result."
+            )
+
     def _take(self, bags: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         """The values, weights and lengths of the given bags, in that order."""
+        self._require_data("the size of a selection of rows")
         self.require_valid()
         lengths = self.lengths().index_select(0, bags)
         positions = positions_of(self.offsets().index_select(0, bags), lengths)
@@ -183,6 +220,22 @@ def row_numbers(rows: Rows, count: int, device: torch.device) -> Tensor:
         return torch.arange(count, device=device)[list(rows) if isinstance(rows, tuple) else rows]
     except IndexError as error:
         raise SerrateError(f"cannot select these rows from a batch of {count}: {error}") from error
+
+
+def counting_edits() -> AbstractContextManager[object]:
+    """Tensors made in this block count their edits, even under `inference_mode`."""
+    inferring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if inferring else nullcontext()
+
+
+def _stamp(tensor: Tensor | None) -> object:
+    """Something that changes when the tensor is edited in place."""
+    if tensor is None or tensor.is_meta:
+        return None
+    if not tensor.is_inference():
+        return version_of(tensor)
+    # To read a card's values is to wait for it, so there nothing is remembered.
+    return tensor.numpy().tobytes() if type(tensor) is Tensor and tensor.is_cpu else object()
 
 
 def _integers(tensor: Tensor, name: str) -> Tensor:

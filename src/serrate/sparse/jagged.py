@@ -105,12 +105,14 @@ class JaggedTensor(Bags):
         return f"{bags(self._values)}{weights}"
 
     def _cut(self, tensor: Tensor) -> list[Tensor]:
+        self._require_data("each bag's size")
         self.require_valid()
         return list(tensor.split(self.lengths().tolist())) if self._bag_count() else []
 
     def _pad(self, tensor: Tensor, length: int | None, padding: float) -> Tensor:
         self.require_valid()
         if length is None:
+            self._require_data("the width, without desired_length,")
             length = int(self.lengths().max()) if self._bag_count() else 0
         steps = torch.arange(length, device=tensor.device)
         inside = steps < self.lengths().unsqueeze(1)

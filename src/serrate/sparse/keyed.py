@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.sparse.bundle import Bundle, describe
+
+T = TypeVar("T")
 
 
 class KeyedTensor(Bundle):
@@ -54,8 +57,8 @@ class KeyedTensor(Bundle):
         keyed_tensors: Sequence[KeyedTensor], groups: Sequence[Sequence[str]]
     ) -> list[Tensor]:
         """For each group, its keys side by side, whichever of `keyed_tensors` holds them."""
-        parts = {key: part for keyed in keyed_tensors for key, part in keyed.to_dict().items()}
-        keys, tensors = list(parts), list(parts.values())
+        keys = [key for keyed in keyed_tensors for key in keyed._keys]
+        tensors = [part for keyed in keyed_tensors for part in keyed._parts()]
         return [
             torch.cat([tensors[position_of(key, keys)] for key in group], keyed_tensors[0]._key_dim)
             for group in groups
@@ -93,8 +96,10 @@ class KeyedTensor(Bundle):
         return self._values.narrow(self._key_dim, start, self._length_per_key[index])
 
     def to_dict(self) -> dict[str, Tensor]:
-        parts = self._values.split(self._length_per_key, self._key_dim) if self._keys else ()
-        return dict(zip(self._keys, parts, strict=True))
+        return by_key(self._keys, self._parts())
+
+    def _parts(self) -> Sequence[Tensor]:
+        return self._values.split(self._length_per_key, self._key_dim) if self._keys else ()
 
     def __repr__(self) -> str:
         lengths = dict(zip(self._keys, self._length_per_key, strict=True))
@@ -110,4 +115,17 @@ class MissingKey(SerrateError, KeyError):
 def position_of(key: str, keys: Sequence[str]) -> int:
     if key not in keys:
         raise MissingKey(f"there is no feature {key!r}. The features here are {list(keys)}.")
-    return len(keys) - 1 - keys[::-1].index(key)  # Of a repeated key, the last, as in a dictionary.
+    if keys.count(key) > 1:
+        raise SerrateError(
+            f"feature {key!r} is there {keys.count(key)} times, so its name does not say which is"
+            " meant. Give each its own key, or keep one with permute."
+        )
+    return keys.index(key)
+
+
+def by_key(keys: Sequence[str], parts: Sequence[T]) -> dict[str, T]:
+    """A dictionary, which a repeated key does not silently shorten."""
+    named = dict(zip(keys, parts, strict=True))
+    for key in keys if len(named) < len(keys) else ():
+        position_of(key, keys)
+    return named

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.sparse.bags import Bags, Rows, row_numbers
+from serrate.sparse.bags import Bags, Rows, counting_edits, row_numbers
 from serrate.sparse.bundle import Device, describe
 from serrate.sparse.jagged import JaggedTensor, join_bags
-from serrate.sparse.keyed import position_of
+from serrate.sparse.keyed import by_key, position_of
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -64,12 +64,13 @@ class KeyedJaggedTensor(Bags):
             lengths = values.new_zeros(0, dtype=torch.int32)
         super().__init__(values, weights, lengths, offsets)
         self._keys = list(keys)
-        self._keyless_stride = 0 if keys else stride or 0
         self._strides: list[list[int]] | None = None
         if stride_per_key_per_rank is None and stride_per_key and len(set(stride_per_key)) > 1:
             stride_per_key_per_rank = [[size] for size in stride_per_key]
         if stride_per_key_per_rank is not None:
             self._strides = [[int(size) for size in sizes] for sizes in stride_per_key_per_rank]
+        # A stride that the layout does not imply. The name is part of what is stored.
+        self._keyless_stride = 0 if keys and self._strides is None else stride or 0
         self._inverse_keys = None if inverse_indices is None else list(inverse_indices[0])
         self._inverse = None if inverse_indices is None else inverse_indices[1]
         if not torch.compiler.is_compiling():
@@ -168,7 +169,7 @@ class KeyedJaggedTensor(Bags):
         return from_features(
             keys,
             list(zip(*[batch._features() for batch in batches], strict=True)),
-            sum(batch.stride() for batch in batches),
+            sum(batch.row_count() for batch in batches),
             any(batch.variable_stride_per_key() for batch in batches),
         )
 
@@ -194,17 +195,21 @@ class KeyedJaggedTensor(Bags):
         return self._keys
 
     def index_per_key(self) -> dict[str, int]:
-        return {key: index for index, key in enumerate(self._keys)}
+        return by_key(self._keys, range(len(self._keys)))
 
     def stride(self) -> int:
-        """The batch size. With one a key, it is that of `inverse_indices`, or else the largest."""
+        """The batch size. With one a key it is, as in TorchRec, the `stride` that was given (which
+        `split` and `permute` pass on), or else that of `inverse_indices`, or else the largest.
+        """
+        if self._keyless_stride or not self._keys:
+            return self._keyless_stride
+        return self._bag_count() // len(self._keys) if self._strides is None else self.row_count()
+
+    def row_count(self) -> int:
+        """The rows that a pooled lookup gives: those of `inverse_indices`, or one for each bag."""
         if self._inverse is not None:
             return self._inverse.shape[1]
-        if not self._keys:
-            return self._keyless_stride
-        if self._strides is not None:
-            return max(self.stride_per_key())
-        return self._bag_count() // len(self._keys)
+        return max(self.stride_per_key()) if self._keys else self._keyless_stride
 
     def stride_per_key(self) -> list[int]:
         if self._strides is not None:
@@ -270,7 +275,7 @@ class KeyedJaggedTensor(Bags):
         features = self._features()
         for feature in features if compute_offsets else ():
             feature._offsets = feature.offsets()
-        return dict(zip(self._keys, features, strict=True))
+        return by_key(self._keys, features)
 
     def to_tensordict(self) -> TensorDict:
         """One nested tensor a key; with weights, a pair of them named `ids` and `weights`."""
@@ -313,14 +318,15 @@ class KeyedJaggedTensor(Bags):
         """Views of runs of keys: `[2, 1]` gives the first two, then the third."""
         if any(size < 0 for size in segments) or sum(segments) > len(self._keys):
             raise SerrateError(f"cannot split {len(self._keys)} keys into runs of {segments}.")
+        runs = list(pairwise([0, *accumulate(segments)]))
         return [
-            self._with_keys(range(first, last), *self._run(first, last))
-            for first, last in pairwise([0, *accumulate(segments)])
+            self._with_keys(range(*run), *part)
+            for run, part in zip(runs, self._runs(runs), strict=True)
         ]
 
     def select_rows(self, rows: Rows) -> KeyedJaggedTensor:
         """The rows picked by indices (which may repeat), a mask or a slice, for every key."""
-        picked = row_numbers(rows, self.stride(), self.device())
+        picked = row_numbers(rows, self.row_count(), self.device())
         if self._inverse is not None:
             names, inverse = self.inverse_indices()
             bags = inverse[[position_of(key, names) for key in self._keys]][:, picked]
@@ -349,7 +355,8 @@ class KeyedJaggedTensor(Bags):
         self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None
     ) -> KeyedJaggedTensor:
         """Move to a device. `dtype` applies to the weights alone."""
-        moved = super().to(device, non_blocking)
+        with counting_edits():
+            moved = super().to(device, non_blocking)
         if moved is self and dtype is not None:
             moved = self.with_values(self._values)
         if self._values.is_cpu and not moved._values.is_cpu:
@@ -374,7 +381,8 @@ class KeyedJaggedTensor(Bags):
         return kjt._synced_like(self._overwrite(kjt, non_blocking))
 
     def validate(self) -> KeyedJaggedTensor:
-        super().validate()
+        if super().validate()._layout().is_meta:
+            return self
         if (bounds := self.offset_per_key_or_none()) is not None:
             found = self.offsets()[self.lengths_offset_per_key()].tolist()
             if found != bounds:
@@ -395,10 +403,10 @@ class KeyedJaggedTensor(Bags):
 
     def __repr__(self) -> str:
         try:
-            features = self.to_dict(compute_offsets=False)
+            features = zip(self._keys, self._features(), strict=True)
         except (SerrateError, RuntimeError):  # A broken layout, or no data to read.
             return f"KeyedJaggedTensor({self._keys}, values={self._values}, ...)"
-        contents = ", ".join(f"{key!r}: {bags._contents()}" for key, bags in features.items())
+        contents = ", ".join(f"{key!r}: {bags._contents()}" for key, bags in features)
         return f"KeyedJaggedTensor({{{contents}}})"
 
     def _check_keys(self, stride: int | None) -> None:
@@ -446,6 +454,9 @@ class KeyedJaggedTensor(Bags):
         offsets, stride = self.offsets(), self._bag_count() // max(len(self._keys), 1)
         if torch.compiler.is_compiling():
             return torch.stack([offsets[bag] for bag in self.lengths_offset_per_key()]).tolist()
+        if offsets.is_meta:  # The values are shared evenly, as in TorchRec.
+            share, rest = divmod(len(self._values), max(len(self._keys), 1))
+            return [0, *(rest + share * (key + 1) for key in range(len(self._keys)))]
         even = self._strides is None and stride > 0
         bounds = (offsets[::stride] if even else offsets[self.lengths_offset_per_key()]).tolist()
         if bounds[0] != 0 or bounds[-1] != len(self._values) or bounds != sorted(bounds):
@@ -457,16 +468,16 @@ class KeyedJaggedTensor(Bags):
         other._known().update({n: known[n] for n in ("offset_per_key", "valid") if n in known})
         return other
 
-    def _run(self, first: int, last: int) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Views of the values, weights and lengths of keys `first` up to `last`."""
-        bounds, bags = self.offset_per_key(), self.lengths_offset_per_key()
-        values = slice(bounds[first], bounds[last])
-        weights = None if self._weights is None else self._weights[values]
-        return self._values[values], weights, self.lengths()[bags[first] : bags[last]]
+    def _runs(self, runs: Sequence[tuple[int, int]]) -> list[tuple[Tensor, Tensor | None, Tensor]]:
+        """Views of the values, weights and lengths of the keys from each first up to its last."""
+        bounds, bags, lengths = self.offset_per_key(), self.lengths_offset_per_key(), self.lengths()
+        spans = [(slice(bounds[a], bounds[b]), slice(bags[a], bags[b])) for a, b in runs]
+        values, weights = self._values, self._weights
+        return [(values[v], None if weights is None else weights[v], lengths[b]) for v, b in spans]
 
     def _features(self, indices: Sequence[int] | None = None) -> list[JaggedTensor]:
         indices = range(len(self._keys)) if indices is None else indices
-        return [JaggedTensor(*self._run(index, index + 1)) for index in indices]
+        return [JaggedTensor(*run) for run in self._runs([(i, i + 1) for i in indices])]
 
     def _with_keys(
         self, indices: Sequence[int], values: Tensor, weights: Tensor | None, lengths: Tensor
@@ -477,7 +488,7 @@ class KeyedJaggedTensor(Bags):
             values,
             weights,
             lengths,
-            stride=None if indices else self.stride(),
+            stride=None if indices and self._strides is None else self.stride(),
             stride_per_key_per_rank=self._strides and [self._strides[index] for index in indices],
             length_per_key=[sizes[index] for index in indices],
             inverse_indices=self.inverse_indices_or_none(),

@@ -124,7 +124,7 @@ def _call(
 
 def _sizes(part: Any) -> Iterator[int]:
     if isinstance(part, KeyedJaggedTensor):
-        yield part.stride()
+        yield part.row_count()
     elif isinstance(part, JaggedTensor):
         yield part._bag_count()
     elif isinstance(part, KeyedTensor):

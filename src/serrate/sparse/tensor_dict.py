@@ -67,7 +67,8 @@ def kjt_to_td(features: KeyedJaggedTensor) -> TensorDict:
 def _feature(key: str, entry: Any) -> JaggedTensor:
     if isinstance(entry, Mapping) and set(entry.keys()) == {"ids", "weights"}:
         ids, weights = _feature(key, entry["ids"]), _bags(key, entry["weights"])
-        if not (torch.compiler.is_compiling() or ids.lengths().equal(weights.lengths())):
+        unread = torch.compiler.is_compiling() or ids.values().is_meta
+        if not (unread or ids.lengths().equal(weights.lengths())):
             raise SerrateError(f"feature {key!r} must have one weight an id, in every row.")
         return JaggedTensor(ids.values(), weights.values(), ids.lengths())
     bags = _bags(key, entry)
@@ -101,6 +102,6 @@ def _bags(key: str, entry: Any) -> JaggedTensor:
     values, offsets, lengths = nested.values(), nested.offsets(), nested.lengths()
     if lengths is not None:  # With both, there may be gaps between the bags.
         return JaggedTensor(values[positions_of(offsets[:-1], lengths)], lengths=lengths)
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or offsets.is_meta):
         values = values[int(offsets[0]) : int(offsets[-1])]
     return JaggedTensor(values, lengths=offsets.diff())

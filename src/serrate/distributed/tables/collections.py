@@ -254,14 +254,14 @@ class ShardedLookup:
         features, routes, widths = context.features, context.routes, self._wiring.output_widths
         as_they_are = all(route.gather is None and route.divisor is None for route in routes)
         if not routes:
-            pooled = torch.zeros(features.stride(), 0, device=features.device())
+            pooled = torch.zeros(features.row_count(), 0, device=features.device())
         elif features.inverse_indices_or_none():
             blocks = one_by_one(pending.answers(), routes, widths)
             pooled = expand_rows(blocks, self._wiring.features, features)
         elif coming and as_they_are and coming[0].sent.is_cpu and self._dtype == torch.float32:
-            pooled = copy_into_columns(coming, replicated, widths, features.stride())
+            pooled = copy_into_columns(coming, replicated, widths, features.row_count())
         else:
-            pooled = side_by_side(pending.answers(), routes, widths, features.stride())
+            pooled = side_by_side(pending.answers(), routes, widths, features.row_count())
         return KeyedTensor(list(self._wiring.names), list(widths), pooled)
 
     def _sequence_output(self, pending: PendingOutput) -> dict[str, JaggedTensor]:
