@@ -128,6 +128,11 @@ def test_a_loss_that_is_not_finite_names_its_step_and_changes_nothing(line, even
         Trainer(*line).fit([ONE], [ONE * math.inf])
 
 
+def test_without_check_finite_training_goes_on_past_a_nan(line):
+    task = Trainer(*line, [], check_finite=False).fit([ONE, ONE * math.nan, ONE])
+    assert task.step == 3 and line[0].w.isnan()
+
+
 def test_every_hook_hears_of_an_error_even_if_one_fails_at_it(line, hook):
     heard = []
     failing = hook(on_step=lambda task: 1 / 0, on_error=lambda task: [][0])

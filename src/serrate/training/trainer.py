@@ -31,7 +31,8 @@ class Trainer:
     `metrics` measures the outputs of each evaluation; by default, `Scored` outputs get AUC and log
     loss, or RMSE. Evaluation follows each epoch, and also every `evaluate_every` steps. Other
     options are `TrainPipeline`'s: `ahead`, `device`, `accumulate`, `clip_norm` and `autocast`.
-    In a process group every rank runs it, with the same hooks.
+    A loss that is NaN or infinite stops the run, unless `check_finite` is off. In a process group
+    every rank runs it, with the same hooks.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Trainer:
         metrics: Meter | None = None,
         train_metrics: Meter | None = None,
         evaluate_every: int | None = None,
+        check_finite: bool = True,
         **options: Any,
     ) -> None:
         self.model, self.optimizers = model, as_sequence(optimizer)
@@ -51,7 +53,7 @@ class Trainer:
         self.metrics, self.train_metrics = metrics or Automatic(), train_metrics or Means()
         self.evaluate_every = evaluate_every
         self.pipeline = TrainPipeline(
-            model, self.optimizers, by_rows=True, check_finite=True, **options
+            model, self.optimizers, by_rows=True, check_finite=check_finite, **options
         )
         _check_hooks(self.hooks)
         if evaluate_every is not None:
