@@ -23,7 +23,9 @@ def linear(
 
 
 def run_layers(x: Tensor, layers: Sequence[Layer]) -> Tensor:
-    """One layer after another."""
+    """One layer after another. Float32, which all lookups give, takes the weights' type."""
+    if layers and x.dtype == torch.float32 != layers[0].weight.dtype:
+        x = x.to(layers[0].weight.dtype)
     parameters = [tensor for layer in layers for tensor in layer[:2]]
     tensors = [x, *(tensor for tensor in parameters if tensor is not None)]
     uses = _uses(x, layers)

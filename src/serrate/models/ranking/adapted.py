@@ -42,6 +42,7 @@ class Adapted(nn.Module):
         self, dense_features: Tensor, sparse_features: KeyedJaggedTensor, **fields: Any
     ) -> Tensor:
         if self.curves is not None:
+            dense_features = dense_features.to(self.curves.rises.dtype)
             dense_features = torch.cat([dense_features, self.curves(dense_features)], dim=1)
         named = pick(fields, self._named) if self._named else {}
         logits: Tensor = self.model(dense_features, sparse_features, **named)

@@ -65,7 +65,8 @@ class DIN(nn.Module):
         match_BD = target_BD * interest_BD
         others = self.fields(dense_features, sparse_features)
         x = join(target_BD, interest_BD, match_BD, others, dense_features)
-        return in_turn(x, self.deep, self.head) + match_BD.sum(1, keepdim=True)
+        logits = in_turn(x, self.deep, self.head) + match_BD.sum(1, keepdim=True)
+        return logits.to(self.head.weight.dtype)
 
 
 def _rows(jagged: JaggedTensor) -> Tensor:
