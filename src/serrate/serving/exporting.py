@@ -48,5 +48,5 @@ def export_model(
         else:
             model.write(draft, write_model_graph(model, format, draft, trust_code))
         for each in filter(None, (model, base)):
-            each.check()
+            each.check()  # What was read is what was verified.
     return model
