@@ -93,6 +93,13 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
 
 
+def cache_home() -> Path:
+    """The folder in which what is derived from data is kept."""
+    if chosen := os.environ.get("SERRATE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
+
+
 def remove_drafts(folder: Path) -> None:
     """Delete what a killed process left half-written in a folder that we hold."""
     for found in list(folder.rglob(".partial-*")):

@@ -21,6 +21,7 @@ from serrate.data.features.feature import (
     SparseFeature,
     Tensors,
 )
+from serrate.data.features.vector import Vector
 from serrate.data.features.vocabulary import RESERVED, Index
 from serrate.data.parsing import Keyed, Parsed, Parser
 from serrate.data.schema import Schema
@@ -34,7 +35,7 @@ from serrate.storage import atomic, read_record, write_record
 if TYPE_CHECKING:
     from serrate.sparse import Batch
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Encoder:
         self.labels, self.weight, self.group = schema.labels, schema.weight, schema.group
         self.inputs = schema.inputs()
         self.dense_names = [name for feature in schema.features for name in feature.dense()]
+        self.vector_width = sum(len(vector.dense()) for vector in schema.of(Vector))
+        self.version = schema.version
         self.sparse = _sparse_features(schema)
         self.keys = [feature.name for feature in self.sparse]
         self.weighted = any(feature.weighted for feature in self.sparse)
@@ -133,7 +136,7 @@ class Encoder:
         record, arrays = self.state()
         with atomic(folder / "encoder.safetensors") as draft:
             write_tensors(draft, arrays)
-        write_record(folder / "encoder.json", "encoder", VERSION, record)
+        write_record(folder / "encoder.json", "encoder", self.version, record)
 
     @classmethod
     def load(cls, folder: Path) -> "Encoder":

@@ -164,7 +164,8 @@ def _sample(
     samples = []
     for name in sorted(names, key=natural_order):
         date_format = plan.settings.get(name, {}).get("format") or plan.data["date_format"]
-        samples.append(Sample(name, parts[name], None if name in empty else target, date_format))
+        known = None if name in empty else target
+        samples.append(Sample(name, parts[name], known, date_format, plan.data["rules"]))
     return samples
 
 

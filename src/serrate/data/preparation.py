@@ -20,7 +20,7 @@ from serrate.data.encoder import Encoder
 from serrate.data.planning import continue_schema, plan_schema
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import align_headerless, expand, find_jobs, open_sources
-from serrate.data.sources.digests import cache_home, stamp_of
+from serrate.data.sources.digests import stamp_of
 from serrate.data.summary import (
     Summary,
     describe_columns,
@@ -30,7 +30,7 @@ from serrate.data.summary import (
     unknown_rates,
 )
 from serrate.errors import SerrateError
-from serrate.storage import atomic, read_record, write_record
+from serrate.storage import atomic, cache_home, read_record, write_record
 
 _VERSION = 1
 _KEPT_SECONDS = 7 * 86400

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from serrate.data.features import KINDS
 from serrate.data.features.feature import Feature, Record, Tensors
 from serrate.data.features.number import Number
+from serrate.data.features.vector import Vector
 from serrate.data.features.vocabulary import Vocabulary
 from serrate.data.targets import Label
 
@@ -36,6 +37,8 @@ class Schema:
     def add(self, features: Iterable[Feature]) -> None:
         order = _sections()
         self.features = sorted([*self.features, *features], key=lambda f: order.index(f.section))
+        for feature in self.features:
+            feature.rules = self.rules
 
     def of(self, kind: Callable[..., F]) -> list[F]:
         """The features of one kind, or of one shape."""
@@ -44,6 +47,11 @@ class Schema:
     @property
     def numbers(self) -> list[Number]:
         return self.of(Number)
+
+    @property
+    def version(self) -> int:
+        """Of its stored form. A reader of version 1 would pass over a section that it lacks."""
+        return 1 if all(feature.section in _FIRST_SECTIONS for feature in self.features) else 2
 
     def inputs(self) -> dict[str, str]:
         """The role of each column that scoring needs."""
@@ -73,13 +81,17 @@ class Schema:
         schema = cls(**{each.name: record[each.name] for each in fields(cls)[1:]})
         schema.vocabularies = [Vocabulary(**item) for item in record["vocabularies"]]
         schema.labels = [Label(**item) for item in record["labels"]]
+        features = []
         for section in _sections():
             kinds = [kind for kind in reversed(KINDS) if kind.section == section]
             for item in record[section] if section in _FIRST_SECTIONS else record.get(section, ()):
                 found = (kind.from_state(dict(item), tensors or {}) for kind in kinds)
-                schema.features.append(next(filter(None, found)))
+                features.append(next(filter(None, found)))
+        schema.add(features)
         return schema
 
 
 def _sections() -> list[str]:
-    return list(dict.fromkeys([*_FIRST_SECTIONS, *(kind.section for kind in KINDS)]))
+    """Vectors come last, so that a model can tell their dense values from the numbers'."""
+    kinds = sorted(KINDS, key=lambda kind: issubclass(kind, Vector))
+    return list(dict.fromkeys([*_FIRST_SECTIONS, *(kind.section for kind in kinds)]))

@@ -1,8 +1,8 @@
 """What a user can say about their data: the `[data]` and `[features.NAME]` sections of a recipe."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from serrate.data.features import KINDS
 from serrate.data.limits import MAX_LIST_LENGTH, MAX_TABLE_ROWS
@@ -27,6 +27,9 @@ class DataSettings(Reading):
     task: Literal["binary", "regression"] | None = None
     categorical: Names = Field(default=[])
     numeric: Names = Field(default=[])
+    vector: Names = Field(default=[])
+    text: Names = Field(default=[])
+    text_model: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     ignore: Names = Field(default=[])
     weight: str | None = None
     group: str | None = None
@@ -35,6 +38,12 @@ class DataSettings(Reading):
     min_count: int = Field(default=2, ge=1)
     max_values: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
     buckets: int | None = Field(default=None, ge=0, le=4096)
+
+    @model_validator(mode="after")
+    def _record_text_model(self) -> Self:
+        """So that a run keeps its model if the default changes."""
+        self.model_fields_set.update(["text_model"] if self.text else [])
+        return self
 
 
 # The roles that `[data]`, and so the command line, can give to a list of columns.

@@ -9,6 +9,7 @@ import numpy as np
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.plan import Plan
+from serrate.data.features.vector import Vector
 from serrate.data.features.vocabulary import MISSING, UNKNOWN
 from serrate.data.sources import Source
 from serrate.data.targets import Targets
@@ -80,6 +81,7 @@ def describe_columns(
     rows, unknown = len(train.dense), unknown_rates(encoder, valid or train)
     gaps = train.occurrences(MISSING)[0] + (train.lengths.reshape(-1, rows) == 0).sum(axis=1)
     missing = dict(zip(encoder.keys, (gaps / rows).tolist(), strict=True))
+    missing |= {vector.name: vector.missing for vector in encoder.schema.of(Vector)}
     schema, tables = encoder.schema, {table.name: table for table in encoder.tables}
     kinds = {
         v.table: "dynamic ids" if v.dynamic else "hashed" for v in schema.vocabularies if v.hash

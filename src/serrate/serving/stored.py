@@ -30,7 +30,7 @@ from serrate.objectives import read_spec
 from serrate.serving.pinning import Checksums, Pinned, checksums_of
 from serrate.storage import atomic, damaged, draft_of, read_record, write_record
 
-VERSION = 1
+VERSION = 2
 MANIFEST, WEIGHTS, CODE, DELTA = "manifest.json", "weights.safetensors", "model.py", "delta.json"
 IN_RUN = "model"
 _ENCODER = "encoder.json", "encoder.safetensors"
@@ -135,7 +135,7 @@ class StoredModel:
             shutil.copyfile(self.code, folder / CODE)
         fields = {"fingerprint": self.fingerprint, "bits": self.bits, "graph": graph}
         fields |= {"model": self.spec.to_json(), "files": checksums_of(folder)}
-        write_record(folder / MANIFEST, "model", VERSION, fields, sealed=True)
+        write_record(folder / MANIFEST, "model", self.encoder.version, fields, sealed=True)
 
 
 def save_model(run: Path, spec: Spec, encoder: Encoder, weights: Mapping[str, Tensor]) -> None:

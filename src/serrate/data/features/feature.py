@@ -98,6 +98,7 @@ class Feature:
     derived_by: ClassVar[str | None] = None  # The setting that makes one where no column is.
     guesses_settings: ClassVar[bool] = False  # Whether it needs a guess even if given the role.
     json_schema: ClassVar[Record] = {}  # Of its fields in a request to the server.
+    rules = 2  # Those of its schema, which sets and stores them.
 
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serrate.data.values.cells import MISSING_NUMBERS, Notation
+from serrate.data.values.chunks import DECLARED_TYPE
 from serrate.data.values.columns import BadCells, Floats, as_numbers, as_texts
 
 MOST = 0.9  # A column that is this much numbers or dates is one, and its other cells are bad.
@@ -34,6 +35,7 @@ class Sample:
     parts: Sequence[pa.Array]  # One for each chunk.
     target: Floats | None = None  # The first label of the same rows, which only breaks ties.
     date_format: str | None = None
+    rules: int = 2  # See `Reading.rules`.
 
     @cached_property
     def typed(self) -> pa.Array:
@@ -48,10 +50,17 @@ class Sample:
         """Whether it holds lists or records. If so, it has no texts."""
         return bool(pa.types.is_nested(self.typed.type))
 
+    @property
+    def declared(self) -> str | None:
+        """The type in a header such as `genre:token_seq`."""
+        found = DECLARED_TYPE.search(self.name)
+        return found[1] if found and self.rules >= 2 else None
+
     @cached_property
     def words(self) -> str:
         """The name in plain words: `user id` for `userID`."""
-        return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", self.name)).lower()
+        name = self.name.rpartition(":")[0] if self.declared else self.name
+        return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
 
     @cached_property
     def texts(self) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Digests of data, and the folder in which what is derived from data is kept."""
+"""Digests of data."""
 
 import hashlib
 import os
@@ -11,15 +11,9 @@ import pyarrow as pa
 
 from serrate.data.sources.paths import expand
 from serrate.data.sources.threads import in_order
-from serrate.storage import atomic
+from serrate.storage import atomic, cache_home
 
 _PART_BYTES = 1 << 25  # Parts are hashed side by side.
-
-
-def cache_home() -> Path:
-    if chosen := os.environ.get("SERRATE_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
 
 
 def stamp_of(source: Path | pa.Table) -> str:

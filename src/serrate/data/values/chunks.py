@@ -17,6 +17,9 @@ from serrate.errors import SerrateError
 T = TypeVar("T")
 
 SKIP_HINT = "or pass --skip-bad-rows"
+DECLARED_TYPE = re.compile(
+    r"(?<=.):((?:token|float)(?:_seq)?)$"
+)  # As RecBole ends a column's name.
 
 
 class RecordError(SerrateError):
@@ -91,7 +94,7 @@ class Chunk:
 
 def fold(name: object) -> str:
     """A column's name without what people change in it: `User ID` is `user_id`."""
-    return re.sub(r"[\s_\-]", "", respell(str(name))).casefold()
+    return re.sub(r"[\s_\-]", "", DECLARED_TYPE.sub("", respell(str(name)))).casefold()
 
 
 def find_column(name: str, columns: Sequence[str], taken: Iterable[str] = ()) -> list[int]:

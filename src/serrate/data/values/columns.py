@@ -74,7 +74,7 @@ def as_cells(column: Column) -> Cells:
 
 
 def as_texts(column: Column) -> pa.Array:
-    column = _plain(column)
+    column = plain(column)
     kind = column.type
     if is_text(kind):
         return column
@@ -92,7 +92,7 @@ def as_texts(column: Column) -> pa.Array:
 
 def as_numbers(column: Column, notation: Notation) -> Floats:
     if not isinstance(column, Cells):
-        column = _plain(column)
+        column = plain(column)
         if any(is_kind(column.type) for is_kind in _NUMBERS):
             return _floats(column)
         column = as_texts(column)
@@ -106,7 +106,7 @@ def as_numbers(column: Column, notation: Notation) -> Floats:
 
 
 def as_moments(column: Column, date_format: str | None) -> Floats:
-    column = _plain(column)
+    column = plain(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
     if pa.types.is_timestamp(column.type):
@@ -124,7 +124,7 @@ def as_moments(column: Column, date_format: str | None) -> Floats:
 
 def as_lists(column: Column, separator: str) -> tuple[pa.Array, NDArray[np.int64]]:
     """All the lists' items in one array, and each list's length."""
-    column = _plain(column)
+    column = plain(column)
     if not is_list(column.type):
         texts = pc.utf8_trim(as_texts(column), BLANKS)
         if pc.any(pc.starts_with(texts, "[")).as_py():
@@ -160,7 +160,7 @@ def values_of(column: pa.Array) -> list[Any]:
     try:
         return list(column.to_pylist())
     except (OverflowError, ValueError):
-        column = _plain(column)
+        column = plain(column)
     if len(column) > 1:
         return [values_of(column[at : at + 1])[0] for at in range(len(column))]
     if pa.types.is_struct(column.type):
@@ -170,16 +170,17 @@ def values_of(column: pa.Array) -> list[Any]:
     return [cells.text_of(column.cast(pa.large_string()).cast(pa.large_binary())[0].as_py())]
 
 
-def _plain(column: Column) -> pa.Array:
+def plain(column: Column) -> pa.Array:
+    """The values themselves, without a dictionary or an extension type around them."""
     column = as_array(column)
     if pa.types.is_dictionary(column.type):
-        return _plain(column.dictionary).take(column.indices)
+        return plain(column.dictionary).take(column.indices)
     if isinstance(column.type, pa.UuidType):
         return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
     if pa.types.is_duration(column.type):
         return pa.array(_floats(column.cast(pa.int64())) / _TICKS[column.type.unit])
     if isinstance(column, pa.ExtensionArray):
-        return _plain(column.storage)
+        return plain(column.storage)
     return column
 
 

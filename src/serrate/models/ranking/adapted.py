@@ -43,7 +43,8 @@ class Adapted(nn.Module):
     ) -> Tensor:
         if self.curves is not None:
             dense_features = dense_features.to(self.curves.rises.dtype)
-            dense_features = torch.cat([dense_features, self.curves(dense_features)], dim=1)
+            numbers = dense_features[:, : len(self.curves.slopes)].contiguous()  # without vectors
+            dense_features = torch.cat([dense_features, self.curves(numbers)], dim=1)
         named = pick(fields, self._named) if self._named else {}
         logits: Tensor = self.model(dense_features, sparse_features, **named)
         if logits.dim() == 1:

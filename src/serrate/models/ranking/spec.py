@@ -63,6 +63,7 @@ class RankerSpec(Spec):
     numeric_bins: int = 0
     init_std: float = 0.01
     weighted: bool = False  # whether ids come with weights, for the pooled tables to apply
+    vector_width: int = 0  # how many dense values, at the end, come from vectors and get no curves
 
     @property
     def outputs(self) -> dict[str, int]:
@@ -74,7 +75,10 @@ class RankerSpec(Spec):
 
     def to_json(self) -> dict[str, Any]:
         # The objective goes unnamed: this is part of the fingerprints that deltas are tied to.
-        return dataclasses.asdict(self)
+        fields = dataclasses.asdict(self)
+        if not self.vector_width:
+            del fields["vector_width"]
+        return fields
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
@@ -140,7 +144,8 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
     if unpooled:
         sequences = [table.unpooled(spec.init_std) for table in whole]
         options["sequences"] = EmbeddingCollection(sequences, device=place)
-    dense_width = spec.dense_width * (1 + CURVES if spec.numeric_bins else 1)
+    numbers = spec.dense_width - spec.vector_width
+    dense_width = spec.dense_width + (numbers * CURVES if spec.numeric_bins else 0)
     arguments = EmbeddingBagCollection(bags, spec.weighted, place), dense_width, len(spec.labels)
     try:
         model = make(*arguments, **options)
@@ -151,7 +156,7 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
             f" It takes (tables, dense_in_features, out_features), then options from {known}."
         ) from error
     shift, scale = [y.shift for y in spec.labels], [y.scale for y in spec.labels]
-    model = Adapted(model, spec.dense_width, spec.numeric_bins, shift, scale)
+    model = Adapted(model, numbers, spec.numeric_bins, shift, scale)
     return model if place is None or place.type == "meta" else model.to(place)
 
 

@@ -55,6 +55,7 @@ class Ranking(Objective):
             numeric_bins=model.numeric_bins,
             init_std=model.init_std,
             weighted=encoder.weighted,
+            vector_width=encoder.vector_width,
         )
 
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Metrics:

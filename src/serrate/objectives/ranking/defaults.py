@@ -44,7 +44,8 @@ def ranker_defaults(
 
     name = recipe.model.name or ("mmoe" if len(encoder.labels) > 1 else "deepfm")
     deepfm = name.lower() == "deepfm"
-    bins = _within(min(math.sqrt(rows) / 4, 2048 / max(len(encoder.dense_names), 1)), 2, 48)
+    numbers = len(encoder.dense_names) - encoder.vector_width
+    bins = _within(min(math.sqrt(rows) / 4, 2048 / max(numbers, 1)), 2, 48)
     # Wider rows tell more pairs apart, and cost little where the features are few.
     width = 32 if familiar and len(encoder.keys) <= 16 else size.width
     model = {"name": name, "width": width, "init_std": 0.01, "numeric_bins": bins}
