@@ -40,7 +40,7 @@ _NAMES = {
     "training": ["Hook", "Task", "Trainer"],
 }  # fmt: skip
 _PACKAGES = {
-    "checkpoint", "data", "distributed", "export", "metrics", "models", "optim", "shapes",
+    "checkpoint", "data", "distributed", "export", "metrics", "models", "ops", "optim", "shapes",
     "testing", "training", "workflow",
 }  # fmt: skip
 

@@ -10,6 +10,7 @@ from serrate.embedding.configs import (
     RowCache,
 )
 from serrate.embedding.quantized import quantize
+from serrate.embedding.scoring import table_softmax_loss, table_top_k
 
 __all__ = [
     "DataType",
@@ -21,4 +22,6 @@ __all__ = [
     "PoolingType",
     "RowCache",
     "quantize",
+    "table_softmax_loss",
+    "table_top_k",
 ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.metrics import retrieval
 from serrate.metrics.curve import EXACT_ROWS, Floats
 from serrate.metrics.meter import Meter
 from serrate.metrics.scored import Scored
@@ -146,6 +147,7 @@ class Automatic(Metrics):
 def direction_of(metric: str) -> str | None:
     """Whether a result such as `ndcg@5/clicked` is best at its "min" or its "max", if known."""
     known = {"loss": "min", "accuracy": "max"} | {name: f.best for name, f in FORMULAS.items()}
+    known |= dict.fromkeys(retrieval.NAMES, "max")
     return known.get(metric.partition("/")[0].partition("@")[0])
 
 

@@ -16,6 +16,7 @@ from serrate.distributed.plan.placement import Placement
 from serrate.distributed.tables.data_parallel import after_each_gradient
 from serrate.distributed.tables.optimizer_state import watch
 from serrate.distributed.tables.regions import Region, TensorShard, as_shard
+from serrate.distributed.tables.scoring import ShardHolders
 from serrate.embedding.configs import FLOAT_TYPES, RowCache, TableConfig
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
@@ -31,6 +32,10 @@ class Shard(Table):
     whole: TableConfig
     placement: Placement
     region: Region
+
+    @property
+    def holders(self) -> ShardHolders | None:
+        return None if self.placement.replicated else ShardHolders(self.placement)
 
     def reset_parameters(self) -> None:
         if hasattr(self, "whole"):

@@ -1,0 +1,1 @@
+"""Models that give users and items vectors, whose dot product says what to recommend."""
