@@ -11,7 +11,7 @@ import typer
 from serrate.errors import SerrateError
 
 Command = Callable[..., None]
-Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help
+Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help. A list or a Path may repeat.
 
 Run = Annotated[Path, typer.Argument(help="A finished run, or an export of one.", metavar="RUN")]
 Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or globs.")]
@@ -20,6 +20,16 @@ Verify = Annotated[
 ]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the model class or graph that RUN holds.")
+]
+Users = Annotated[
+    list[str] | None, typer.Option(help="Add or replace rows of the users' table.", metavar="FILE")
+]
+Items = Annotated[
+    list[str] | None, typer.Option(help="Add or replace rows of the items' table.", metavar="FILE")
+]
+History = Annotated[
+    list[str] | None,
+    typer.Option(help="Events to take histories from, not the stored ones.", metavar="EVENTS"),
 ]
 
 _READING: Options = {
@@ -44,6 +54,11 @@ _ROLES: Options = {
     "ignore": (list, "--ignore", "Columns to leave out, as A,B."),
     "weight": (str, "--weight", "A column of sample weights."),
     "group": (str, "--group", "A column, such as the user, for grouped metrics."),
+    "user": (str, "--user", "The column of the user's id."),
+    "item": (str, "--item", "The column of the item's id."),
+    "time": (str, "--time", "The column of timestamps or numbers that orders the events."),
+    "users": (Path, "--users", "A table of users, joined by the column of --user."),
+    "items": (Path, "--items", "A table of items, joined by the column of --item."),
     "split_by": (str, "--split-by", "Hold out the latest rows by this column, not random ones."),
 }
 
@@ -88,7 +103,7 @@ def _with_options(
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for name, p in own.items() if name != target]
     for name, (kind, flag, text) in options.items():
         option = typer.Option(flag, help=text, show_default=False)
-        annotation = Annotated[(list[str] if kind is list else kind) | None, option]  # type: ignore[valid-type]
+        annotation = Annotated[(list[str] if kind in (list, Path) else kind) | None, option]  # type: ignore[valid-type]
         parameters.append(
             inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

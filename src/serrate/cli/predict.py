@@ -3,7 +3,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from serrate.cli.options import Files, Run, TrustCode, Verify, column_names, with_reading
+from serrate.cli.options import (
+    Files,
+    History,
+    Items,
+    Run,
+    TrustCode,
+    Users,
+    Verify,
+    column_names,
+    with_reading,
+)
 
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
@@ -17,6 +27,9 @@ def predict(
     keep: Annotated[
         list[str] | None, Option(help="Columns to copy beside the scores, as A,B.")
     ] = None,
+    users: Users = None,
+    items: Items = None,
+    history: History = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
     *,
@@ -31,6 +44,9 @@ def predict(
         files,
         out,
         keep=kept,
+        users=users,
+        items=items,
+        history=history,
         reading=reading.model_dump(),
         trust_code=trust_code,
         verify=verify,

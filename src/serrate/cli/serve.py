@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from serrate.cli.options import Run, TrustCode, Verify
+from serrate.cli.options import History, Items, Run, TrustCode, Users, Verify
 from serrate.errors import SerrateError
 
 
@@ -18,6 +18,9 @@ def serve(
     max_body: Annotated[int, typer.Option(min=1, help="Bytes in one request.")] = 8 << 20,
     max_rows: Annotated[int, typer.Option(min=1, help="Rows in one request.")] = 10_000,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests in hand at once.")] = 256,
+    users: Users = None,
+    items: Items = None,
+    history: History = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
 ) -> None:
@@ -33,5 +36,7 @@ def serve(
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
-    model = ServedModel.load(run, trust_code=trust_code, verify=verify)
+    model = ServedModel.load(
+        run, users=users, items=items, history=history, trust_code=trust_code, verify=verify
+    )
     server.serve(model, host, port, server.Limits(max_body, max_rows, max_queue), deltas)

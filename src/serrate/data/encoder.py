@@ -1,5 +1,6 @@
 """The one way from raw values to a model's inputs, for training, scoring, serving and exports."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from serrate.checkpoint.files import read_tensors, write_tensors
 from serrate.data.arrays import Arrays, Bags
+from serrate.data.events.context import Context
 from serrate.data.features.feature import (
     BagFeature,
     Encoding,
@@ -21,6 +23,7 @@ from serrate.data.features.feature import (
     SparseFeature,
     Tensors,
 )
+from serrate.data.features.history import History
 from serrate.data.features.vector import Vector
 from serrate.data.features.vocabulary import RESERVED, Index
 from serrate.data.parsing import Keyed, Parsed, Parser
@@ -49,16 +52,19 @@ class Encoder:
     """A fitted schema and its vocabularies. It never changes, so threads may share it.
 
     Sparse features come in the order categories, buckets, crosses, lists. In every table, row 0 is
-    for unknown values and row 1 for missing ones.
+    for unknown values and row 1 for missing ones. With a `context`, rows need only their ids for
+    what side tables and histories give.
     """
 
-    def __init__(self, schema: Schema, vocabularies: Mapping[str, Texts]) -> None:
-        self.schema, self.vocabularies = schema, dict(vocabularies)
+    def __init__(
+        self, schema: Schema, vocabularies: Mapping[str, Texts], context: Context | None = None
+    ) -> None:
+        self.schema, self.vocabularies, self.context = schema, dict(vocabularies), context
         self.labels, self.weight, self.group = schema.labels, schema.weight, schema.group
-        self.inputs = schema.inputs()
+        self.inputs = context.inputs(schema.inputs()) if context else schema.inputs()
         self.dense_names = [name for feature in schema.features for name in feature.dense()]
         self.vector_width = sum(len(vector.dense()) for vector in schema.of(Vector))
-        self.version = schema.version
+        self.version = VERSION if context else schema.version
         self.sparse = _sparse_features(schema)
         self.keys = [feature.name for feature in self.sparse]
         self.weighted = any(feature.weighted for feature in self.sparse)
@@ -70,6 +76,7 @@ class Encoder:
         self._searched = np.array([position[f.table] for f in (*ids, *bags)], np.int64)
         self._looked_up, self._bags = len(ids), [feature.name for feature in bags]
         self._lists = [feature.name for feature in self.sparse if feature.kind == "list"]
+        self._histories = schema.of(History)
         singles = self.keys[: len(self.keys) - len(self._lists)]
         self._places = {key: at for at, key in enumerate(singles)}
         numbers = {feature.name: at for at, feature in enumerate(schema.of(ScalarFeature))}
@@ -83,18 +90,27 @@ class Encoder:
     def encode_arrays(self, rows: Any) -> Arrays:
         """As `encode`, without torch."""
         if isinstance(rows, list | tuple):
-            return self._look_up(self.parser.parse_records(rows))
+            return self.encode_joined(self.context.fill(rows) if self.context else rows)
         if not is_frame(rows):
             raise SerrateError(
                 f"Rows come as a list of dicts, an Arrow table or a data frame, not as a"
                 f" {type(rows).__name__}. Put one record in a list."
             )
         table = as_arrow(rows)
-        found = locate(self.inputs, table.column_names, "the table")
+        names, context = table.column_names, self.context
+        added = context.lacking(names, "the table") if context else []
+        found = locate((name for name in self.inputs if name not in added), names, "the table")
+        found |= locate(set(self.schema.inputs()) - {*added, *found}, names, "the table")
         columns = {name: table.column(at).combine_chunks() for name, at in found.items()}
         chunk = Chunk(columns, np.arange(len(table)))
+        if context:
+            chunk.attempt(partial(context.join, names=added, unmatched=Counter()), False)
         _, parsed = chunk.attempt(partial(self.parser.parse, labelled=False), False)
         return self.encode_parsed(parsed)
+
+    def encode_joined(self, records: Sequence[Any]) -> Arrays:
+        """Records that hold all that the context gives already."""
+        return self._look_up(self.parser.parse_records(records))
 
     def encode_parsed(self, parsed: Parsed) -> Arrays:
         return self._look_up(parsed.keyed())
@@ -103,6 +119,10 @@ class Encoder:
         self, ids: Longs | list[Longs], bags: dict[str, Bags], numbers: Singles, arrays: Tensors
     ) -> Arrays:
         """The model's inputs, from parsed rows whose texts are ids: [C, B], and in bags."""
+        for history in self._histories:
+            assert self.context and self.context.histories is not None
+            cut = arrays[history.name], history.length, history.above, self._item_rows
+            bags[history.name] = self.context.histories.bags(*cut)
         done = self._run_steps(ids, bags, numbers, arrays)
         lists = [bags[name] for name in self._lists]
         return Arrays.join(done.dense[0], done.ids, lists).with_fields(done.fields)
@@ -118,6 +138,9 @@ class Encoder:
         record, arrays = self.schema.state()
         for table, texts in self.vocabularies.items():
             arrays |= {f"{table}.text": texts.data, f"{table}.offsets": texts.offsets}
+        if self.context:
+            record["context"], own = self.context.state()
+            arrays |= own
         return {"keys": self.keys, "dense": self.dense_names, **record}, arrays
 
     @classmethod
@@ -126,7 +149,8 @@ class Encoder:
             schema = Schema.from_json(record, arrays)
             tables = [vocabulary.table for vocabulary in schema.vocabularies if not vocabulary.hash]
             texts = {t: Texts.checked(arrays[f"{t}.text"], arrays[f"{t}.offsets"]) for t in tables}
-            return cls(schema, texts)
+            context = record.get("context") and Context.from_state(record["context"], dict(arrays))
+            return cls(schema, texts, context)
         except (KeyError, TypeError, ValueError) as error:
             raise SerrateError(
                 f"The stored encoder is damaged ({error!r}). Restore it from a copy."
@@ -147,6 +171,15 @@ class Encoder:
     def _index(self) -> Index:
         """Built on first use: training reads the cache, and never needs it."""
         return Index([v.hash or self.vocabularies[v.table] for v in self.schema.vocabularies])
+
+    @cached_property
+    def _item_rows(self) -> Longs:
+        """The table row of each item of the histories."""
+        assert self.context and self.context.histories is not None
+        keys = self.context.histories.items.keys()
+        table = next(v for v in self.schema.vocabularies if v.table == self._histories[0].table)
+        index = Index([table.hash or self.vocabularies[table.table]])
+        return index.find(keys, np.zeros(1, np.int64), np.array([len(keys)]))
 
     def _look_up(self, keyed: Keyed) -> Arrays:
         keys, lists, numbers, arrays = keyed

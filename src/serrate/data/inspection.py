@@ -46,8 +46,9 @@ def inspect_data(sources: Any, data: DataSettings, recipe: Path | None = None) -
 def recipe_of(prepared: Prepared, data: DataSettings) -> dict[str, Any]:
     """The recipe that spells out every inferred choice, and so gives the same encoder."""
     schema, features = prepared.encoder.schema, dict[str, dict[str, Any]]()
+    derived = prepared.encoder.context.derived if prepared.encoder.context else []
     for column in prepared.summary.columns:
-        if column.role != "weight":
+        if column.role != "weight" and column.name not in derived:
             features[column.name] = {"role": "ignore" if column.role == "left out" else column.role}
     for feature in schema.features:
         if settings := feature.recipe(schema.features):

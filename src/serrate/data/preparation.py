@@ -17,7 +17,8 @@ from serrate.data.cache.fitting import fit_encoder
 from serrate.data.cache.holdout import Holdout
 from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
-from serrate.data.planning import continue_schema, plan_schema
+from serrate.data.events.planning import plan_events
+from serrate.data.events.reading import joined
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import align_headerless, expand, find_jobs, open_sources
 from serrate.data.sources.digests import stamp_of
@@ -65,17 +66,23 @@ def prepare(
     seed: int = 0,
     base: Encoder | None = None,
     cache: Path | None = None,
+    users: Any = None,
+    items: Any = None,
 ) -> Prepared:
     """Fit an encoder to `train`, and encode both sets: paths, folders, globs or frames.
 
     With no `valid`, rows are held out as `data` says. With `base`, its features are kept, and its
-    vocabularies gain the new values. Memory grows with the distinct values, not with the rows.
+    vocabularies gain the new values. Memory grows with the distinct values, not with the rows,
+    but for histories. The side tables `users` and `items` stand in for those that `data` names.
     """
     home, features = cache or cache_home(), features or {}
     training = expand(train)
     no_valid = valid is None or (isinstance(valid, list | tuple) and not valid)
     validation = [] if no_valid else expand(valid)
+    tables = side_tables(data, users, items)
+    data = data.model_copy(update={"split_by": data.split_by or data.time})
     key = _key(
+        {side: list(map(stamp_of, files)) for side, files in tables.items()},
         [list(map(stamp_of, training)), list(map(stamp_of, validation))],
         base and _digest_encoder(base),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
@@ -92,7 +99,7 @@ def prepare(
             _tidy(folder)
             with atomic(folder) as draft:
                 draft.mkdir()
-                _build(draft, training, validation, data, features, seed, base)
+                _build(draft, training, validation, tables, data, features, seed, base)
     except OSError as error:
         raise SerrateError(
             f"The encoded data cannot be written to {home} ({error}). Make room there, or set"
@@ -101,10 +108,20 @@ def prepare(
     return replace(Prepared.open(folder), reused=False)
 
 
+def side_tables(data: DataSettings, users: Any, items: Any) -> dict[str, Any]:
+    given = {"users": (users, data.users), "items": (items, data.items)}
+    return {
+        side: expand(named if own is None else own)
+        for side, (own, named) in given.items()
+        if named or own is not None
+    }
+
+
 def _build(
     folder: Path,
     training: list[Any],
     validation: list[Any],
+    tables: Mapping[str, Any],
     data: DataSettings,
     features: Mapping[str, FeatureSettings],
     seed: int,
@@ -112,10 +129,9 @@ def _build(
 ) -> None:
     train = open_sources(training, data, data.label)
     valid = open_sources(validation, data, data.label) if validation else []
-    schema, plan = (
-        continue_schema(train, base.schema) if base else plan_schema(train, data, features)
-    )
+    schema, plan, context = plan_events(train, valid, tables, data, features, base)
     align_headerless([*train, *valid], schema.headerless_width, [y.name for y in schema.labels])
+    train, valid = joined(train, context, data), joined(valid, context, data)
     holdout = Holdout(0 if valid else data.holdout, seed)
     if holdout.share and data.split_by:
         holdout = Holdout.latest(train, schema, data)
@@ -130,6 +146,9 @@ def _build(
     if valid and not stage.read(valid, data, None):
         raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
     encoder = fit_encoder(plan, stage, extending=base is not None)
+    if context:
+        context = context.keeping([*encoder.inputs, *schema.targets()])
+        encoder = Encoder(encoder.schema, encoder.vocabularies, context)
 
     trained, held = _datasets(folder, writer.layout, encoder)
     sample, targets = trained.sample(_DESCRIBED_ROWS)

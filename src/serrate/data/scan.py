@@ -1,5 +1,6 @@
 """Batches straight from raw data, in its order, for scoring."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
+from serrate.data.events.reading import describe_unmatched, joined
 from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
@@ -43,7 +45,8 @@ class Scan:
         self._sources = open_sources(sources, self._reading, encoder.inputs)
         width = encoder.schema.headerless_width
         align_headerless(self._sources, width, [label.name for label in encoder.labels])
-        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.inputs]
+        self._sources = joined(self._sources, encoder.context, self._reading)
+        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.schema.inputs()]
         # A missing column fails here, before any output.
         find_jobs(self._sources, self._names, self._keep)
         self.notes: list[str] = []
@@ -69,6 +72,9 @@ class Scan:
             empty = Chunk(dict.fromkeys(self._names, nothing), np.arange(0))
             yield *self._encode(empty), pa.table(dict.fromkeys(self._keep, nothing))
         self.notes = [*skipped.notes(), *self._describe_unknown(*counts)]
+        if context := self._encoder.context:
+            unmatched = sum((job for s in self._sources for job in s.unmatched), Counter[str]())
+            self.notes += describe_unmatched(context, unmatched, rows)
 
     def _describe_unknown(self, unknown: Longs, seen: Longs) -> Iterator[str]:
         keys, most = self._encoder.keys, np.argsort(-unknown, kind="stable")[:_LISTED]

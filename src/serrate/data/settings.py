@@ -33,6 +33,13 @@ class DataSettings(Reading):
     ignore: Names = Field(default=[])
     weight: str | None = None
     group: str | None = None
+    user: str | None = None
+    item: str | None = None
+    time: str | None = None
+    users: Names = Field(default=[])
+    items: Names = Field(default=[])
+    history_length: int = Field(default=50, ge=0, le=MAX_LIST_LENGTH)
+    history_labels: bool = False
     holdout: float = Field(default=0.1, ge=0, le=0.5)
     split_by: str | None = None
     min_count: int = Field(default=2, ge=1)

@@ -74,11 +74,14 @@ class Objective(ABC):
     def find_model(self, name: str) -> Callable[..., nn.Module]:
         return find_model(name, self.models)
 
-    def prepare(self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None) -> Prepared:
-        """Encode the raw data and its targets. `base` is the encoder of the run to continue."""
+    def prepare(
+        self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None, **tables: Any
+    ) -> Prepared:
+        """Encode the raw data and its targets. `base` is the encoder of the run to continue, and
+        `tables` are any `users` and `items`."""
         seed = recipe.training.seed
         return data.prepare(
-            train, valid, data=recipe.data, features=recipe.features, seed=seed, base=base
+            train, valid, data=recipe.data, features=recipe.features, seed=seed, base=base, **tables
         )
 
     def reopen(self, folder: Path) -> Prepared:

@@ -1,16 +1,22 @@
 """A stored model in use, whatever it was trained for."""
 
+import copy
 import os
 import threading
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from serrate.data.encoder import Encoder
 from serrate.models.base import Spec
 from serrate.objectives import objective_of
 from serrate.serving.deltas import apply_delta
-from serrate.serving.scorers import scorer_for
+from serrate.serving.scorers import Scorer, scorer_for
 from serrate.serving.stored import StoredModel
+from serrate.training.console import say
+
+if TYPE_CHECKING:
+    from serrate.data.events.reading import Update
+    from serrate.data.settings import Reading
 
 
 class ServedModel:
@@ -20,10 +26,18 @@ class ServedModel:
         self.objective = objective_of(stored.spec)
         self.runner = scorer_for(stored, trust_code)  # Read once a call, and replaced whole.
         self._applying = threading.Lock()
+        self._update: Update | None = None
 
     @classmethod
     def load(
-        cls, folder: str | os.PathLike[str], *, trust_code: bool = False, verify: bool = True
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        users: Any = None,
+        items: Any = None,
+        history: Any = None,
+        trust_code: bool = False,
+        verify: bool = True,
     ) -> Self:
         """Open a run or an export, checking every byte as it makes the copy that it maps.
 
@@ -31,8 +45,11 @@ class ServedModel:
 
         Without `trust_code`, nothing that the folder chooses is run: a pt2 or AOTInductor graph is
         passed over for the weights beside it, and a user's own class needs an ONNX graph.
+        `users`, `items` and `history` go to `use`.
         """
-        return cls(StoredModel.open(folder, verify, copy=verify), trust_code)
+        model = cls(StoredModel.open(folder, verify, copy=verify), trust_code)
+        model.use(users=users, items=items, history=history)
+        return model
 
     @property
     def encoder(self) -> Encoder:
@@ -59,7 +76,35 @@ class ServedModel:
         """
         with self._applying:
             stored = apply_delta(self.runner.stored, Path(delta))
-            scorer = scorer_for(stored, self.runner.trust_code)
-            for route in self.objective.routes:
-                route.warm_up(scorer)
-            self.runner = scorer
+            self._move_to(scorer_for(stored, self.runner.trust_code), self._update)
+
+    def use(
+        self,
+        *,
+        users: Any = None,
+        items: Any = None,
+        history: Any = None,
+        reading: "Reading | None" = None,
+    ) -> None:
+        """Add or replace rows of the side tables, and take histories from other events.
+
+        Each is a path, a glob or a frame, or a list of them. It takes the place of what an earlier
+        call gave for the same argument, and stays in force when a delta is applied.
+        """
+        given = {"users": users, "items": items, "history": history}
+        if not (given := {name: files for name, files in given.items() if files is not None}):
+            return
+        from serrate.data.events.reading import Update  # A server needs no readers otherwise.
+
+        with self._applying:
+            update = Update.read(self.runner.stored.encoder, given, reading, self._update)
+            self._move_to(copy.copy(self.runner), update)
+        for note in update.notes:
+            say(note)
+
+    def _move_to(self, scorer: Scorer, update: "Update | None") -> None:
+        if update:
+            scorer.encoder = update.apply(scorer.stored.encoder)
+        for route in self.objective.routes:
+            route.warm_up(scorer)
+        self.runner, self._update = scorer, update

@@ -11,6 +11,7 @@ from torch import nn
 
 from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
+from serrate.data.events.reading import with_events
 from serrate.data.preparation import Prepared
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
@@ -114,6 +115,8 @@ def _finish(
         results["valid"] = results_of(evaluations["valid"], summary.valid_rows)
     if job.test is not None:
         model = ServedModel.load(run.path, trust_code=True)
+        # As in validation, a row sees the earlier ones of its own set. They are not stored.
+        model.runner.encoder = with_events(model.encoder, job.test, job.recipe.data)
         evaluations["test"], rows = measure(model, job.test, job.recipe.data)
         results["test"] = results_of(evaluations["test"], rows)
 

@@ -23,6 +23,9 @@ def evaluate(
     run: str | os.PathLike[str],
     data: Any,
     *,
+    users: Any = None,
+    items: Any = None,
+    history: Any = None,
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     verify: bool = True,
@@ -30,8 +33,10 @@ def evaluate(
     """The row count and the metrics of a run or an export on data that hold its targets.
 
     A metric that the data leave undefined is None. `reading` holds options such as `separator`.
+    `users`, `items` and `history` are as for `Predictor.load`.
     """
     model = ServedModel.load(run, trust_code=trust_code, verify=verify)
+    model.use(users=users, items=items, history=history, reading=_reading(reading))
     return results_of(*measure(model, data, _reading(reading)))
 
 
@@ -41,15 +46,20 @@ def predict(
     out: str | os.PathLike[str],
     *,
     keep: Sequence[str] = (),
+    users: Any = None,
+    items: Any = None,
+    history: Any = None,
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     verify: bool = True,
 ) -> int:
     """Write a score for each row, in order, after the `keep` columns. Returns the row count."""
     out, rows = Path(out), 0
-    if out.exists() and any(isinstance(s, Path) and out.samefile(s) for s in expand(data)):
+    inputs = expand([given for given in (data, users, items, history) if given is not None])
+    if out.exists() and any(isinstance(s, Path) and out.samefile(s) for s in inputs):
         raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
     predictor = Predictor.load(run, trust_code=trust_code, verify=verify)
+    predictor.use(users=users, items=items, history=history, reading=_reading(reading))
     keep = [keep] if isinstance(keep, str) else keep
     scan = Scan(predictor.encoder, data, _reading(reading), keep=keep)
     with write_scores(out, predictor.encoder) as write:

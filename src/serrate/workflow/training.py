@@ -8,6 +8,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from serrate.data.events.context import SIDES
+from serrate.data.preparation import side_tables
 from serrate.data.sources import fingerprint
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group, run_workers
@@ -26,6 +28,11 @@ def train(
     out: str | os.PathLike[str],
     *,
     label: str | list[str] | None = None,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    users: Any = None,
+    items: Any = None,
     valid: Any = None,
     test: Any = None,
     recipe: RecipeSource = None,
@@ -37,10 +44,12 @@ def train(
 ) -> dict[str, Any]:
     """Do what `serrate train` does, and return the results that it stores in `metrics.json`.
 
-    `data`, `valid` and `test` are each a path, a glob, an Arrow table or a data frame, or a list of
-    them. `recipe` is a TOML file, or a dict of the same shape.
+    `data`, `valid`, `test`, `users` and `items` are each a path, a glob, an Arrow table or a data
+    frame, or a list of them. `recipe` is a TOML file, or a dict of the same shape.
     """
-    asked, run = read_recipe(recipe, {"data": {"label": label}}), RunFolder(Path(out))
+    columns = {"label": label, "user": user, "item": item, "time": time}
+    asked, run = read_recipe(recipe, {"data": columns}), RunFolder(Path(out))
+    tables, asked = side_tables(asked.data, users, items), _without_files(asked)
     earlier = None if start_from is None else EarlierRun.open(Path(start_from), run.path)
     if earlier:
         asked = earlier.inherit(asked, trust_code)
@@ -54,7 +63,7 @@ def train(
         with ranks.together():
             if resuming := run.has_progress:
                 asked = with_rules(asked, run.recipes()[1].data.rules)
-            inputs = _digests(data, valid, asked, earlier)
+            inputs = _digests(data, valid, tables, asked, earlier)
             if resuming:
                 run.require_same(asked, inputs)
         first, *others = ranks.gather((inputs, run.finished))
@@ -67,7 +76,7 @@ def train(
             say(f"{run.path} is finished already: there is nothing to resume.")
             return run.results()
         with ranks.together():  # Hosts need not share a cache, so each encodes for itself.
-            job = _plan(run, objective, asked, data, valid, test, earlier, device)
+            job = _plan(run, objective, asked, data, valid, test, tables, earlier, device)
         if not resuming:
             ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs))
         return fit(job) if workers == 1 else run_workers(fit, workers, job, device=device)
@@ -80,12 +89,22 @@ def _claimed(run: RunFolder, resume: bool) -> Iterator[None]:
         yield
 
 
-def _digests(data: Any, valid: Any, recipe: Recipe, earlier: EarlierRun | None) -> dict[str, Any]:
+def _without_files(recipe: Recipe) -> Recipe:
+    """A run knows its side tables as it knows its other data: by their content, not their names."""
+    keys = recipe.given()
+    keys["data"] = {key: value for key, value in keys["data"].items() if key not in SIDES}
+    return parse_recipe(keys, "the recipe")
+
+
+def _digests(
+    data: Any, valid: Any, tables: dict[str, Any], recipe: Recipe, earlier: EarlierRun | None
+) -> dict[str, Any]:
     """What decides a run's result, besides its recipe."""
     code = Path(str(recipe.model.name).rpartition(":")[0])
     digests = {
         "the training data's digest": fingerprint(data),
         "the validation data's digest": None if valid is None else fingerprint(valid),
+        **{f"the digest of --{side}": fingerprint(files) for side, files in tables.items()},
         EARLIER_DIGEST: earlier and earlier.model.fingerprint,
         "the digest of the model's code": (
             hashlib.sha256(code.read_bytes()).hexdigest() if code.suffix == ".py" else None
@@ -101,11 +120,13 @@ def _plan(
     data: Any,
     valid: Any,
     test: Any,
+    tables: dict[str, Any],
     earlier: EarlierRun | None,
     device: str,
 ) -> Job:
     started = perf_counter()
-    prepared = objective.prepare(asked, data, valid, earlier.model.encoder if earlier else None)
+    base = earlier.model.encoder if earlier else None
+    prepared = objective.prepare(asked, data, valid, base, **tables)
     seconds, encoder = perf_counter() - started, prepared.encoder
     if test is not None:  # A missing column should not wait for the end.
         objective.scan(encoder, test, asked.data)

@@ -37,6 +37,8 @@ class Stage:
         numbers = len(schema.of(ScalarFeature))
         self._hashes = {v.table: v.hash for v in schema.vocabularies if v.hash and not v.coded}
         self._required = plan.required
+        # A list of earlier clicks would earn rows for the clicked items alone, and leak the label.
+        self._owned = {feature.table for feature in self._ids if schema.rules >= 2}
         self.tallies = {v.table: Tally(known.get(v.table)) for v in schema.vocabularies if v.coded}
         self.row_ids: set[str] = set()
         self.rows, self.skipped = 0, Skipped()
@@ -81,7 +83,8 @@ class Stage:
         lists = []
         for at, (bag, items) in enumerate(zip(self._bags, parsed.bags, strict=True)):
             counted = np.repeat(training, items.lengths)
-            lists.append(Bags(self._code(bag.table, items.values, counted), *items[1:]))
+            earning = counted & (bag.table not in self._owned)
+            lists.append(Bags(self._code(bag.table, items.values, earning), *items[1:]))
             self.items[at] += counted.sum()
 
         self._watch_numbers(parsed.numbers, training)

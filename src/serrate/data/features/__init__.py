@@ -3,6 +3,7 @@
 from serrate.data.features.category import Category
 from serrate.data.features.cross import Cross
 from serrate.data.features.feature import Feature
+from serrate.data.features.history import History
 from serrate.data.features.lists import List
 from serrate.data.features.number import Number
 from serrate.data.features.text import Text
@@ -18,4 +19,5 @@ KINDS: list[type[Feature]] = [
     Cross,
     Vector,
     Text,
+    History,
 ]

@@ -51,6 +51,8 @@ def ranker_defaults(
     model = {"name": name, "width": width, "init_std": 0.01, "numeric_bins": bins}
     if ":" not in name:
         model |= {"layer_sizes": size.layer_sizes, "dropout": size.dropout}
+    if name.lower() == "din" and (context := encoder.context) and context.spans:
+        model |= {"target": context.keys["item"], "history": context.spans[-1]}
     if deepfm and familiar:
         model["pair_weight"] = 2.5
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
+from serrate.data.features.feature import JSON_SCALAR
 from serrate.objectives.ranking.sharing import encode_shared
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
 from serrate.sparse import Batch
@@ -54,6 +55,11 @@ class Predict(Route):
 
     def schemas(self, encoder: Encoder, max_rows: int) -> tuple[Schema, dict[str, Schema]]:
         fields = {name: f.json_schema for f in encoder.schema.features for name in f.inputs()}
+        fields = {name: fields.get(name, JSON_SCALAR) for name in encoder.inputs}
+        supplied = encoder.context.supplied if encoder.context else ()
+        for name in fields.keys() & supplied:
+            told = fields[name].get("description", "")
+            fields[name] = {**fields[name], "description": f"May be left out. {told}".strip()}
         record = {"type": "object", "properties": fields}
         request = {
             "type": "object",

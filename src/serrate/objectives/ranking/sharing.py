@@ -9,6 +9,7 @@ import torch
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.feature import Lookup
+from serrate.data.features.history import History
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
@@ -28,8 +29,17 @@ def encode_shared(encoder: Encoder, rows: Any, shared: Mapping[str, Any]) -> Ite
     if not (is_list and records and all(isinstance(record, Mapping) for record in records)):
         yield encoder.encode(records)  # which says what is wrong, if anything is
         return
-    once = np.array([shared.keys() >= set(each.columns) for each in encoder.sparse], bool)
-    dense, values, lengths, weights = arrays = _encode(encoder, records, shared, once)
+    for row, record in enumerate(records):
+        if twice := sorted(record.keys() & shared.keys() & encoder.inputs.keys()):
+            raise RecordError(row, twice[0], "the field is in `shared` too. Give it in one place")
+    try:
+        arrays, once = _encode(encoder, records, shared)
+    except RecordError as error:
+        if error.column in shared:
+            message = f"shared field {error.column!r}: {error.reason}."
+            raise Refusal(422, message, field=error.column) from None
+        raise
+    dense, values, lengths, weights = arrays
     whole = arrays.to_batch(encoder.keys) if arrays.fields else None
     count, places = len(records), np.arange(len(records) + 1)
     shared_ids = int(lengths[count :: count + 1][once].sum())
@@ -51,21 +61,20 @@ def encode_shared(encoder: Encoder, rows: Any, shared: Mapping[str, Any]) -> Ite
         yield Batch(torch.from_numpy(dense[start : start + size]), features, fields=fields)
 
 
-def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any], once: Any) -> Arrays:
-    """The records, with nulls for what they need not hold, and then one with the shared values."""
-    for row, record in enumerate(records):
-        if twice := sorted(record.keys() & shared.keys() & encoder.inputs.keys()):
-            raise RecordError(row, twice[0], "the field is in `shared` too. Give it in one place")
+def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any]) -> tuple[Arrays, Any]:
+    """The records, with nulls for what they need not hold, and then one with the shared values.
+
+    Also gives, for each sparse feature, whether it is looked up once.
+    """
+    if context := encoder.context:  # What comes out the same for every row is shared as well.
+        first, *_ = records = context.fill([{**record, **shared} for record in records])
+        same = (n for n in context.supplied if all(record[n] == first[n] for record in records))
+        shared = {**shared, **{name: first[name] for name in same}}
+    once = np.array([shared.keys() >= set(each.columns) for each in encoder.sparse], bool)
     per_row = [each for each, alone in zip(encoder.sparse, once, strict=True) if not alone]
     needed = {column for each in per_row for column in each.columns}
-    needed |= {c for f in encoder.schema.features if not isinstance(f, Lookup) for c in f.inputs()}
-    blanked = {**shared, **dict.fromkeys((shared.keys() & encoder.inputs.keys()) - needed)}
-    try:
-        return encoder.encode_arrays(
-            [*({**record, **blanked} for record in records), {**records[0], **shared}]
-        )
-    except RecordError as error:
-        if error.column in shared:
-            message = f"shared field {error.column!r}: {error.reason}."
-            raise Refusal(422, message, field=error.column) from None
-        raise
+    others = (f for f in encoder.schema.features if not isinstance(f, Lookup | History))
+    needed |= {column for feature in others for column in feature.inputs()}
+    blanked = {**shared, **dict.fromkeys((shared.keys() & encoder.schema.inputs().keys()) - needed)}
+    rows = [*({**record, **blanked} for record in records), {**records[0], **shared}]
+    return encoder.encode_joined(rows), once

@@ -1,0 +1,337 @@
+"""Side tables and events from files, and sources that have a context's columns joined on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from serrate.data.encoder import Encoder
+from serrate.data.events.context import SIDES, Clock, Context
+from serrate.data.events.histories import Histories
+from serrate.data.events.tables import ALWAYS, SideTable, moments_column, vectors_column
+from serrate.data.events.timeline import Numbering, Timeline, values_of_ids
+from serrate.data.features.feature import ArrayFeature, Feature
+from serrate.data.features.lists import List
+from serrate.data.features.number import Number
+from serrate.data.features.timestamp import Timestamp
+from serrate.data.schema import Schema
+from serrate.data.sources import Source, open_sources, parse_all
+from serrate.data.sources.reading import Reading
+from serrate.data.sources.source import Jobs, title_of
+from serrate.data.targets import Label, as_labels
+from serrate.data.values.cells import show
+from serrate.data.values.chunks import Chunk, Skipped, find_column, locate
+from serrate.data.values.columns import Floats, Values, as_lists, as_texts, refuse
+from serrate.errors import SerrateError
+
+
+class Joined:
+    """A source, with the columns of a context after its own. The rows keep their order."""
+
+    def __init__(self, source: Source, context: Context, reading: Reading) -> None:
+        self._source, self._context, self._skip = source, context, reading.skip_bad_rows
+        own, added = source.columns, context.lacking(source.columns, source.name)
+        clock = [context.clock.column] if context.clock else []
+        keys = [*context.needed, *(name for name in clock if name not in added)]
+        self._keys = locate(keys, own, title_of(source))
+        self.columns = [*own, *added]
+        self.unmatched = list[Counter[str]]()  # One for each job that has run.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def jobs(self, columns: Mapping[str, int]) -> Jobs:
+        width = len(self._source.columns)
+        own = {name: at for name, at in columns.items() if at < width}
+        added = {name: self.columns[at] for name, at in columns.items() if at >= width}
+
+        def join(job: Callable[[], Chunk]) -> Chunk:
+            self.unmatched.append(unmatched := Counter[str]())
+            joining = partial(self._context.join, names=added.values(), unmatched=unmatched)
+            _, chunk = job().attempt(joining, self._skip)
+            return replace(chunk, columns={n: chunk.columns[added.get(n, n)] for n in columns})
+
+        if not added:
+            return self._source.jobs(own)
+        return (partial(join, job) for job in self._source.jobs(self._keys | own))
+
+
+def joined(sources: Sequence[Source], context: Context | None, reading: Reading) -> list[Any]:
+    if not (context and context.needed):
+        return list(sources)
+    return [Joined(source, context, reading) for source in sources]
+
+
+def describe_unmatched(context: Context, unmatched: Counter[str], rows: int) -> Iterator[str]:
+    for side in context.tables:
+        if count := unmatched[side]:
+            yield (
+                f"{count:,} of {rows:,} rows ({count / rows:.1%}) found no row in the {side} table"
+                f" by {context.keys[SIDES[side]]!r}, so its columns are missing for them."
+            )
+
+
+class _Keys(NamedTuple):
+    """A column of ids, ready for a `Numbering`."""
+
+    written: pa.Array
+    values: Values
+    kind: pa.DataType
+
+    @classmethod
+    def of(cls, column: Any) -> "_Keys":
+        written = as_texts(column)
+        return cls(written, values_of_ids(written), getattr(column, "type", pa.string()))
+
+
+def _times(chunk: Chunk, clock: Clock) -> Floats:
+    times = clock.read(chunk)
+    refuse(~np.isfinite(times), "the row has no time. Fill it in", clock.column)
+    return times
+
+
+@dataclass(frozen=True)
+class RawTable:
+    """A side table as its files have it, before the roles of its columns are known."""
+
+    timeline: Timeline
+    chunks: list[Chunk]
+    written: dict[str, str]
+
+    @classmethod
+    def read(
+        cls, sources: Sequence[Source], key: str, clock: Clock | None, written: dict[str, str]
+    ) -> "RawTable":
+        """`written` has the files' name for each column to be joined. No bad row is passed over."""
+        timed = clock and any(find_column(clock.column, source.columns) for source in sources)
+        clock = clock if timed else None
+
+        def parse(chunk: Chunk) -> tuple[_Keys, Floats]:
+            keys = chunk.read(key, _Keys.of)
+            refuse(keys.values.keys == 0, "the row has no key. Fill it in, or remove the row", key)
+            return keys, _times(chunk, clock) if clock else np.full(len(chunk), ALWAYS)
+
+        numbering, chunks = Numbering(), list[Chunk]()
+        codes, times = [np.empty(0, np.int32)], [np.empty(0)]
+        names = [key, *written.values(), *([clock.column] if clock else [])]
+        for chunk, (keys, moments) in parse_all(sources, names, parse, Reading()):
+            codes.append(numbering.add(*keys))
+            times.append(moments)
+            chunks.append(replace(chunk, columns={n: chunk.array(w) for n, w in written.items()}))
+        timeline = Timeline(numbering.ids(), np.concatenate(codes), np.concatenate(times))
+        table = cls(timeline, chunks, written)
+        table._refuse_repeats(key, bool(clock))
+        return table
+
+    def place(self, row: int) -> str:
+        for chunk in self.chunks:
+            if row < len(chunk):
+                break
+            row -= len(chunk)
+        return f"{chunk.place or 'row'} {chunk.positions[row]}"
+
+    def as_written(self) -> SideTable:
+        """For planning. Where files differ in a column's type, it is text."""
+        columns = {}
+        for name in self.written:
+            parts = [chunk.array(name) for chunk in self.chunks]
+            try:
+                tables = [pa.table([part], [name]) for part in parts]
+                whole = pa.concat_tables(tables, promote_options="permissive")[name]
+                columns[name] = whole.combine_chunks()
+            except pa.ArrowException:
+                texts = [self._convert(chunk, name, None) for chunk in self.chunks]
+                columns[name] = pa.concat_arrays(texts)
+        return SideTable(self.timeline, columns, self.written)
+
+    def settled(self, schema: Schema) -> SideTable:
+        """The columns that the schema uses, each read once as its role says."""
+        readers: dict[str, Feature | None] = dict.fromkeys(schema.targets())
+        readers |= {name: feature for feature in schema.features for name in feature.inputs()}
+        nothing = Chunk(dict.fromkeys(self.written, pa.array([], pa.string())), np.arange(0))
+        columns = {
+            name: pa.concat_arrays(
+                [self._convert(chunk, name, readers[name]) for chunk in self.chunks or [nothing]]
+            )
+            for name in self.written
+            if name in readers
+        }
+        return SideTable(self.timeline, columns, {name: self.written[name] for name in columns})
+
+    def _convert(self, chunk: Chunk, name: str, feature: Feature | None) -> pa.Array:
+        def convert(chunk: Chunk) -> pa.Array:
+            if isinstance(feature, ArrayFeature):
+                return vectors_column(feature.parse(chunk))
+            if isinstance(feature, Number):
+                numbers = feature.read(chunk)
+                return (moments_column if isinstance(feature, Timestamp) else pa.array)(numbers)
+            if not isinstance(feature, List):
+                return chunk.read(name, as_texts).cast(pa.large_string())
+            feature.parse(chunk, respelled=False)  # A bad cell is named here, by its own row.
+            items, lengths = chunk.read(name, partial(as_lists, separator=feature.separator))
+            texts = as_texts(items).cast(pa.large_string())
+            return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), texts)
+
+        return chunk.attempt(convert, skip_bad_rows=False)[1]
+
+    def _refuse_repeats(self, key: str, timed: bool) -> None:
+        rows, times, _ = self.timeline.sorted
+        codes = self.timeline.codes[rows]
+        if len(twice := np.flatnonzero((codes[1:] == codes[:-1]) & (times[1:] == times[:-1]))):
+            at = twice[rows[twice + 1].argmin()]
+            fix = (
+                ", at the same time. Keep one row for each key and time."
+                if timed
+                else ". Keep one row for each key, or give the table the column of --time, with"
+                " the moment from which each row holds."
+            )
+            raise SerrateError(
+                f"{self.place(rows[at + 1])}, column {key!r}: the key"
+                f" {show(self.timeline.ids.texts[codes[at]].as_py())} is repeated from"
+                f" {self.place(rows[at])}{fix}"
+            )
+
+
+class Log:
+    """One pass over the ids and times of events. It keeps the histories, if `context` has any."""
+
+    def __init__(self, context: Context, label: Label | None) -> None:
+        self._context, self._label = context, label
+        self.rows, self.unmatched, self.skipped = 0, Counter[str](), Skipped()
+
+    def read(self, sources: Sequence[Source], reading: Reading) -> Histories:
+        context, label = self._context, self._label
+        names = [*context.needed, *([context.clock.column] if context.clock else [])]
+        users, items = Numbering(), Numbering()
+        parts = defaultdict[str, list[NDArray[Any]]](list)
+        for source in sources:
+            labels = [label.name] if label and find_column(label.name, source.columns) else []
+            for chunk, parsed in parse_all([source], [*names, *labels], self._parse, reading):
+                keys, columns, unmatched = parsed
+                self.rows, self.skipped = self.rows + len(chunk), self.skipped + chunk.skipped
+                self.unmatched += unmatched
+                if not context.spans:
+                    continue
+                columns |= {"users": users.add(*keys["user"]), "items": items.add(*keys["item"])}
+                whole = (columns["users"] >= 0) & (columns["items"] >= 0)
+                self.unmatched["anonymous"] += len(chunk) - int(np.count_nonzero(whole))
+                for name, column in columns.items():
+                    parts[name].append(column if whole.all() else column[whole])
+
+        def column(name: str, dtype: type) -> Any:
+            return np.concatenate([np.empty(0, dtype), *parts.pop(name, ())])
+
+        timeline = Timeline(users.ids(), column("users", np.int32), column("times", np.float64))
+        return Histories(
+            timeline, items.ids(), column("items", np.int32), column("values", np.float32)
+        )
+
+    def notes(self) -> Iterator[str]:
+        yield from describe_unmatched(self._context, self.unmatched, self.rows)
+        if count := self.unmatched["anonymous"]:
+            yield f"{count:,} events lack a user or an item: no history has them."
+
+    def _parse(self, chunk: Chunk) -> tuple[dict[str, _Keys], dict[str, Any], Counter[str]]:
+        context, label = self._context, self._label
+        keys = {k: chunk.read(n, _Keys.of) for k, n in context.keys.items() if n in context.needed}
+        times = _times(chunk, context.clock) if context.clock else np.zeros(len(chunk))
+        columns: dict[str, Any] = {"times": times}
+        if label:
+            columns["values"] = _known_labels(chunk, label)
+        unmatched = {
+            side: table.find(keys[SIDES[side]].values.keys, times).null_count
+            for side, table in context.tables.items()
+        }
+        return keys, columns, Counter(unmatched)
+
+
+def _known_labels(chunk: Chunk, label: Label) -> NDArray[np.float32]:
+    """NaN where a label is empty, or the file has none: it may not be known yet."""
+    values = np.full(len(chunk), np.nan, np.float32)
+    if label.name in chunk.columns:
+        known = chunk.read(label.name, values_of_ids).keys != 0
+        read = partial(as_labels, label=label, notation=chunk.notation)
+        _, values[known] = chunk.select(known).attempt(lambda c: c.read(label.name, read), False)
+    return values
+
+
+def read_histories(
+    context: Context, schema: Schema, sources: Sequence[Source], reading: Reading
+) -> tuple[Histories, Log]:
+    log = Log(context, next((y for y in schema.labels if y.name == context.label), None))
+    return log.read(sources, reading), log
+
+
+def read_rows(
+    context: Context, schema: Schema, side: str, files: Any, reading: Reading
+) -> tuple[SideTable, RawTable]:
+    """Further rows for a side table that a model has."""
+    if side not in context.tables:
+        raise SerrateError(
+            f"The model was trained without --{side}, and reads no such table. Leave it out."
+        )
+    key, written = context.keys[SIDES[side]], context.tables[side].written
+    sources = open_sources(files, reading, [key, *written.values()])
+    raw = RawTable.read(sources, key, context.clock, written)
+    return raw.settled(schema), raw
+
+
+def with_events(encoder: Encoder, events: Any, reading: Reading) -> Encoder:
+    """An encoder whose histories hold these events too."""
+    if not (encoder.context and (stored := encoder.context.histories) is not None):
+        return encoder
+    more = Update.read(encoder, {"history": events}, reading, None).histories
+    assert more is not None
+    return Update({}, stored.followed_by(more), []).apply(encoder)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What is given at scoring: rows that add to the stored ones, and histories in their place."""
+
+    tables: dict[str, SideTable]
+    histories: Histories | None
+    notes: list[str]
+
+    @classmethod
+    def read(
+        cls,
+        encoder: Encoder,
+        given: Mapping[str, Any],
+        reading: Reading | None,
+        former: "Update | None",
+    ) -> "Update":
+        """`given` has the files or frames of any of "users", "items" and "history"."""
+        context, schema = encoder.context or Context({}), encoder.schema
+        reading, former = reading or Reading(), former or cls({}, None, [])
+        tables = former.tables | {
+            side: read_rows(context, schema, side, given[side], reading)[0]
+            for side in SIDES
+            if side in given
+        }
+        if "history" not in given:
+            return cls(tables, former.histories, [])
+        if not context.spans:
+            raise SerrateError(
+                "The model reads no histories. Leave out --history, or train with --user, --item"
+                " and --time."
+            )
+        sources = open_sources(given["history"], reading, context.needed)
+        histories, log = read_histories(replace(context, tables={}), schema, sources, reading)
+        notes = [*log.skipped.notes(), *log.notes()]
+        if context.label and (unknown := np.count_nonzero(np.isnan(histories.values))):
+            notes.append(f"{unknown:,} events of the histories have no {context.label!r}.")
+        return cls(tables, histories, notes)
+
+    def apply(self, encoder: Encoder) -> Encoder:
+        context = encoder.context
+        assert context
+        tables = {side: context.tables[side].updated(rows) for side, rows in self.tables.items()}
+        histories = context.histories if self.histories is None else self.histories
+        context = replace(context, tables=context.tables | tables, histories=histories)
+        return Encoder(encoder.schema, encoder.vocabularies, context)

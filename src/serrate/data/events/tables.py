@@ -1,0 +1,98 @@
+"""A table of users or of items, whose rows may each hold from a moment on."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from serrate.data.events.timeline import State, Timeline, load_texts, store_texts
+from serrate.data.values.columns import Floats
+from serrate.data.values.keys import Keys
+
+ALWAYS = -np.inf  # The time of a row in a table that has no times.
+
+
+@dataclass(frozen=True, eq=False)
+class SideTable:
+    """Its columns are texts, lists of texts, numbers, moments or vectors: read, but not encoded."""
+
+    timeline: Timeline
+    columns: dict[str, pa.Array]  # Under the names that their features have.
+    written: dict[str, str]  # The name of each in the table's own file.
+
+    def find(self, keys: Keys, times: Floats) -> pa.Array:
+        """The row that held for each key at its time, or null."""
+        starts, ends = self.timeline.before(keys, np.nextafter(times, np.inf)).T
+        rows = self.timeline.sorted.rows
+        return pa.array(rows[ends - 1] if len(rows) else ends, mask=starts == ends)
+
+    def updated(self, newer: Self) -> Self:
+        """With further rows, which replace their keys' rows from the first of their times on."""
+        theirs = newer.timeline
+        everything = np.full(len(self.timeline.ids), np.inf)
+        starts, ends = theirs.before(self.timeline.ids.keys(), everything).T
+        since = np.where(starts < ends, np.append(theirs.sorted.times, 0)[starts], np.inf)
+        kept = self.timeline.times < since[self.timeline.codes]
+        columns = {
+            name: pa.concat_arrays([column.filter(kept), newer.columns[name]])
+            for name, column in self.columns.items()
+        }
+        return type(self)(self.timeline.followed_by(theirs, kept), columns, self.written)
+
+    def keeping(self, used: Collection[str]) -> Self:
+        columns = {name: column for name, column in self.columns.items() if name in used}
+        return type(self)(self.timeline, columns, {name: self.written[name] for name in columns})
+
+    def state(self, name: str) -> tuple[dict[str, Any], State]:
+        columns, state = [], self.timeline.state(name)
+        for at, (joined, column) in enumerate(self.columns.items()):
+            form, own = _store(f"{name}.{at}", column)
+            columns.append({"name": joined, "written": self.written[joined], "form": form})
+            state |= own
+        return {"key_type": self.timeline.ids.type, "columns": columns}, state
+
+    @classmethod
+    def from_state(cls, name: str, record: dict[str, Any], state: State) -> Self:
+        timeline, listed = Timeline.from_state(name, record["key_type"], state), record["columns"]
+        columns = {
+            c["name"]: _load(f"{name}.{at}", c["form"], state) for at, c in enumerate(listed)
+        }
+        if any(len(column) != len(timeline) for column in columns.values()):
+            raise ValueError(f"the columns of {name} differ in length")
+        return cls(timeline, columns, {c["name"]: c["written"] for c in listed})
+
+
+def moments_column(seconds: Floats) -> pa.Array:
+    microseconds = np.round(np.nan_to_num(seconds) * 1e6).astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us"), mask=np.isnan(seconds))
+
+
+def vectors_column(vectors: NDArray[Any]) -> pa.Array:
+    missing = pa.array(np.isnan(vectors).all(axis=1))
+    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1], mask=missing)
+
+
+def _store(name: str, column: pa.Array) -> tuple[str, State]:
+    if pa.types.is_large_list(column.type):
+        ends = np.cumsum(pc.list_value_length(column).to_numpy())
+        return "lists", {name: np.append(0, ends), **store_texts(name, column.flatten())}
+    if pa.types.is_fixed_size_list(column.type):
+        return "vectors", {name: column.values.to_numpy().reshape(-1, column.type.list_size)}
+    if pa.types.is_timestamp(column.type):
+        return "moments", {name: column.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6}
+    if pa.types.is_floating(column.type):
+        return "numbers", {name: column.to_numpy()}
+    return "texts", store_texts(name, column)
+
+
+def _load(name: str, form: str, state: State) -> pa.Array:
+    if form == "texts":
+        return load_texts(name, state)
+    if form == "lists":
+        return pa.LargeListArray.from_arrays(state[name], load_texts(name, state))
+    forms = {"vectors": vectors_column, "moments": moments_column, "numbers": pa.array}
+    return forms[form](state[name])

@@ -1,0 +1,183 @@
+"""Rows that each belong to an id and have a time, and the search for those before a moment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from serrate.data.features.vocabulary import RESERVED, Index, Ints, Tally
+from serrate.data.values.columns import Floats, Values
+from serrate.data.values.keys import Cells, Keys, Longs, Texts, kernel
+from serrate.kernels.caching import cached_jit
+
+State = dict[str, NDArray[Any]]
+
+_SEARCHED_TOGETHER = 64
+
+
+def values_of_ids(column: Any) -> Values:
+    """Ids are compared as categories are: 7, "7" and 7.0 are one, and "007" is another."""
+    return Values.of(column, respelled=True)
+
+
+def store_texts(name: str, column: pa.Array) -> State:
+    data, offsets = Cells.from_arrow(column).texts()
+    return {f"{name}.text": data, f"{name}.offsets": offsets}
+
+
+def load_texts(name: str, state: State) -> pa.Array:
+    data, offsets = Texts.checked(state[f"{name}.text"], state[f"{name}.offsets"])
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, *map(pa.py_buffer, (offsets, data)))
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """Distinct ids, as each was first written. An id's position is its code."""
+
+    texts: pa.Array
+    type: str  # Of the column that they came from, as Arrow names it.
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def keys(self) -> Keys:
+        return values_of_ids(self.texts).keys
+
+    def find(self, keys: Keys) -> Longs:
+        """The code of each key, which is negative if there is no such id."""
+        return self._index.find(keys, np.zeros(1, np.int64), np.array([len(keys)])) - RESERVED
+
+    def including(self, other: Self) -> tuple[Self, Longs]:
+        """These ids and then the other's new ones, with the code there of each of the other's."""
+        codes = self.find(other.keys())
+        new = np.flatnonzero(codes < 0)
+        codes[new] = len(self) + np.arange(len(new))
+        texts = pa.concat_arrays([self.texts, other.texts.take(new)])
+        kind = self.type if self.type == other.type or not len(new) else "string"
+        return replace(self, texts=texts, type=kind), codes
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index([values_of_ids(self.texts).cells.texts()])
+
+
+class Numbering:
+    """Gives ids their codes, as they come."""
+
+    def __init__(self) -> None:
+        self._tally, self._texts, self._types = Tally(), list[pa.Array](), set[str]()
+
+    def add(self, written: pa.Array, values: Values, kind: pa.DataType) -> Ints:
+        """The codes of a column's texts, and -1 for the missing ones."""
+        known = self._tally.size
+        codes = self._tally.add(*values, np.zeros(len(written), np.bool_))
+        if self._tally.size > known:
+            firsts = np.flatnonzero(codes > np.maximum.accumulate(np.append(known, codes))[:-1])
+            self._texts.append(written.take(firsts).cast(pa.large_string()))
+            self._types.add(str(kind))
+        return codes - 1
+
+    def ids(self) -> Ids:
+        texts = pa.concat_arrays([pa.array([], pa.large_string()), *self._texts])
+        return Ids(texts, min(self._types) if len(self._types) == 1 else "string")
+
+
+class Sorted(NamedTuple):
+    """Each id's rows together, oldest first, and those of one time in the order that they came."""
+
+    rows: Ints
+    times: Floats
+    offsets: Longs  # Those of code `i` are at `offsets[i]:offsets[i + 1]`.
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """It is stored in the order that the rows came, so that a delta holds only the new ones."""
+
+    ids: Ids
+    codes: Ints
+    times: Floats
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @cached_property
+    def sorted(self) -> Sorted:
+        return Sorted(*_sort(self.codes, self.times, len(self.ids)))
+
+    def before(self, keys: Keys, times: Floats) -> Ints:
+        """For each key, the [start, end) in `sorted` of its rows from strictly before its time."""
+        spans = np.empty((len(keys), 2), np.int32)
+        _search(self.sorted.offsets, self.sorted.times, self.ids.find(keys), times, spans)
+        return spans
+
+    def followed_by(self, other: Self, kept: NDArray[np.bool_]) -> Self:
+        """The `kept` rows, and then all of the other's."""
+        ids, codes = self.ids.including(other.ids)
+        joined = np.concatenate([self.codes[kept], codes.astype(np.int32)[other.codes]])
+        return type(self)(ids, joined, np.concatenate([self.times[kept], other.times]))
+
+    def state(self, name: str) -> State:
+        rows: State = {f"{name}.codes": self.codes, f"{name}.times": self.times}
+        return rows | store_texts(f"{name}.ids", self.ids.texts)
+
+    @classmethod
+    def from_state(cls, name: str, kind: str, state: State) -> Self:
+        ids, times = Ids(load_texts(f"{name}.ids", state), kind), state[f"{name}.times"]
+        return cls(ids, checked_codes(state[f"{name}.codes"], ids, times.shape), times)
+
+
+def checked_codes(codes: Ints, ids: Ids, shape: Sequence[int]) -> Ints:
+    """Stored codes, which a kernel may trust only after this."""
+    if codes.shape != shape or codes.min(initial=0) < 0 or codes.max(initial=-1) >= len(ids):
+        raise ValueError("the stored events or side tables do not fit their ids")
+    return codes
+
+
+@cached_jit(nogil=True)  # type: ignore[untyped-decorator]
+def _sort(codes: Ints, times: Floats, ids: int) -> tuple[Ints, Floats, Longs]:
+    """A counting sort by id, which leaves nothing more to do where a log is in order of time."""
+    offsets = np.zeros(ids + 2, np.int64)
+    for code in codes:
+        offsets[code + 2] += 1
+    for code in range(ids):
+        offsets[code + 2] += offsets[code + 1]
+    rows, moments = np.empty(len(codes), np.int32), np.empty(len(codes), np.float64)
+    for row in range(len(codes)):
+        at = offsets[codes[row] + 1]
+        rows[at], moments[at], offsets[codes[row] + 1] = row, times[row], at + 1
+    for code in range(ids):
+        start, end = offsets[code], offsets[code + 1]
+        for at in range(start + 1, end):
+            if moments[at] < moments[at - 1]:
+                order = np.argsort(moments[start:end], kind="mergesort")
+                unsorted = rows[start:end].copy()
+                for i in range(end - start):
+                    rows[start + i] = unsorted[order[i]]
+                    moments[start + i] = times[rows[start + i]]
+                break
+    return rows, moments, offsets[:-1]
+
+
+@kernel
+def _search(offsets: Longs, moments: Floats, codes: Longs, times: Floats, spans: Ints) -> None:
+    """Many binary searches take each step together, so that their loads from memory overlap."""
+    for first in range(0, len(codes), _SEARCHED_TOGETHER):
+        last, longest = min(first + _SEARCHED_TOGETHER, len(codes)), 0
+        for i in range(first, last):
+            spans[i, :] = offsets[codes[i]] if codes[i] >= 0 else 0
+            longest = max(longest, offsets[codes[i] + 1] - spans[i, 0] if codes[i] >= 0 else 0)
+        step = 1
+        while 2 * step <= longest:
+            step *= 2
+        while step and longest:
+            for i in range(first, last):
+                end = offsets[max(codes[i] + 1, 0)]
+                at = spans[i, 1] + step
+                earlier = moments[np.uint64(max(min(at, end) - 1, 0))] < times[i]
+                spans[i, 1] += step * ((at <= end) & earlier)
+            step >>= 1
