@@ -1,6 +1,7 @@
 """A stored model in use, whatever it was trained for."""
 
 import copy
+import logging
 import os
 import threading
 from pathlib import Path
@@ -12,7 +13,6 @@ from serrate.objectives import objective_of
 from serrate.serving.deltas import apply_delta
 from serrate.serving.scorers import Scorer, scorer_for
 from serrate.serving.stored import StoredModel
-from serrate.training.console import say
 
 if TYPE_CHECKING:
     from serrate.data.events.reading import Update
@@ -100,7 +100,7 @@ class ServedModel:
             update = Update.read(self.runner.stored.encoder, given, reading, self._update)
             self._move_to(copy.copy(self.runner), update)
         for note in update.notes:
-            say(note)
+            logging.getLogger("serrate").warning(note)
 
     def _move_to(self, scorer: Scorer, update: "Update | None") -> None:
         if update:
