@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 from importlib import import_module
 
 import typer
@@ -32,6 +33,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     # Collecting among the objects that importing torch makes, then and at exit, takes 0.6 s.
     gc.set_threshold(200_000)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         build_app()(prog_name="serrate")
     except SerrateError as error:

@@ -30,6 +30,7 @@ from serrate.data.parsing import Keyed, Parsed, Parser
 from serrate.data.schema import Schema
 from serrate.data.values.chunks import Chunk, locate
 from serrate.data.values.columns import Singles
+from serrate.data.values.doubts import doubt
 from serrate.data.values.frames import as_arrow, is_frame
 from serrate.data.values.keys import Longs, Texts
 from serrate.errors import SerrateError
@@ -69,7 +70,7 @@ class Encoder:
         self.keys = [feature.name for feature in self.sparse]
         self.weighted = any(feature.weighted for feature in self.sparse)
         self.tables = _tables(schema, vocabularies, self.sparse)
-        self.parser = Parser(schema)
+        self.parser = Parser(schema, vocabularies)
 
         ids, bags = schema.of(IdFeature), schema.of(BagFeature)
         position = {vocabulary.table: at for at, vocabulary in enumerate(schema.vocabularies)}
@@ -106,6 +107,8 @@ class Encoder:
         if context:
             chunk.attempt(partial(context.join, names=added, unmatched=Counter()), False)
         _, parsed = chunk.attempt(partial(self.parser.parse, labelled=False), False)
+        for text in chunk.skipped.doubts:
+            doubt(text)
         return self.encode_parsed(parsed)
 
     def encode_joined(self, records: Sequence[Any]) -> Arrays:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from serrate.data.features.feature import (
@@ -21,10 +24,12 @@ from serrate.data.targets import Targets, read_targets
 from serrate.data.values.cells import respell, show
 from serrate.data.values.chunks import Chunk, RecordError, find_column
 from serrate.data.values.columns import Singles, Values
+from serrate.data.values.doubts import doubt
 from serrate.data.values.keys import Keys, Longs, Texts
 from serrate.errors import SerrateError
 
 _ABSENT = "the field is absent. Give it a value, or null if there is none"
+_MARKS = ",;| "
 _NOT_UNICODE = "the text is not valid Unicode. Mend it"
 
 
@@ -52,7 +57,8 @@ class Parsed:
 
 
 class Parser:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, vocabularies: Mapping[str, Texts] | None = None) -> None:
+        self._vocabularies, self._unseen_marks = vocabularies or {}, dict[str, list[str]]()
         self._schema, self._inputs = schema, list(schema.inputs())
         self._ids, self._scalars = schema.of(IdFeature), schema.of(ScalarFeature)
         self._bags, self._arrays = schema.of(BagFeature), schema.of(ArrayFeature)
@@ -70,6 +76,8 @@ class Parser:
             row[:] = column
         ids = [feature.parse(chunk, respelled) for feature in self._ids]
         bags = [feature.parse(chunk, respelled) for feature in self._bags]
+        for feature, items in zip(self._bags, bags, strict=True) if self._vocabularies else ():
+            self._doubt_marks(feature, partial(_holds, items.values.cells.to_arrow()))
         arrays = {feature.name: feature.parse(chunk) for feature in self._arrays}
         return Parsed(ids, bags, numbers, arrays, targets)
 
@@ -90,7 +98,8 @@ class Parser:
         bags = []
         for feature in self._bags:
             rows = list(map(feature.parse_record, records))
-            texts += [item for items, _ in rows for item in items]
+            texts += (found := [item for items, _ in rows for item in items])
+            self._doubt_marks(feature, "".join(map(str.strip, found)).__contains__)
             weights = [weight for _, weights in rows for weight in weights]
             lengths = np.array([len(items) for items, _ in rows], np.int64)
             bags.append((lengths, np.array(weights, np.float32) if feature.weighted else None))
@@ -100,6 +109,19 @@ class Parser:
         keys = Texts.of(list(map(str.encode, texts))).cells().keys()
         matrix = np.array(numbers, np.float32).reshape(len(self._scalars), len(records))
         return Keyed(keys, bags, matrix, arrays)
+
+    def _doubt_marks(self, feature: BagFeature, holds: Callable[[str], bool]) -> None:
+        """An item with a separator that no known item has is probably a whole list."""
+        if feature.table not in self._unseen_marks:
+            known = self._vocabularies.get(feature.table)
+            marks = _MARKS if known else _MARKS.strip()  # Hashed items may well have spaces.
+            unseen = [mark for mark in marks if not (known and ord(mark) in known.data)]
+            self._unseen_marks[feature.table] = unseen
+        for mark in filter(holds, self._unseen_marks[feature.table]):
+            doubt(
+                f"an item of {feature.name!r} holds {mark!r}, and was not split there. If it is"
+                " several items, write the list as in training, or as [1, 2, 3]."
+            )
 
     def _check(self, row: int, record: Any) -> Record:
         """Raise what is wrong with a record, or give it with its fields named as the columns."""
@@ -129,3 +151,7 @@ class Parser:
                     reason = _NOT_UNICODE if isinstance(error, UnicodeError) else str(error)
                     raise RecordError(row, feature.main_column(), reason) from None
         return renamed
+
+
+def _holds(items: pa.Array, mark: str) -> bool:
+    return bool(pc.any(pc.match_substring(pc.ascii_trim_whitespace(items), mark)).as_py())

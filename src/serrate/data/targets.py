@@ -27,6 +27,7 @@ from serrate.data.values.columns import (
     for_each_value,
     refuse,
 )
+from serrate.data.values.doubts import doubt
 from serrate.data.values.keys import Cells, Longs
 from serrate.data.values.plain_numbers import read_plain_numbers
 from serrate.errors import SerrateError
@@ -74,6 +75,8 @@ def read_targets(
     values, notation = np.empty((len(chunk), len(labels)), np.float32), chunk.notation
     for at, label in enumerate(labels):
         values[:, at] = chunk.read(label.name, partial(as_labels, label=label, notation=notation))
+        if label.kind == "regression":
+            _doubt_outliers(label, values[:, at])
     weights = chunk.read(weight, partial(_as_weights, notation=notation)) if weight else None
     keys = chunk.read(group, partial(Values.of, respelled=respelled)).keys if group else None
     return Targets(values, weights, None if keys is None else (keys >> 1).astype(np.int64))
@@ -154,7 +157,7 @@ def as_labels(column: Column, label: Label, notation: Notation) -> Floats:
     if label.kind == "regression":
         numbers = as_numbers(column, notation)
         refuse(np.isnan(numbers), _MISSING)
-        refuse(np.abs(numbers) > LARGEST, "the label is infinite. Mend it")
+        refuse(np.abs(numbers) > LARGEST**0.5, "the label is infinite, or its square is. Mend it")
         return numbers
     classes = meaning_of(label.negative), meaning_of(label.positive)
     if isinstance(column, Cells) and classes == (0, 1):  # Nearly every log, so worth a short cut.
@@ -162,6 +165,16 @@ def as_labels(column: Column, label: Label, notation: Notation) -> Floats:
         if ((numbers == 0) | (numbers == 1)).all():
             return numbers
     return np.asarray(for_each_value(as_texts(column), partial(_class_of, label), pa.float64()))
+
+
+def _doubt_outliers(label: Label, values: Singles) -> None:
+    known = values[~np.isnan(values)]
+    gaps = np.abs(known - np.median(known)) if len(known) else known
+    if gaps.any() and gaps.max() > 1e5 * np.quantile(gaps[gaps > 0], 0.9, method="lower"):
+        doubt(
+            f"some values of the label {label.name!r} lie over 100,000 times as far out as nine in"
+            " ten, and will swamp the loss. Mend them, or take the label's logarithm."
+        )
 
 
 def _class_of(label: Label, text: str | None) -> float:

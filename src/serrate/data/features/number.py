@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from statistics import NormalDist
 from typing import Any, ClassVar, Literal, Self
 
@@ -26,9 +25,10 @@ from serrate.data.features.integers import FEW_VALUES, are_quantities
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import Guess, Sample, are_marked, share
 from serrate.data.features.vocabulary import MISSING, RESERVED
-from serrate.data.values.cells import number_of
+from serrate.data.values.cells import is_truth, number_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import LARGEST, Floats, Singles, as_numbers
+from serrate.data.values.doubts import doubt
 from serrate.data.values.keys import Longs, inlined, kernel
 
 Scaling = Literal["standard", "log", "quantile", "none"]
@@ -46,7 +46,9 @@ _QUANTITY_WORDS = (
 )
 _FRAME_INDEX = re.compile(r"unnamed_0|Unnamed: 0(\.\d)?|__index_level_0__|index")
 _SERIAL_REMARK = "looks like a spreadsheet's dates; if so, give it the role timestamp in a recipe"
-_COLUMN, _PLAIN = attrgetter("column"), (int, float)
+_TRUTH = "holds numbers, and true or false in it was read as 1 or 0. Give a number."
+_INFINITE = "holds an infinite value, read as the most extreme number. If it is missing, give none."
+_PLAIN = int, float
 _TILE = 512
 _REACH = 8.0  # Standardised values are held within this many deviations.
 _SCORES = np.linspace(-4, 4, 129)
@@ -95,17 +97,35 @@ class Number(ScalarFeature):
 
     @classmethod
     def parse(cls, features: Sequence[Self], chunk: Chunk) -> Iterable[Floats]:
-        return (feature.read(chunk).clip(-LARGEST, LARGEST) for feature in features)
+        for feature in features:
+            truths: list[str] = []
+            read = partial(as_numbers, notation=chunk.notation, truths=truths)
+            yield feature._bounded(chunk.read(feature.column, read), bool(truths))
 
     @classmethod
     def parse_records(cls, features: Sequence[Self], records: Sequence[Record]) -> list[float]:
         return [
             value
-            if type(value := record[name]) in _PLAIN and abs(value) < LARGEST
-            else _bounded(value)
-            for name in map(_COLUMN, features)
+            if type(value := record[feature.column]) in _PLAIN and abs(value) < LARGEST
+            else feature._parse_cell(value)
+            for feature in features
             for record in records
         ]
+
+    def _parse_cell(self, value: Any) -> float:
+        if value is None:
+            return np.nan
+        number = number_of(value)
+        if (truth := number in (0, 1) and is_truth(value)) or abs(number) > LARGEST:
+            return float(self._bounded(np.array([number]), truth)[0])
+        return number
+
+    def _bounded(self, numbers: Floats, has_truths: bool) -> Floats:
+        if has_truths and not np.isin(np.nan_to_num(self.knots or numbers), (0, 1)).all():
+            doubt(f"{self.column!r} {_TRUTH}")
+        if (np.abs(numbers) > LARGEST).any():
+            doubt(f"{self.column!r} {_INFINITE}")
+        return numbers.clip(-LARGEST, LARGEST)
 
     def fit(self, observed: Observed, plan: Plan) -> None:
         sample, rows = observed.sample, observed.rows
@@ -181,13 +201,6 @@ def _is_quantity(sample: Sample, numbers: Floats) -> bool:
     if re.fullmatch(_THINGS, last):
         return False
     return are_quantities(values, None if target is None else target[known])
-
-
-def _bounded(value: Any) -> float:
-    if value is None:
-        return np.nan
-    number = number_of(value)
-    return LARGEST if number > LARGEST else -LARGEST if number < -LARGEST else number
 
 
 def _fit_scaling(sample: Singles, scaling: Scaling) -> tuple[list[float], list[float]]:

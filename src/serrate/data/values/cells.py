@@ -115,6 +115,10 @@ def respell(text: str) -> str:
     return text
 
 
+def is_truth(value: Any) -> bool:
+    return text_of(value).strip().lower() in TRUTHS
+
+
 def number_of(value: Any, notation: Notation = PLAIN) -> float:
     """A value as a number; a missing one is NaN."""
     if type(value) is float:

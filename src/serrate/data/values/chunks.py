@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from serrate.data.values.cells import PLAIN, Notation, respell, show
 from serrate.data.values.columns import BadCells, Column, as_array
+from serrate.data.values.doubts import hearing
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
@@ -37,12 +38,15 @@ class Skipped:
     bad: int = 0
     blank: int = 0
     first: str = ""
+    doubts: list[str] = field(default_factory=list, kw_only=True)  # about rows that were kept
 
     def __add__(self, other: "Skipped") -> "Skipped":
-        return Skipped(self.bad + other.bad, self.blank + other.blank, self.first or other.first)
+        first, doubts = self.first or other.first, sorted({*self.doubts, *other.doubts})
+        return Skipped(self.bad + other.bad, self.blank + other.blank, first, doubts=doubts)
 
     def notes(self) -> list[str]:
         bad = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
+        bad += [f"Warning: {text}" for text in self.doubts]
         return bad + ([f"Passed over {self.blank:,} blank row(s)."] if self.blank else [])
 
 
@@ -78,7 +82,10 @@ class Chunk:
         chunk = self
         while True:
             try:
-                return chunk, parse(chunk)
+                with hearing() as doubts:
+                    parsed = parse(chunk)
+                chunk.skipped += Skipped(doubts=doubts)
+                return chunk, parsed
             except BadCells as bad:
                 position = int(chunk.positions[bad.positions[0]])
                 where = f"{chunk.place or 'row'} {position}, column {bad.column!r}"

@@ -90,9 +90,19 @@ def as_texts(column: Column) -> pa.Array:
     return for_each_value(column, cells.text_of, pa.large_string())
 
 
-def as_numbers(column: Column, notation: Notation) -> Floats:
+def as_numbers(column: Column, notation: Notation, truths: list[str] | None = None) -> Floats:
+    """True and false are read as 1 and 0, and leave `truths` non-empty."""
+    truths = [] if truths is None else truths
+
+    def number_of(text: str | None) -> float:
+        if text and cells.is_truth(text):
+            truths.append(text)
+        return cells.number_of(text, notation)
+
     if not isinstance(column, Cells):
         column = plain(column)
+        if pa.types.is_boolean(column.type):
+            truths.append("true")
         if any(is_kind(column.type) for is_kind in _NUMBERS):
             return _floats(column)
         column = as_texts(column)
@@ -100,7 +110,7 @@ def as_numbers(column: Column, notation: Notation) -> Floats:
     numbers = read_plain_numbers(as_cells(column), mark)
     if (others := np.isinf(numbers)).any():
         rest = pc.if_else(others, as_array(column), None)
-        rest = for_each_value(rest, lambda text: cells.number_of(text, notation), pa.float64())
+        rest = for_each_value(rest, number_of, pa.float64())
         numbers[others] = _floats(rest)[others]
     return numbers
 

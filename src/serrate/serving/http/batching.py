@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from serrate.data.values.doubts import hearing
 from serrate.objectives.routes import Record
 
 Results = Any  # a list or an array, with an entry for each row
@@ -17,6 +18,7 @@ class _Request(NamedTuple):
     rows: Sequence[Record]
     shared: Record | None
     answer: "asyncio.Future[Results]"
+    doubts: list[str]
 
 
 class Batcher:
@@ -28,8 +30,12 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "serrate-scoring")
         self._draining: asyncio.Task[None] | None = None
 
-    async def score(self, rows: Sequence[Record], shared: Record | None = None) -> Results:
-        request = _Request(rows, shared, asyncio.get_running_loop().create_future())
+    async def score(
+        self, rows: Sequence[Record], shared: Record | None = None, doubts: list[str] | None = None
+    ) -> Results:
+        """Any doubts about these rows are added to `doubts`."""
+        answer = asyncio.get_running_loop().create_future()
+        request = _Request(rows, shared, answer, [] if doubts is None else doubts)
         self._waiting.append(request)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -62,12 +68,17 @@ class Batcher:
 
     def _results(self, batch: Sequence[_Request]) -> list[Results | Exception]:
         try:
-            scores = self._score([row for each in batch for row in each.rows], batch[0].shared)
+            with hearing() as doubts:
+                scores = self._score([row for each in batch for row in each.rows], batch[0].shared)
         except Exception as error:
-            if len(batch) == 1:
-                return [error]
-            # Halve until the culprit is alone, where its error counts rows as its sender does.
-            middle = len(batch) // 2
-            return self._results(batch[:middle]) + self._results(batch[middle:])
+            return [error] if len(batch) == 1 else self._halved(batch)
+        if doubts and len(batch) > 1:
+            return self._halved(batch)
+        batch[0].doubts.extend(doubts)
         bounds = accumulate((len(each.rows) for each in batch), initial=0)
         return [scores[start:end] for start, end in pairwise(bounds)]
+
+    def _halved(self, batch: Sequence[_Request]) -> list[Results | Exception]:
+        """Until the culprit is alone, where its error counts rows as its sender does."""
+        middle = len(batch) // 2
+        return self._results(batch[:middle]) + self._results(batch[middle:])

@@ -21,6 +21,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from serrate.data.values.chunks import RecordError
+from serrate.data.values.doubts import doubt
 from serrate.errors import SerrateError
 from serrate.objectives.routes import Record, Refusal, Route
 from serrate.serving.http.batching import Batcher
@@ -95,11 +96,16 @@ class Service:
             asked = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise Refusal(400, f"the body is not JSON: {error}.") from error
+        doubts: list[str] = []
         try:
-            results = await self.batchers[route].score(*route.parse(asked, self.limits.rows))
+            results = await self.batchers[route].score(
+                *route.parse(asked, self.limits.rows), doubts
+            )
         except RecordError as error:
             raise Refusal(422, str(error), row=error.row, field=error.column) from error
-        return route.reply(results)
+        for text in doubts:
+            doubt(text)  # The log has each once.
+        return route.reply(results) | ({"warnings": doubts} if doubts else {})
 
     async def _read(self, request: Request) -> bytearray:
         body, limit = bytearray(), self.limits.body_bytes
