@@ -122,7 +122,8 @@ def test_buckets_hold_equal_shares_and_take_any_number(fit, contents):
     prepared = fit(pa.table({"x": np.arange(100) + 0.5}), features={"x": {"buckets": 4}})
     assert contents(prepared.train)[1] == np.repeat([2, 3, 4, 5], 25).tolist()
     extremes = [-np.inf, 1e300, 10**400, None]
-    arrays = prepared.encoder.encode_arrays([{"x": x} for x in extremes])
+    with pytest.warns(UserWarning, match="infinite"):
+        arrays = prepared.encoder.encode_arrays([{"x": x} for x in extremes])
     assert arrays.values.tolist() == [2, 5, 5, MISSING]
     assert np.isfinite(arrays.dense).all()
 

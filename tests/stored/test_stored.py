@@ -19,6 +19,7 @@ from serrate import (
     EmbeddingBagConfig,
     KeyedJaggedTensor,
     Predictor,
+    SerrateError,
 )
 from serrate.distributed import load_state
 from serrate.models import DLRM
@@ -46,6 +47,22 @@ def test_a_run_an_export_and_a_delta_score_as_they_did():
     assert_scores(predictor, "export")
     predictor.apply("delta")
     assert_scores(predictor, "delta")
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "encoder.safetensors"])
+def test_damage_is_found_by_the_fingerprint_alone(name):
+    path = Path("run/model", name)
+    path.write_bytes(path.read_bytes()[:-4] + b"????")
+    with pytest.raises(SerrateError, match=name) as refusal:
+        Predictor.load("run")
+    assert "is damaged" in str(refusal.value)
+
+
+def test_the_fields_that_the_releases_export_added_are_not_damage():
+    path = Path("run/model/encoder.json")
+    text = path.read_text().replace('"hash": null', '"hash": null, "dynamic": null')
+    path.write_text(json.dumps(json.loads(text) | {"respelled": False}))
+    assert_scores(Predictor.load("run"), "run")
 
 
 def test_a_run_continues_on_new_data():

@@ -11,6 +11,7 @@
 Every later release must open version 1: add fields, but never change what one means.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -185,20 +186,25 @@ def _require_fingerprint(folder: Path, manifest: Mapping[str, Any], code: Path |
     """Without checksums, the digest of an unquantized model still covers all but its graph."""
     schema = read_record(folder / _ENCODER[0], "encoder", 1)
     del schema["format"], schema["version"]
-    # Exporting added this field to an encoder that predated it, and kept the fingerprint.
-    earlier = {key: value for key, value in schema.items() if (key, value) != ("respelled", False)}
     source = code.read_bytes().hex() if code and code.exists() else None
-    for form in (schema, earlier):
+    record = [manifest["model"], schema, source]
+    for form in (record, json.loads(json.dumps(record), object_pairs_hook=_without_later_fields)):
         tensors = {
             f"{part}/{name}": stream
             for part in ("weights", "encoder")
             for name, stream in stream_tensors(folder / f"{part}.safetensors").items()
         }
-        if digest([manifest["model"], form, source], tensors) == manifest["fingerprint"]:
+        if digest(form, tensors) == manifest["fingerprint"]:
             return
     others = ", ".join([*_ENCODER, *[CODE] * bool(code)])
     cause = f"or else {others} or {MANIFEST} is: together they do not match their fingerprint"
     raise damaged(folder / WEIGHTS, cause, "export again")
+
+
+def _without_later_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Exporting added these to a model that predated them, and kept its fingerprint."""
+    later = ("dynamic", None), ("eviction", "lru"), ("respelled", False)
+    return dict(pair for pair in pairs if pair not in later)
 
 
 def _user_file(spec: Spec) -> str | None:
