@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from serrate.data.features.category import respell_truth, respell_truths
 from serrate.data.features.feature import (
     ArrayFeature,
     BagFeature,
@@ -21,9 +22,9 @@ from serrate.data.features.feature import (
 )
 from serrate.data.schema import Schema
 from serrate.data.targets import Targets, read_targets
-from serrate.data.values.cells import respell, show
+from serrate.data.values.cells import DASHES, respell, show
 from serrate.data.values.chunks import Chunk, RecordError, find_column
-from serrate.data.values.columns import Singles, Values
+from serrate.data.values.columns import Column, Singles, Values, is_text, plain, refuse
 from serrate.data.values.doubts import doubt
 from serrate.data.values.keys import Keys, Longs, Texts
 from serrate.errors import SerrateError
@@ -62,6 +63,8 @@ class Parser:
         self._schema, self._inputs = schema, list(schema.inputs())
         self._ids, self._scalars = schema.of(IdFeature), schema.of(ScalarFeature)
         self._bags, self._arrays = schema.of(BagFeature), schema.of(ArrayFeature)
+        spelt = ((at, schema.truths.get(feature.name)) for at, feature in enumerate(self._ids))
+        self._truths = [(at, truth) for at, truth in spelt if truth]
         # A call for each run of one kind, since one for each feature would slow a single record.
         self._id_runs = [list(run) for _, run in groupby(self._ids, type)]
         self._scalar_runs = [list(run) for _, run in groupby(self._scalars, type)]
@@ -74,7 +77,12 @@ class Parser:
         columns = (column for run in self._scalar_runs for column in run[0].parse(run, chunk))
         for row, column in zip(numbers, columns, strict=True):
             row[:] = column
+        if labelled and schema.rules < 2:  # Such a run resumes without the rows that it skipped.
+            for at in np.flatnonzero(np.isnan(numbers).any(axis=1)):
+                chunk.read(self._scalars[at].main_column(), _refuse_dashes)
         ids = [feature.parse(chunk, respelled) for feature in self._ids]
+        for at, truth in self._truths:
+            ids[at] = respell_truths(ids[at], truth)
         bags = [feature.parse(chunk, respelled) for feature in self._bags]
         for feature, items in zip(self._bags, bags, strict=True) if self._vocabularies else ():
             self._doubt_marks(feature, partial(_holds, items.values.cells.to_arrow()))
@@ -93,6 +101,9 @@ class Parser:
         numbers: list[float] = []
         for ids in self._id_runs:
             texts += ids[0].parse_records(ids, records)
+        for at, truth in self._truths:
+            for place in range(at * len(records), (at + 1) * len(records)):
+                texts[place] = respell_truth(texts[place], truth)
         for scalars in self._scalar_runs:
             numbers += scalars[0].parse_records(scalars, records)
         bags = []
@@ -155,3 +166,9 @@ class Parser:
 
 def _holds(items: pa.Array, mark: str) -> bool:
     return bool(pc.any(pc.match_substring(pc.ascii_trim_whitespace(items), mark)).as_py())
+
+
+def _refuse_dashes(column: Column) -> None:
+    if is_text((cells := plain(column)).type):
+        dashes = pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(DASHES))
+        refuse(np.asarray(dashes), "a dash is not a number by `rules = 1`. Leave the cell empty")

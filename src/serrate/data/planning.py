@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from serrate.data.features import KINDS
+from serrate.data.features.category import Category, truth_of
 from serrate.data.features.feature import Feature, Lookup
 from serrate.data.features.plan import Plan, Settings, check_keys
 from serrate.data.features.sample import Guess, Sample
@@ -17,7 +18,7 @@ from serrate.data.features.vocabulary import plan_vocabulary
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
 from serrate.data.sources import Source, find_jobs, natural_order
-from serrate.data.sources.source import HEAD_ROWS, read_filled, read_head, title_of
+from serrate.data.sources.source import HEAD_ROWS, date_form, read_filled, read_head, title_of
 from serrate.data.sources.threads import in_order
 from serrate.data.targets import Label, as_labels, fit_label, is_settled, meaning_of
 from serrate.data.values.chunks import Chunk, find_column, fold
@@ -45,8 +46,13 @@ def plan_schema(
     schema.labels = [_plan_label(plan, sources, head, name, len(labels)) for name in labels]
     samples = _sample(plan, sources, head, used, schema.labels)
     guesses = in_order(partial(_choose_role, plan, sample) for sample in samples)
-    planned = zip(samples, guesses, strict=True)
+    planned = list(zip(samples, guesses, strict=True))
     schema.add(f for sample, guess in planned for f in _plan_column(plan, sample.name, guess))
+    if data.rules >= 2:
+        plan.sources = sources
+        plan.guessed = {s.name: (s, guess) for s, guess in planned if s.name not in plan.required}
+        categories = (sample for sample, guess in planned if guess.role == Category.role)
+        schema.truths = {sample.name: truth for sample in categories if (truth := truth_of(sample))}
 
     plan.settings |= derived
     for kind in KINDS:
@@ -165,7 +171,8 @@ def _sample(
     for name in sorted(names, key=natural_order):
         date_format = plan.settings.get(name, {}).get("format") or plan.data["date_format"]
         known = None if name in empty else target
-        samples.append(Sample(name, parts[name], known, date_format, plan.data["rules"]))
+        settle = partial(date_form, sources if plan.data["rules"] >= 2 else [], name)
+        samples.append(Sample(name, parts[name], known, date_format, plan.data["rules"], settle))
     return samples
 
 

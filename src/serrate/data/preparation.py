@@ -19,6 +19,7 @@ from serrate.data.cache.staging import Stage
 from serrate.data.encoder import Encoder
 from serrate.data.events.planning import plan_events
 from serrate.data.events.reading import joined
+from serrate.data.leaks import find_leaks
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import align_headerless, expand, find_jobs, open_sources
 from serrate.data.sources.digests import stamp_of
@@ -26,10 +27,10 @@ from serrate.data.summary import (
     Summary,
     describe_columns,
     describe_files,
-    find_leaks,
     find_rare_labels,
     unknown_rates,
 )
+from serrate.data.survey import check_roles, checking_roles, with_true_roles
 from serrate.errors import SerrateError
 from serrate.storage import atomic, cache_home, read_record, write_record
 
@@ -97,9 +98,13 @@ def prepare(
                 folder.touch()
                 return prepared
             _tidy(folder)
-            with atomic(folder) as draft:
-                draft.mkdir()
-                _build(draft, training, validation, tables, data, features, seed, base)
+
+            def build(features: Mapping[str, FeatureSettings]) -> None:
+                with atomic(folder) as draft:
+                    draft.mkdir()
+                    _build(draft, training, validation, tables, data, features, seed, base)
+
+            with_true_roles(build, features)
     except OSError as error:
         raise SerrateError(
             f"The encoded data cannot be written to {home} ({error}). Make room there, or set"
@@ -139,7 +144,9 @@ def _build(
 
     writer = DatasetWriter(folder, schema)
     stage = Stage(schema, plan, base.vocabularies if base else {}, writer)
-    stage.read(train, data, holdout)
+    with checking_roles(plan):
+        stage.read(train, data, holdout)
+    check_roles(schema, plan, stage.tallies, stage.skipped)
     if not stage.rows:
         reasons = stage.skipped.notes()
         raise SerrateError(" ".join([f"{train[0].name} has no rows to train on.", *reasons]))

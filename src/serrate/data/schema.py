@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Feature)
 # These are stored even if empty. Others are not, so a new kind changes no model's fingerprint.
 _FIRST_SECTIONS = ("categories", "numbers", "crosses", "lists")
 # Nor are these fields while they have these values.
-_LATER_FIELDS: dict[str, Any] = {"rules": 1}
+_LATER_FIELDS: dict[str, Any] = {"truths": {}, "rules": 1}
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Schema:
     unknown_rates: dict[str, float] = field(default_factory=dict)  # As seen in training.
     respelled: bool = False  # Whether categories go through `cells.respell`.
     rules: int = 1  # The `Reading.rules` that it was planned by.
+    truths: dict[str, str] = field(default_factory=dict)  # Categories of "true", or of "1".
 
     def add(self, features: Iterable[Feature]) -> None:
         order = _sections()

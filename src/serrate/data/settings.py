@@ -82,6 +82,8 @@ class FeatureSettings(BaseModel):
     # Timestamps
     format: str | None = None
     parts: list[Literal["time", "hour", "weekday", "day", "month"]] | None = None
+    # Vectors
+    width: int | None = Field(default=None, ge=1, le=MAX_LIST_LENGTH)
     # Crosses
     cross: list[str] | None = Field(default=None, min_length=2)
     # Labels

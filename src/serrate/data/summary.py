@@ -4,19 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.plan import Plan
 from serrate.data.features.vector import Vector
 from serrate.data.features.vocabulary import MISSING, UNKNOWN
 from serrate.data.sources import Source
-from serrate.data.targets import Targets
 from serrate.printing import format_table
 
 _LISTED_FILES = 5
-_LEAK_CORRELATION = 0.95
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,10 @@ class Summary:
         table = format_table(header, rows, right=(2, 3, 4))
         counts = f"{self.train_rows:,} rows to train on, {self.valid_rows:,} to validate"
         return "\n".join([*self.files, counts, "", table, *[""] * bool(self.notes), *self.notes])
+
+
+def is_warning(note: str) -> bool:
+    return note.startswith("Warning")
 
 
 def describe_files(sources: Sequence[Source]) -> list[str]:
@@ -103,29 +103,6 @@ def describe_columns(
     return sorted(found.values(), key=lambda column: position.get(column.name, len(position)))
 
 
-def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
-    """Warn of each feature that alone predicts a label almost perfectly, on unseen rows."""
-    rows, warnings = len(sample.dense), []
-    singles = [feature for feature in encoder.sparse if feature.kind != "list"]
-    ids = sample.values[: len(singles) * rows].reshape(len(singles), rows)
-    columns = [f.main_column() for f in encoder.schema.features for _ in f.dense()]
-    for label, truth in zip(encoder.labels, targets.labels.T.astype(np.float64), strict=True):
-        if rows < 30 or np.ptp(truth[rows // 2 :]) == 0:
-            continue
-        leaking = [
-            feature.columns[0]
-            for feature, values in zip(singles, ids, strict=True)
-            if feature.kind != "cross" and _ids_leak(values, truth)
-        ]
-        leaking += [c for c, v in zip(columns, sample.dense.T, strict=True) if _leaks(v, truth)]
-        warnings += [
-            f"Warning: column {column!r} gives the label {label.name!r} away. If it is not known"
-            " before the label is, leave it out with --ignore."
-            for column in dict.fromkeys(leaking)
-        ]
-    return warnings
-
-
 def find_rare_labels(encoder: Encoder, valid_rows: int) -> list[str]:
     """A small set is plain to see, but a rare class in a large one is not."""
     rare = {
@@ -137,24 +114,3 @@ def find_rare_labels(encoder: Encoder, valid_rows: int) -> list[str]:
         for name, rows in rare.items()
         if rows < min(10, valid_rows / 20)
     ]
-
-
-def _ids_leak(ids: np.ndarray, truth: np.ndarray) -> bool:
-    """Whether each id's mean label in one half of the rows foretells the other half."""
-    codes = np.unique(ids, return_inverse=True)[1] if ids.max() > 8 * len(ids) else ids
-    half = len(ids) // 2
-    sums = np.bincount(codes[:half], truth[:half] - truth.mean(), codes.max() + 1)
-    means = sums / np.bincount(codes[:half], minlength=len(sums)).clip(1)
-    return _correlation(means[codes[half:]], truth[half:]) > _LEAK_CORRELATION
-
-
-def _leaks(values: np.ndarray, truth: np.ndarray) -> bool:
-    """Whether a number follows the label, or one threshold on it splits the label's two halves."""
-    high, low = values[truth > truth.mean()], values[truth <= truth.mean()]
-    apart = min(len(high), len(low)) >= 10 and (high.min() > low.max() or low.min() > high.max())
-    return bool(apart or abs(_correlation(values, truth)) > _LEAK_CORRELATION)
-
-
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    first, second = first - first.mean(dtype=np.float64), second - second.mean()
-    return float((first * second).sum() / (np.sqrt((first**2).sum() * (second**2).sum()) or 1))

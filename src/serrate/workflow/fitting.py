@@ -13,6 +13,7 @@ from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
 from serrate.data.events.reading import with_events
 from serrate.data.preparation import Prepared
+from serrate.data.summary import is_warning
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
 from serrate.metrics import Meter
@@ -23,6 +24,7 @@ from serrate.serving.served import ServedModel
 from serrate.serving.stored import WEIGHTS, save_model
 from serrate.storage import draft_of, remove_drafts
 from serrate.training import Task, Trainer
+from serrate.training.console import say
 from serrate.training.hooks import BestWeights
 from serrate.training.hooks.best import Watcher
 from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
@@ -127,6 +129,7 @@ def _finish(
         evaluations=evaluations,
         exhibits=job.objective.exhibits(evaluations),
         features=summary.columns,
+        notes=summary.notes,
         seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},
         facts={
             "model": Path(job.spec.model).name,
@@ -137,4 +140,6 @@ def _finish(
         best_step=best,
     )
     run.finish(results)
+    for note in filter(is_warning, summary.notes):  # The epochs have pushed them off the screen.
+        say(note)
     return results

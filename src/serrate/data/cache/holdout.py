@@ -69,7 +69,7 @@ def _order_column(sources: Sequence[Source], schema: Schema, data: DataSettings)
         if find_column(name, [timestamp.column]):
             return timestamp
     parts = [chunk.columns[name] for chunk in read_head(sources, [name])]
-    guess = guess_role(Sample(name, parts, None, data.date_format)) if parts else None
+    guess = guess_role(Sample(name, parts, None, data.date_format, data.rules)) if parts else None
     if guess and guess.role == Timestamp.role:
         return Timestamp(name, name, "time", guess.settings.get("format"))
     return Number(name, name)

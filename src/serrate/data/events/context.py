@@ -35,7 +35,8 @@ class Clock:
         if not self.dated:
             return chunk.read(self.column, partial(as_numbers, notation=chunk.notation))
         form = chunk.notation.date_format or self.format
-        return chunk.read(self.column, partial(as_moments, date_format=form))
+        settle = partial(chunk.date_form, self.column)
+        return chunk.read(self.column, partial(as_moments, date_format=form, settle=settle))
 
     def read_value(self, value: Any) -> float:
         return moment_of(value, self.format) if self.dated else number_of(value)

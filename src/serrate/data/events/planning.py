@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from serrate.data.planning import continue_schema, guess_role, plan_schema
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
 from serrate.data.sources import Source, open_sources
-from serrate.data.sources.source import read_head, title_of
+from serrate.data.sources.source import date_form, read_head, title_of
+from serrate.data.survey import checking_roles
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, find_column, fold, locate
 from serrate.data.values.columns import as_texts
@@ -53,7 +55,8 @@ def plan_events(
     schema.headerless_width = schema.headerless_width and len(sources[0].columns)
     if context.clock and not context.clock.dated and context.clock.column in plan.left_out:
         plan.left_out[context.clock.column] = "orders the events"
-    context = replace(context, tables={side: raw.settled(schema) for side, raw in raws.items()})
+    with checking_roles(plan):
+        context = replace(context, tables={side: raw.settled(schema) for side, raw in raws.items()})
     if len(context.keys) == 2 and context.clock and data.history_length:
         context = _plan_history(context, schema, plan, data)
     return schema, plan, _read_log(context, schema, plan, raws, [*sources, *valid], data)
@@ -114,7 +117,7 @@ def _plan_clock(events: Sequence[Source], name: str, data: DataSettings) -> Cloc
     parts = [chunk.columns[name] for chunk in read_head(events, [name])]
     if not parts:
         raise SerrateError(f"{events[0].name} has no rows. Check the step that wrote it.")
-    sample = Sample(name, parts, None, data.date_format)
+    sample = Sample(name, parts, None, data.date_format, settle=partial(date_form, events, name))
     guess = guess_role(sample)
     if guess.role != Timestamp.role:
         guess = Timestamp.assume(sample)

@@ -22,7 +22,7 @@ from serrate.data.features.timestamp import Timestamp
 from serrate.data.schema import Schema
 from serrate.data.sources import Source, open_sources, parse_all
 from serrate.data.sources.reading import Reading
-from serrate.data.sources.source import Jobs, title_of
+from serrate.data.sources.source import Jobs, title_of, with_date_forms
 from serrate.data.targets import Label, as_labels
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, Skipped, find_column, locate
@@ -35,6 +35,7 @@ class Joined:
 
     def __init__(self, source: Source, context: Context, reading: Reading) -> None:
         self._source, self._context, self._skip = source, context, reading.skip_bad_rows
+        self._dated = with_date_forms([source], reading)
         own, added = source.columns, context.lacking(source.columns, source.name)
         clock = [context.clock.column] if context.clock else []
         keys = [*context.needed, *(name for name in clock if name not in added)]
@@ -53,7 +54,7 @@ class Joined:
         def join(job: Callable[[], Chunk]) -> Chunk:
             self.unmatched.append(unmatched := Counter[str]())
             joining = partial(self._context.join, names=added.values(), unmatched=unmatched)
-            _, chunk = job().attempt(joining, self._skip)
+            _, chunk = self._dated(job()).attempt(joining, self._skip)
             return replace(chunk, columns={n: chunk.columns[added.get(n, n)] for n in columns})
 
         if not added:

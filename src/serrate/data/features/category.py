@@ -1,12 +1,14 @@
 """Categories: one text a row, such as an id, which has a row of a table to itself."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from serrate.data.features.feature import (
     JSON_SCALAR,
@@ -19,11 +21,14 @@ from serrate.data.features.feature import (
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.features.vocabulary import VOCABULARY_KEYS
-from serrate.data.values.cells import text_of
+from serrate.data.values.cells import show, text_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import Values
+from serrate.data.values.keys import Texts
 
 _NAME = attrgetter("name")
+# By the way in which training spelt truth: the other spellings, and what they stand for.
+_TRUTHS = {"true": {"0": "false", "1": "true"}, "1": {"false": "0", "true": "1"}}
 
 
 @dataclass
@@ -37,6 +42,9 @@ class Category(IdFeature):
         if sample.nested:
             return Guess("ignore", "nested fields are not read; save each as a column")
         plain = not sample.common or pa.types.is_dictionary(sample.typed.type)
+        if sample.rules >= 2 and re.search(r"\b(version|ver)$", sample.words):
+            plain |= share(sample.common, r"\d+(\.\d+)+") > 0.5
+        plain |= sample.declared == "token"
         return Guess(cls.role) if plain else None
 
     @classmethod
@@ -51,6 +59,9 @@ class Category(IdFeature):
             return Guess(cls.role, "looks like times; as H:MM:SS they are read as numbers")
         if share(common, r"\S+ \S+ \S.*") > 0.2 and len(texts.unique()) > max(len(texts) / 2, 50):
             return Guess(cls.role, 'looks like free text; separator = " " makes it a list')
+        words = [text for text in common if not re.search(r"\d", text)]
+        if len(common) > 100 and words and share(common, r"-?\d+[.,]\d+") > 0.5:
+            return Guess(cls.role, f"looks like numbers; empty the cells such as {show(words[0])}")
         return Guess(cls.role)
 
     @classmethod
@@ -77,3 +88,34 @@ class Category(IdFeature):
 
     def describe(self, features: Sequence[Feature]) -> list[Description]:
         return [Description(self.name, self.role, (), self.table, self.name)]
+
+
+def truth_of(sample: Sample) -> str | None:
+    """How a column of truth values spells true."""
+    found = set() if sample.nested else {text.lower().removesuffix(".0") for text in sample.common}
+    if not found or not found <= {"0", "1", "false", "true"}:
+        return None
+    return "1" if found <= {"0", "1"} else "true"
+
+
+def respell_truths(values: Values, truth: str) -> Values:
+    for key, spelling in _keyed(truth).items():
+        if (found := values.keys == key).any():
+            values = Values.of(pc.if_else(found, spelling, values.cells.to_arrow()), False)
+    return values
+
+
+def respell_truth(text: str, truth: str) -> str:
+    """The same for one text. Most are spelt as in training, and need no key."""
+    if text in _TRUTHS[truth].values():
+        return text
+    return _keyed(truth).get(_key(text), text)
+
+
+@cache
+def _keyed(truth: str) -> dict[int, str]:
+    return {_key(other): spelling for other, spelling in _TRUTHS[truth].items()}
+
+
+def _key(text: str) -> int:
+    return int(Texts.of([text.encode()]).cells().keys()[0])

@@ -36,6 +36,18 @@ def are_quantities(values: Floats, target: Floats | None) -> bool:
     return True
 
 
+def are_long_ids(values: Floats) -> bool:
+    """Quantities of seven digits and more do not repeat, unless they are round or are times."""
+    distinct = np.unique(values)
+    if len(distinct) <= 2 or (distinct % 1).any() or np.quantile(distinct, 0.1) < 1e6:
+        return False
+    low, high = distinct[0], distinct[-1]
+    clock = low > 6e8 and high - low < low / 2 and len(distinct) > max(len(values) / 2, FEW_VALUES)
+    sparse = high - low > 100 * len(values)  # Chance alone would then repeat one in 200.
+    repeats = len(distinct) < (0.95 if sparse else 0.5) * len(values)
+    return bool(repeats and not clock and np.mean(distinct % 10 == 0) < 0.5)
+
+
 def _are_counts(distinct: Floats, counts: Longs) -> bool:
     """Counts and amounts pile up at or near zero, and thin out from there."""
     mode = int(counts.argmax())

@@ -22,7 +22,7 @@ from serrate.data.features.feature import (
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.features.vocabulary import VOCABULARY_KEYS
-from serrate.data.values.cells import BLANKS, BadCell, Notation, items_of, number_of
+from serrate.data.values.cells import BLANKS, BadCell, Notation, bracketed, items_of, number_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import (
     LARGEST,
@@ -68,10 +68,15 @@ class List(BagFeature):
     def by_type(cls, sample: Sample) -> Guess | None:
         if is_list(sample.typed.type):
             items = sample.typed.flatten()
-        elif sample.nested or pa.types.is_dictionary(sample.typed.type):
+        elif sample.nested or sample.declared == "token":
             return None
-        elif share(sample.common, r"\[.*\]") >= MOST or share(sample.common, r'\[".*"\]') > 0.2:
-            items = pa.array([item for text in sample.common for item in _items(text)], pa.string())
+        elif sample.declared == "token_seq":
+            found = _guess_separator(sample)
+            spaced = found not in ("|", "^") and " " in "".join(sample.common)
+            return Guess(cls.role, settings={"separator": " " if spaced or not found else found})
+        elif not pa.types.is_dictionary(sample.typed.type) and _are_printed(sample):
+            found_items = (item for text in sample.common for item in _items(text, sample.rules))
+            items = pa.array(found_items, pa.string())
         else:
             return None
         if pa.types.is_nested(items.type):
@@ -82,7 +87,7 @@ class List(BagFeature):
 
     @classmethod
     def by_text(cls, sample: Sample) -> Guess | None:
-        separator = _guess_separator(sample.common)
+        separator = _guess_separator(sample)
         return Guess(cls.role, settings={"separator": separator}) if separator else None
 
     @classmethod
@@ -102,7 +107,8 @@ class List(BagFeature):
         return {name: self.role for name in (self.name, self.weights) if name}
 
     def parse(self, chunk: Chunk, respelled: bool) -> Items:
-        items, lengths = chunk.read(self.name, partial(as_lists, separator=self.separator))
+        split = partial(as_lists, separator=self.separator, rules=self.rules)
+        items, lengths = chunk.read(self.name, split)
         rows = np.repeat(np.arange(len(lengths)), lengths)
 
         def read(name: str, convert: Callable[[], Any]) -> Any:
@@ -114,7 +120,7 @@ class List(BagFeature):
 
         texts, weights = read(self.name, partial(as_texts, items)), None
         if self.weights:
-            given, counts = chunk.read(self.weights, partial(as_lists, separator=self.separator))
+            given, counts = chunk.read(self.weights, split)
             refuse(counts != lengths, _UNEVEN_WEIGHTS, self.weights)
         elif self.weight_separator:
             texts, given = _split_weights(texts, self.weight_separator)
@@ -131,9 +137,9 @@ class List(BagFeature):
         )
 
     def parse_record(self, record: Record) -> tuple[list[str], list[float]]:
-        items, given = items_of(record[self.name], self.separator), []
+        items, given = items_of(record[self.name], self.separator, self.rules), []
         if self.weights:
-            given = items_of(record[self.weights], self.separator)
+            given = items_of(record[self.weights], self.separator, self.rules)
             if len(given) != len(items):
                 raise BadCell(_UNEVEN_WEIGHTS)
         elif self.weight_separator:
@@ -163,11 +169,23 @@ class List(BagFeature):
         return {"separator": self.separator}
 
 
-def _guess_separator(common: list[str]) -> str | None:
+def _are_printed(sample: Sample) -> bool:
+    common = sample.common
+    if sample.rules >= 2 and "," in "".join(common):
+        common = list(map(bracketed, common))
+    return share(common, r"\[.*\]") >= MOST or share(common, r'\[".*"\]') > 0.2
+
+
+def _guess_separator(sample: Sample) -> str | None:
     """`|` is taken at its word. Commas and spaces occur in names too, and need more evidence."""
+    common, later = sample.common, sample.rules >= 2
     if sum("|" in text for text in common) >= max(1, len(common) / 50):
         return "|"
-    for separator in filter("".join(common).__contains__, ";, "):
+    for separator in "|^\x02" if later else "":  # The commonest cells may all be single items.
+        between = pc.match_substring_regex(sample.texts, rf"\S\x{ord(separator):02x}[\pL\d]")
+        if between.true_count >= max(1, pc.not_equal(sample.texts, "").true_count / 50):
+            return separator
+    for separator in filter("".join(common).__contains__, ";, #~" if later else ";, "):
         lists = [[item.strip() for item in text.split(separator)] for text in common]
         items = {item for found in lists for item in found}
         lengths = set(map(len, lists))
@@ -176,14 +194,14 @@ def _guess_separator(common: list[str]) -> str | None:
         uneven, are_ids = len(lengths) > 1, share(list(items), r"[^\W\d]*\d[\w.:-]*") == 1
         if are_ids and max(lengths) > (2 if uneven else 3):
             return separator
-        if uneven and separator != " " and len(items) < len(common):
+        if uneven and separator in ";," and len(items) < len(common):
             return separator
     return None
 
 
-def _items(text: str) -> list[str]:
+def _items(text: str, rules: int) -> list[str]:
     try:
-        return items_of(text, "|")
+        return items_of(text, "|", rules)
     except BadCell:  # It is named, with its line, when the column is read.
         return []
 

@@ -21,7 +21,7 @@ from serrate.data.features.feature import (
     SparseFeature,
     Step,
 )
-from serrate.data.features.integers import FEW_VALUES, are_quantities
+from serrate.data.features.integers import FEW_VALUES, are_long_ids, are_quantities
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import Guess, Sample, are_marked, share
 from serrate.data.features.vocabulary import MISSING, RESERVED
@@ -71,6 +71,10 @@ class Number(ScalarFeature):
     role, section = "numeric", "numbers"
     keys = frozenset({"scaling", "buckets"})
     json_schema: ClassVar[Record] = JSON_SCALAR | {"description": "A number, or its text."}
+
+    @classmethod
+    def by_type(cls, sample: Sample) -> Guess | None:
+        return Guess(cls.role) if sample.declared == "float" and not sample.nested else None
 
     @classmethod
     def by_text(cls, sample: Sample) -> Guess | None:
@@ -192,15 +196,28 @@ def _is_quantity(sample: Sample, numbers: Floats) -> bool:
     spelled_as_ids = share(common, r"0\d+|\d+e\d+|(?i:true|false)")
     if spelled_as_ids or _is_named_as_id(words):
         return False
+    named_as_quantity = re.search(rf"\b({_QUANTITY_WORDS})\b", words)
+    if (
+        sample.rules >= 2
+        and not named_as_quantity
+        and (_are_versions(common) or are_long_ids(values))
+    ):
+        return False
     if are_marked(common) or (values != np.round(values)).any():
         return True
     if np.abs(values).max() >= 2**53:
         return False
-    if re.search(rf"\b({_QUANTITY_WORDS})\b", words):
+    if named_as_quantity:
         return len(np.unique(values)) != 2
     if re.fullmatch(_THINGS, last):
         return False
     return are_quantities(values, None if target is None else target[known])
+
+
+def _are_versions(common: list[str]) -> bool:
+    """As numbers, 10.1 and 10.10 would be one. No version is 10.05."""
+    plain = len(common) <= FEW_VALUES and share(common, r"\d+(\.(0|[1-9]\d*))?") == 1
+    return plain and any("." in text and f"{text}0" in common for text in common)
 
 
 def _fit_scaling(sample: Singles, scaling: Scaling) -> tuple[list[float], list[float]]:

@@ -1,10 +1,11 @@
 """The user's wishes and the choices made so far, which a kind consults as it plans and fits."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from serrate.data.features.sample import Guess, Sample
 from serrate.data.values.chunks import find_column, locate
 from serrate.errors import SerrateError
 
@@ -21,6 +22,9 @@ class Plan:
     needed_ids: set[str] = field(default_factory=set)  # Features whose ids others are made from.
     left_out: dict[str, str] = field(default_factory=dict)  # Columns, with the reason.
     notes: list[str] = field(default_factory=list)
+    # The columns whose roles rest on their first rows alone, with those rows.
+    guessed: dict[str, tuple[Sample, Guess]] = field(default_factory=dict)
+    sources: Sequence[Any] = ()  # Where the rest of those columns lie.
     _tables: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def column(self, name: str) -> str:

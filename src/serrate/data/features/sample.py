@@ -4,7 +4,7 @@ They are read as text whatever the file's format, so Parquet and CSV give the sa
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serrate.data.values.cells import MISSING_NUMBERS, Notation
+from serrate.data.values.cells import DASHES, MISSING_NUMBERS, Notation
 from serrate.data.values.chunks import DECLARED_TYPE
 from serrate.data.values.columns import BadCells, Floats, as_numbers, as_texts
 
@@ -36,6 +36,7 @@ class Sample:
     target: Floats | None = None  # The first label of the same rows, which only breaks ties.
     date_format: str | None = None
     rules: int = 2  # See `Reading.rules`.
+    settle: Callable[[], str | None] = lambda: None  # The form of its dates, by all its rows.
 
     @cached_property
     def typed(self) -> pa.Array:
@@ -65,7 +66,10 @@ class Sample:
     @cached_property
     def texts(self) -> pa.Array:
         texts = pa.concat_arrays([as_texts(part).cast(pa.large_string()) for part in self.parts])
-        return pc.utf8_trim_whitespace(texts).fill_null("")
+        texts = pc.utf8_trim_whitespace(texts).fill_null("")
+        if self.rules < 2:  # Then they were words like any other.
+            return pc.if_else(pc.is_in(texts, pa.array(DASHES)), "dash", texts)
+        return texts
 
     @cached_property
     def common(self) -> list[str]:
@@ -86,7 +90,16 @@ class Sample:
         mostly = others <= (1 - MOST) * (len(texts) - len(unread) + others)
         # Such as 55:10 among 1:02:03, or <1% among 12%: no mistakes, and so not to be refused.
         forms = others and are_marked(common) and share(commonest(unread), _MARKED)
-        return numbers if mostly and not (few or lists or forms) else None
+        codes = self.rules >= 2 and others and _are_codes(commonest(unread), numbers)
+        return numbers if mostly and not (few or lists or forms or codes) else None
+
+
+def _are_codes(others: list[str], numbers: Floats) -> bool:
+    """Whether the texts among numbers are such as 43965136X, 10.1.2 or 7|12, and so no slips."""
+    if len(others) > 1 and share(others, r"\d+(\.\d+){2,}|\d+([|^]\d+)+") > 0.5:
+        return True
+    whole = not (numbers[np.isfinite(numbers)] % 1).any()
+    return whole and share(others, r"(?=.*\d{3})(?=.*[A-Z])[A-Z\d_-]+|\d{4,}[a-z]") > 0.5
 
 
 def commonest(texts: pa.Array, count: int = 300) -> list[str]:

@@ -35,7 +35,7 @@ class Text(Vector):
     probe: list[float] = field(default_factory=list)  # Of one text's vector, to know the model by.
 
     role, section = "text", "texts"
-    guesses_settings = False
+    keys, guesses_settings = frozenset(), False
     json_schema: ClassVar[Record] = JSON_SCALAR | {"description": "A text."}
 
     @classmethod

@@ -44,7 +44,9 @@ class Timestamp(Number):
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:
         kind = sample.typed.type
-        return Guess(cls.role) if pa.types.is_timestamp(kind) or pa.types.is_date(kind) else None
+        if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+            return Guess(cls.role)
+        return cls.by_text(sample) if sample.declared == "float" and not sample.nested else None
 
     @classmethod
     def by_text(cls, sample: Sample) -> Guess | None:
@@ -76,7 +78,8 @@ class Timestamp(Number):
     def read(self, chunk: Chunk) -> Floats:
         """Its column, as seconds since 1970."""
         form = chunk.notation.date_format or self.format
-        return chunk.read(self.column, partial(as_moments, date_format=form))
+        settle = partial(chunk.date_form, self.column)
+        return chunk.read(self.column, partial(as_moments, date_format=form, settle=settle))
 
     @classmethod
     def parse(cls, features: Sequence[Self], chunk: Chunk) -> Iterable[Floats]:
@@ -132,7 +135,8 @@ def _guess_format(sample: Sample, named: bool) -> Guess | None:
     name, texts, common, date_format = sample.name, sample.texts, sample.common, sample.date_format
     if date_format and _share_of_dates(common, date_format) > _share_of_dates(common, None):
         return _read_as(date_format)
-    if share(common, r"(9\d{8}|[12]\d{9})(\d{3}){0,3}(\.\d+)?") == 1:
+    first = "9" if sample.rules < 2 else "[1-9]" if named else "[6-9]"  # 1998, 1973 or 1989 on
+    if share(common, rf"({first}\d{{8}}|[12]\d{{9}})(\d{{3}}){{0,3}}(\.\d+)?") == 1:
         return _read_as(None) if named or _is_unnamed_clock(name, lenient_numbers(texts)) else None
     if named and share(common, r"\d{8}") == 1:
         forms: Sequence[str | None] = ["%Y%m%d"] * (share(common, "(19|20).*") == 1) + ["%y%m%d%H"]
@@ -148,6 +152,8 @@ def _guess_format(sample: Sample, named: bool) -> Guess | None:
     for day_first, month_first in zip(DAY_FIRST, MONTH_FIRST, strict=True):
         by_day, by_month = _share_of_dates(days, day_first), _share_of_dates(days, month_first)
         if by_day == by_month >= MOST:
+            if form := sample.settle():
+                return _read_as(form)
             raise SerrateError(
                 f"Column {name!r} holds dates such as {show(common[0])}, which may be day first or"
                 f" month first. Say which with --date-format '{day_first}' or '{month_first}'."

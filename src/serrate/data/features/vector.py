@@ -59,6 +59,7 @@ class Vector(ArrayFeature):
     missing: float = 0.0  # The share of training rows.
 
     role, section = "vector", "vectors"
+    keys = frozenset({"width"})
     guesses_settings = True
     json_schema: ClassVar[Record] = {
         "type": ["array", "string", "null"],
@@ -69,7 +70,10 @@ class Vector(ArrayFeature):
     @classmethod
     def by_type(cls, sample: Sample) -> Guess | None:
         """Lists of one length that hold fractions, or nothing but 0 and 1."""
-        if sample.rules < 2 or not (vectors := _first_vectors(sample)):
+        declared = sample.declared == "float_seq"
+        if sample.rules < 2 or (sample.declared and not declared):
+            return None
+        if not (vectors := _first_vectors(sample)):
             return None
         lengths = Counter(map(len, vectors))
         [(width, count)] = lengths.most_common(1)
@@ -82,20 +86,22 @@ class Vector(ArrayFeature):
             return None  # Such as 1,234.5
         fractions = 2 * np.count_nonzero(numbers % 1) > len(numbers)
         marks = even and width > 2 and numbers.tolist() == [0, 1]
-        found = marks or (shaped and (fractions or sample.declared == "float_seq"))
-        return Guess(cls.role, settings={"width": width}) if found else None
+        if marks or (shaped and (fractions or declared)):
+            return Guess(cls.role, settings={"width": width})
+        return Guess("ignore", "its lists of numbers differ in length") if declared else None
 
     @classmethod
     def assume(cls, sample: Sample) -> Guess:
-        if not (vectors := _first_vectors(sample, least=0)):
-            raise SerrateError(
-                f"Column {sample.name!r} holds no vectors. Write them as [0.1, 0.2, ...], or name"
-                " a column of words with --text."
-            )
-        return Guess(cls.role, settings={"width": Counter(map(len, vectors)).most_common(1)[0][0]})
+        lengths = Counter(map(len, _first_vectors(sample, least=0)))
+        return Guess(cls.role, settings={"width": max(lengths, key=lengths.__getitem__, default=0)})
 
     @classmethod
     def plan(cls, name: str, settings: Settings, plan: Plan) -> list[Self]:
+        if not settings["width"]:
+            raise SerrateError(
+                f"The first rows of column {name!r} hold no vector such as [0.1, 0.2]. If later"
+                " ones do, give its `width` in a recipe. A column of words belongs in --text."
+            )
         return [cls(name, settings["width"])]
 
     def parse(self, chunk: Chunk) -> Singles:

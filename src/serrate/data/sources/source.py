@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Protocol, TypeVar
 
 import pyarrow as pa
@@ -10,7 +10,8 @@ import pyarrow as pa
 from serrate.data.limits import MAX_COLUMNS
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.threads import in_order
-from serrate.data.values.chunks import Chunk, locate
+from serrate.data.values.chunks import Chunk, find_column, locate
+from serrate.data.values.columns import settle_dates
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
@@ -65,10 +66,28 @@ def parse_all(
 ) -> Iterator[tuple[Chunk, T]]:
     """Read and parse on several threads, and give each chunk with its result, in order."""
 
+    dated = with_date_forms(sources, reading)
+
     def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
-        return job().attempt(parse, reading.skip_bad_rows)
+        return dated(job()).attempt(parse, reading.skip_bad_rows)
 
     return in_order(partial(work, job) for job in find_jobs(sources, names, also))
+
+
+def date_form(sources: Sequence[Source], name: str) -> str | None:
+    """Whether a column's dates are day first or month first, read as far as the first to tell."""
+    return settle_dates(job().columns[name] for job in find_jobs(sources, [name]))
+
+
+def with_date_forms(sources: Sequence[Source], reading: Reading) -> Callable[[Chunk], Chunk]:
+    """What lets a chunk settle its dates by the rest of its file, or else by the other files."""
+
+    @cache
+    def settle(place: str | None, name: str) -> str | None:
+        having = [s for s in sources if reading.rules >= 2 and find_column(name, s.columns)]
+        return date_form(sorted(having, key=lambda s: not str(place).startswith(s.name)), name)
+
+    return lambda chunk: replace(chunk, settle=partial(settle, chunk.place))
 
 
 def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:

@@ -20,8 +20,9 @@ import numpy as np
 from serrate.data.limits import MAX_LIST_LENGTH
 
 BLANKS = " \t\r\n\u00a0"
+DASHES = ["--", "---", *"\u2010\u2011\u2012\u2013\u2014\u2015\uff0d"]  # The first rules lack these.
 MISSING_NUMBERS = frozenset(
-    ["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "?", "-", "\\n"]
+    ["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "?", "-", "\\n", *DASHES]
 )
 TRUTHS = {"true": 1.0, "false": 0.0}
 DAY_FIRST = ("%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y")
@@ -49,6 +50,12 @@ _DECORATION = str.maketrans("\u2212", "-", "$€£¥")
 _TYPESET = str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d\u2013\u2014", "  ''\"\"--")
 _EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{2}")  # With no +, it may be hexadecimal.
 _ITEM = re.compile(r""" "((?:[^"\\]|\\.)*)" | '((?:[^'\\]|\\.)*)' | ([^,\s][^,]*) """, re.VERBOSE)
+_SCALAR = re.compile(  # As NumPy and torch print an item.
+    r"""\b(?:np\.\w+|tensor)\(("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^()]*)\)|np\.(True|False)_"""
+)
+_WRAPPED = re.compile(
+    r"(?:array|tensor)\(\[(.*)\][^]]*\)|\{([^:|]*)\}|\(([^|]*,[^|]*)\)", re.DOTALL
+)
 
 Meaning = Literal["decimal", "thousands"] | None
 
@@ -184,18 +191,36 @@ def moment_of(value: Any, date_format: str | None = None) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
+def form_of(date: str) -> str | None:
+    """The form of a date such as 25/03/2026, if it reads in only one order."""
+    forms = [form for form in (*DAY_FIRST, *MONTH_FIRST) if _parse_date(date, [form])]
+    return forms[0] if len(forms) == 1 else None
+
+
 def seconds_of_epoch(count: Any) -> Any:
     """Unix times as seconds. Between 1973 and 2286, the size tells seconds from ms, µs and ns."""
     size = abs(count)
     return count / 1000.0 ** (1 * (size >= 1e11) + 1 * (size >= 1e14) + 1 * (size >= 1e17))
 
 
-def items_of(value: Any, separator: str) -> list[str]:
+def bracketed(text: str) -> str:
+    """A printed list in square brackets alone, whatever wrapped it or its items.
+
+    >>> bracketed("[np.int64(37), np.str_('a')]"), bracketed("{1,2}"), bracketed("array([1, 2])")
+    ("[37, 'a']", '[1,2]', '[1, 2]')
+    """
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = f"[{''.join(wrapped.groups(''))}]"
+    return _SCALAR.sub(r"\1\2", text) if text.startswith("[") else text
+
+
+def items_of(value: Any, separator: str, rules: int = 2) -> list[str]:
     """A value as a list: a real one, `a|b`, or one that JSON, Python or NumPy wrote in brackets."""
     if isinstance(value, list | tuple | np.ndarray):
         check_length(len(value))
         return [text_of(item) for item in value]
     text = text_of(value).strip(BLANKS)
+    text = bracketed(text) if rules >= 2 else text
     if not (text.startswith("[") and text.endswith("]")):
         items = text.split(separator) if text else []
     else:

@@ -11,19 +11,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from serrate.data.values.cells import PLAIN, Notation, respell, show
-from serrate.data.values.columns import BadCells, Column, as_array
+from serrate.data.values.columns import BadCells, Column, as_array, settle_dates
 from serrate.data.values.doubts import hearing
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
 
 SKIP_HINT = "or pass --skip-bad-rows"
-DECLARED_TYPE = re.compile(
-    r"(?<=.):((?:token|float)(?:_seq)?)$"
-)  # As RecBole ends a column's name.
+DECLARED_TYPE = re.compile(r"(?<=.):((?:token|float)(?:_seq)?)$")  # As in RecBole's headers.
 
 
-class RecordError(SerrateError):
+class CellError(SerrateError):
+    """A cell that its column's role cannot take."""
+
+    column: str
+
+
+class RecordError(CellError):
     """A value that cannot be encoded, in rows that came from memory. Rows count from 0."""
 
     def __init__(self, row: int, column: str, reason: str) -> None:
@@ -39,10 +43,13 @@ class Skipped:
     blank: int = 0
     first: str = ""
     doubts: list[str] = field(default_factory=list, kw_only=True)  # about rows that were kept
+    columns: list[str] = field(default_factory=list, kw_only=True)  # that had the bad cells
 
     def __add__(self, other: "Skipped") -> "Skipped":
         first, doubts = self.first or other.first, sorted({*self.doubts, *other.doubts})
-        return Skipped(self.bad + other.bad, self.blank + other.blank, first, doubts=doubts)
+        counts = self.bad + other.bad, self.blank + other.blank
+        columns = sorted({*self.columns, *other.columns})
+        return Skipped(*counts, first, doubts=doubts, columns=columns)
 
     def notes(self) -> list[str]:
         bad = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
@@ -57,12 +64,17 @@ class Chunk:
     place: str | None = None  # What a position counts, as "log.csv, line"; None in memory.
     notation: Notation = PLAIN
     skipped: Skipped = field(default_factory=Skipped)
+    settle: Callable[[str], str | None] | None = None  # `date_form`, if there are more rows.
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def array(self, name: str) -> pa.Array:
         return as_array(self.columns[name])
+
+    def date_form(self, name: str) -> str | None:
+        """Whether a column's dates are day first or month first, if any of its rows tells."""
+        return self.settle(name) if self.settle else settle_dates([self.columns[name]])
 
     def select(self, rows: NDArray[np.bool_]) -> "Chunk":
         mask = pa.array(rows)
@@ -90,13 +102,16 @@ class Chunk:
                 position = int(chunk.positions[bad.positions[0]])
                 where = f"{chunk.place or 'row'} {position}, column {bad.column!r}"
                 if not skip_bad_rows and chunk.place:
-                    raise SerrateError(f"{where}: {bad}, {SKIP_HINT}.") from None
+                    error = CellError(f"{where}: {bad}, {SKIP_HINT}.")
+                    error.column = bad.column
+                    raise error from None
                 if not skip_bad_rows:
                     raise RecordError(position, bad.column, str(bad)) from None
                 good = np.ones(len(chunk), np.bool_)
                 good[bad.positions] = False
                 chunk = chunk.select(good)
-                chunk.skipped += Skipped(len(good) - len(chunk), first=f"{where}: {bad}.")
+                lost = len(good) - len(chunk)
+                chunk.skipped += Skipped(lost, first=f"{where}: {bad}.", columns=[bad.column])
 
 
 def fold(name: object) -> str:

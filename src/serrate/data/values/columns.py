@@ -1,6 +1,7 @@
 """Whole Arrow columns as texts, numbers, moments and lists, with the meaning that `cells` gives."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ LARGEST = float(np.finfo(np.float32).max)
 
 _SPELLED_BY_ARROW = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null)
 _NUMBERS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+_PRINTED = ("[", "{", "(", "array(", "tensor(")  # How a printed list begins.
+_EITHER_ORDER = r"^\s*(?P<date>\d\d?/\d\d?/\d{2,4}|\d\d?-\d\d?-\d{4})"
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -115,7 +118,10 @@ def as_numbers(column: Column, notation: Notation, truths: list[str] | None = No
     return numbers
 
 
-def as_moments(column: Column, date_format: str | None) -> Floats:
+def as_moments(
+    column: Column, date_format: str | None, settle: Callable[[], str | None] = lambda: None
+) -> Floats:
+    """`settle` gives the form of dates that may be day first or month first, if they have none."""
     column = plain(column)
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
@@ -128,18 +134,32 @@ def as_moments(column: Column, date_format: str | None) -> Floats:
             return as_moments(column.cast(kind), None)
     if not date_format and pc.all(pc.match_substring_regex(column, r"^[1-9]\d{8,18}$")).as_py():
         return np.asarray(cells.seconds_of_epoch(_floats(column)))
+    if not date_format and pc.any(pc.match_substring_regex(column, _EITHER_ORDER)).as_py():
+        date_format = settle()
     moments = for_each_value(column, lambda text: cells.moment_of(text, date_format), pa.float64())
     return _floats(moments)
 
 
-def as_lists(column: Column, separator: str) -> tuple[pa.Array, NDArray[np.int64]]:
+def settle_dates(parts: Iterable[Column]) -> str | None:
+    """Day first or month first, by the first part of a column that has a day above 12."""
+    for part in map(plain, parts):
+        if is_text(part.type):
+            dates = pc.extract_regex(part, _EITHER_ORDER).drop_null().field("date").unique()
+            if forms := Counter(filter(None, map(cells.form_of, dates.to_pylist()))):
+                return forms.most_common(1)[0][0]
+    return None
+
+
+def as_lists(column: Column, separator: str, rules: int = 2) -> tuple[pa.Array, NDArray[np.int64]]:
     """All the lists' items in one array, and each list's length."""
     column = plain(column)
     if not is_list(column.type):
         texts = pc.utf8_trim(as_texts(column), BLANKS)
-        if pc.any(pc.starts_with(texts, "[")).as_py():
+        if any(pc.any(pc.starts_with(texts, start)).as_py() for start in _PRINTED):
             kind = pa.large_list(pa.large_string())
-            column = for_each_value(texts, lambda text: cells.items_of(text, separator), kind)
+            column = for_each_value(
+                texts, lambda text: cells.items_of(text, separator, rules), kind
+            )
         else:
             column = pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), separator)
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)

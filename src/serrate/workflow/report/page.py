@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from serrate.data.summary import ColumnSummary
+from serrate.data.summary import ColumnSummary, is_warning
 from serrate.metrics import Meter
 from serrate.objectives.base import Line, Listing, Plot
 from serrate.storage import atomic
@@ -38,6 +39,7 @@ def write_report(
     facts: Mapping[str, str],
     best_step: int | None = None,
     exhibits: Iterable[Plot | Listing] = (),
+    notes: Sequence[str] = (),
 ) -> None:
     """`log` is the run's JsonLog, and `seconds` the time that was spent outside the Trainer."""
     records = read_log(log)
@@ -49,6 +51,7 @@ def write_report(
     shown = list(exhibits)
     plots = [chart(*each) for each in shown if isinstance(each, Plot)]
     sections = {
+        "Warnings": _paragraphs(filter(is_warning, notes), "warning"),
         "Results": _results(evaluations),
         "Curves": _figures([*_learning_curves(records, best_step), *plots]),
         **{
@@ -56,7 +59,7 @@ def write_report(
             for each in shown
             if isinstance(each, Listing)
         },
-        "Features": _features(features),
+        "Features": _features(features) + _paragraphs(filterfalse(is_warning, notes), "note"),
         "Time": _time({**seconds, **end.get("seconds", {})}),
     }
     body = "\n".join(f"<h2>{escape(name)}</h2>\n{part}" for name, part in sections.items() if part)
@@ -99,8 +102,11 @@ def _results(evaluations: Mapping[str, Meter]) -> str:
         for part, measured in values.items()
     ]
     notes = [f"{part}: {note}" for part, metrics in evaluations.items() for note in metrics.notes]
-    paragraphs = "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
-    return _table(["data", *names], rows) + paragraphs
+    return _table(["data", *names], rows) + _paragraphs(notes, "note")
+
+
+def _paragraphs(notes: Iterable[str], kind: str) -> str:
+    return "".join(f'<p class="{kind}">{escape(note)}</p>' for note in notes)
 
 
 def _learning_curves(records: list[dict[str, Any]], best_step: int | None) -> Iterator[str]:
