@@ -1,42 +1,84 @@
 """A raw log to encoded rows beside pandas, and the loader beside a DLRM."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from serrate.bench.data.events import HISTORY, join_with_pandas, join_with_serrate, write_events
 from serrate.bench.data.log import read_with_pandas, read_with_serrate, write_log
 from serrate.bench.process import Usage, run_alone, usage_of
 from serrate.bench.report import OURS, Report
 from serrate.bench.timing import Step, Timing, disagreement, race, take_turns
 from serrate.bench.train.dlrm import SHAPES, Shape, serrate_learner
+from serrate.data.cache.dataset import Dataset
 from serrate.errors import SerrateError
+from serrate.objectives import objective_for
+from serrate.recipe import parse_recipe
 from serrate.sparse import Batch
+from serrate.training import Trainer
+from serrate.workflow.assembly import describe_model, make_model, make_optimizers
 
-_READERS = {OURS: read_with_serrate, "pandas": read_with_pandas}
 _WARM_UP_ROWS = 2000
 _BATCHES = 8  # in a timed call, since the loader shuffles several batches' rows at once
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str  # of its report
+    file: str  # The name of a log, given its rows and its vocabulary.
+    write: Callable[[Path, int, int], None]
+    readers: dict[str, Callable[[Path, Path], tuple[int, Any]]]
+    title: str
+    method: str
+
+
+SUITES = {
+    "log": Suite(
+        "data-read",
+        "log-{}-{}.tsv",
+        write_log,
+        {OURS: read_with_serrate, "pandas": read_with_pandas},
+        "From a raw Criteo-shaped TSV file to ids and numbers",
+        "pandas runs its default read_csv, and factorize on the id columns.",
+    ),
+    "events": Suite(
+        "events-read",
+        "events-{}-{}",
+        write_events,
+        {OURS: join_with_serrate, "pandas": join_with_pandas},
+        f"From events and two side tables to rows with a history of {HISTORY}",
+        "pandas merges the tables, codes the categories, sorts, counts by groupby and cuts the"
+        " histories with NumPy, all in memory.",
+    ),
+}
 
 
 class Logs:
     """Generated logs in `folder`, each made once, and the cache of the last one that was read."""
 
-    def __init__(self, folder: Path, vocabulary: int, cache: Path) -> None:
+    def __init__(self, folder: Path, vocabulary: int, cache: Path, suite: str = "log") -> None:
         self._folder, self._vocabulary, self.cache = folder, vocabulary, cache
+        self.suite = SUITES[suite]
 
     def path(self, rows: int) -> Path:
-        path = self._folder / f"log-{rows}-{self._vocabulary}.tsv"
+        path = self._folder / self.suite.file.format(rows, self._vocabulary)
         if not path.exists():
-            write_log(path, rows, self._vocabulary)
+            self.suite.write(path, rows, self._vocabulary)
         return path
 
     def read(self, contender: str, rows: int, reuse: bool = False) -> Usage:
         if contender == OURS and not reuse:
             shutil.rmtree(self.cache, ignore_errors=True)
-        work = partial(_READERS[contender], self.path(rows), self.cache)
-        warm_up = partial(_READERS[contender], self.path(_WARM_UP_ROWS), self.cache / "warm-up")
+        reader = self.suite.readers[contender]
+        work = partial(reader, self.path(rows), self.cache)
+        warm_up = partial(reader, self.path(_WARM_UP_ROWS), self.cache / "warm-up")
         try:
             usage = run_alone(usage_of, work, warm_up)
         except Exception as error:
@@ -50,8 +92,8 @@ class Logs:
 
 
 def race_readers(logs: Logs, rows: int, rounds: int, scale: int) -> Report:
-    report = Report("data-read", "From a raw Criteo-shaped TSV file to ids and numbers")
-    names = list(_READERS) if find_spec("pandas") else [OURS]
+    report = Report(logs.suite.name, logs.suite.title)
+    names = list(logs.suite.readers) if find_spec("pandas") else [OURS]
     if names == [OURS]:
         report.note("pandas was left out: install serrate[bench].")
     runs = take_turns(names, lambda name, _: [logs.read(name, rows)], rounds)
@@ -67,9 +109,8 @@ def race_readers(logs: Logs, rows: int, rounds: int, scale: int) -> Report:
             f" and {run.peak_bytes / 1e6 / figures[OURS]['peak MB']:.2f} times the memory."
         )
     report.note(
-        "Serrate infers roles, fits vocabularies and scaling, and writes the rows to disk. pandas"
-        " runs its default read_csv, and factorize on the id columns. Each run is a new process,"
-        " timed after its imports."
+        "Serrate infers roles, fits vocabularies and scaling, and writes the rows to disk."
+        f" {logs.suite.method} Each run is a new process, timed after its imports."
     )
     return report
 
@@ -77,12 +118,36 @@ def race_readers(logs: Logs, rows: int, rounds: int, scale: int) -> Report:
 def race_loader(logs: Logs, rows: int, rounds: int, shapes: Sequence[Shape] = SHAPES) -> Report:
     dataset = read_with_serrate(logs.path(rows), logs.cache)[1].train
     size = shapes[0].workload.batch
-    batches: Iterator[Batch] = chain.from_iterable(repeat(dataset.loader(size, shuffle=True)))
-    steps: dict[str, Step] = {"loader": lambda _: [len(next(batches)) for _ in range(_BATCHES)]}
-    steps |= {f"DLRM step, width {shape.bottom[-1]}": _dlrm_steps(shape) for shape in shapes}
+    steps = {f"DLRM step, width {shape.bottom[-1]}": _dlrm_steps(shape) for shape in shapes}
+    return _race_loader("data-loader", _endless(dataset, size), steps, size, rows, rounds)
+
+
+def race_event_loader(logs: Logs, rows: int, rounds: int) -> Report:
+    """Beside the model that `serrate train` would choose for these events, on the same batches."""
+    prepared = join_with_serrate(logs.path(rows), logs.cache)[1]
+    asked = parse_recipe({"data": {"label": "clicked"}}, "the recipe")
+    objective = objective_for(asked)
+    recipe = parse_recipe(objective.defaults(asked, prepared, None) | asked.given(), "the recipe")
+    spec = describe_model(objective, recipe, prepared.encoder, None)
+    model, size = make_model(recipe, spec, torch.device("cpu")), recipe.training.batch_size or 1
+    trainer = Trainer(spec.with_loss(model), make_optimizers(recipe, model), [], device="cpu")
+    batches = _endless(prepared.train, size)
+    held = list(islice(batches, _BATCHES))
+    steps: dict[str, Step] = {f"{spec.model} step": lambda _: trainer.fit(held)}
+    return _race_loader("events-loader", batches, steps, size, rows, rounds)
+
+
+def _endless(dataset: Dataset, size: int) -> Iterator[Batch]:
+    return chain.from_iterable(repeat(dataset.loader(size, shuffle=True)))
+
+
+def _race_loader(
+    name: str, batches: Iterator[Batch], steps: dict[str, Step], size: int, rows: int, rounds: int
+) -> Report:
+    steps = {"loader": lambda _: [len(next(batches)) for _ in range(_BATCHES)], **steps}
     timings = race(steps, rounds=rounds, calls=2, warmup=1)
     rates = {name: {"rows/s": _BATCHES * size / timing.median} for name, timing in timings.items()}
-    report = Report("data-loader", "Shuffled batches from the cache, and the steps that use them")
+    report = Report(name, "Shuffled batches from the cache, and the steps that use them")
     report.add_race(f"{_BATCHES} batches of {size:,}, from {rows:,} rows", timings, rates, "loader")
     return report
 
