@@ -149,3 +149,11 @@ def test_a_value_has_one_key_however_a_file_spells_it():
     assert key("true") == key("TRUE")
     distinct = ["7", "007", "70", "7,000", "7.5", "7.50", "v7.0", "v7", "a", "A"]
     assert len(set(map(key, distinct))) == len(distinct)
+
+
+@pytest.mark.parametrize(
+    "numbers", [[], [None], [0, 7, None, 10, -10, 999], [-(2**63), 2**63 - 1, -1], [-5, 3]]
+)
+def test_integers_are_spelled_as_python_spells_them(numbers):
+    texts = as_cells(pa.array(numbers, pa.int64())).to_arrow().to_pylist()
+    assert texts == [None if number is None else str(number) for number in numbers]

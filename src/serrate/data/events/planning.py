@@ -118,7 +118,7 @@ def _plan_clock(events: Sequence[Source], name: str, data: DataSettings) -> Cloc
     if not parts:
         raise SerrateError(f"{events[0].name} has no rows. Check the step that wrote it.")
     sample = Sample(name, parts, None, data.date_format, settle=partial(date_form, events, name))
-    guess = guess_role(sample)
+    guess = Timestamp.by_type(sample) or guess_role(sample)
     if guess.role != Timestamp.role:
         guess = Timestamp.assume(sample)
         if not (guess.settings or sample.nested or sample.numbers is None):

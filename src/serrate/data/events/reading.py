@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -77,19 +77,6 @@ def describe_unmatched(context: Context, unmatched: Counter[str], rows: int) -> 
             )
 
 
-class _Keys(NamedTuple):
-    """A column of ids, ready for a `Numbering`."""
-
-    written: pa.Array
-    values: Values
-    kind: pa.DataType
-
-    @classmethod
-    def of(cls, column: Any) -> "_Keys":
-        written = as_texts(column)
-        return cls(written, values_of_ids(written), getattr(column, "type", pa.string()))
-
-
 def _times(chunk: Chunk, clock: Clock) -> Floats:
     times = clock.read(chunk)
     refuse(~np.isfinite(times), "the row has no time. Fill it in", clock.column)
@@ -112,16 +99,16 @@ class RawTable:
         timed = clock and any(find_column(clock.column, source.columns) for source in sources)
         clock = clock if timed else None
 
-        def parse(chunk: Chunk) -> tuple[_Keys, Floats]:
-            keys = chunk.read(key, _Keys.of)
-            refuse(keys.values.keys == 0, "the row has no key. Fill it in, or remove the row", key)
+        def parse(chunk: Chunk) -> tuple[Values, Floats]:
+            keys = chunk.read(key, values_of_ids)
+            refuse(keys.keys == 0, "the row has no key. Fill it in, or remove the row", key)
             return keys, _times(chunk, clock) if clock else np.full(len(chunk), ALWAYS)
 
         numbering, chunks = Numbering(), list[Chunk]()
         codes, times = [np.empty(0, np.int32)], [np.empty(0)]
         names = [key, *written.values(), *([clock.column] if clock else [])]
         for chunk, (keys, moments) in parse_all(sources, names, parse, Reading()):
-            codes.append(numbering.add(*keys))
+            codes.append(numbering.add(chunk.columns[key], keys))
             times.append(moments)
             chunks.append(replace(chunk, columns={n: chunk.array(w) for n, w in written.items()}))
         timeline = Timeline(numbering.ids(), np.concatenate(codes), np.concatenate(times))
@@ -208,7 +195,7 @@ class Log:
     def read(self, sources: Sequence[Source], reading: Reading) -> Histories:
         context, label = self._context, self._label
         names = [*context.needed, *([context.clock.column] if context.clock else [])]
-        users, items = Numbering(), Numbering()
+        ids = {"user": Numbering(), "item": Numbering()}
         parts = defaultdict[str, list[NDArray[Any]]](list)
         for source in sources:
             labels = [label.name] if label and find_column(label.name, source.columns) else []
@@ -218,8 +205,9 @@ class Log:
                 self.unmatched += unmatched
                 if not context.spans:
                     continue
-                columns |= {"users": users.add(*keys["user"]), "items": items.add(*keys["item"])}
-                whole = (columns["users"] >= 0) & (columns["items"] >= 0)
+                for key, name in context.keys.items():
+                    columns[key] = ids[key].add(chunk.columns[name], keys[name])
+                whole = (columns["user"] >= 0) & (columns["item"] >= 0)
                 self.unmatched["anonymous"] += len(chunk) - int(np.count_nonzero(whole))
                 for name, column in columns.items():
                     parts[name].append(column if whole.all() else column[whole])
@@ -227,9 +215,11 @@ class Log:
         def column(name: str, dtype: type) -> Any:
             return np.concatenate([np.empty(0, dtype), *parts.pop(name, ())])
 
-        timeline = Timeline(users.ids(), column("users", np.int32), column("times", np.float64))
+        timeline = Timeline(
+            ids["user"].ids(), column("user", np.int32), column("times", np.float64)
+        )
         return Histories(
-            timeline, items.ids(), column("items", np.int32), column("values", np.float32)
+            timeline, ids["item"].ids(), column("item", np.int32), column("values", np.float32)
         )
 
     def notes(self) -> Iterator[str]:
@@ -237,15 +227,15 @@ class Log:
         if count := self.unmatched["anonymous"]:
             yield f"{count:,} events lack a user or an item: no history has them."
 
-    def _parse(self, chunk: Chunk) -> tuple[dict[str, _Keys], dict[str, Any], Counter[str]]:
+    def _parse(self, chunk: Chunk) -> tuple[dict[str, Values], dict[str, Any], Counter[str]]:
         context, label = self._context, self._label
-        keys = {k: chunk.read(n, _Keys.of) for k, n in context.keys.items() if n in context.needed}
+        keys = {name: chunk.read(name, values_of_ids) for name in context.needed}
         times = _times(chunk, context.clock) if context.clock else np.zeros(len(chunk))
         columns: dict[str, Any] = {"times": times}
         if label:
             columns["values"] = _known_labels(chunk, label)
         unmatched = {
-            side: table.find(keys[SIDES[side]].values.keys, times).null_count
+            side: table.find(keys[context.keys[SIDES[side]]].keys, times).null_count
             for side, table in context.tables.items()
         }
         return keys, columns, Counter(unmatched)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -26,9 +27,16 @@ class SideTable:
 
     def find(self, keys: Keys, times: Floats) -> pa.Array:
         """The row that held for each key at its time, or null."""
-        starts, ends = self.timeline.before(keys, np.nextafter(times, np.inf)).T
-        rows = self.timeline.sorted.rows
-        return pa.array(rows[ends - 1] if len(rows) else ends, mask=starts == ends)
+        if self._timed:
+            starts, ends = self.timeline.before(keys, np.nextafter(times, np.inf)).T
+            places = np.where(starts < ends, ends - 1, -1)
+        else:
+            places = self.timeline.ids.find(keys)
+        return pa.array(self.timeline.sorted.rows.take(places, mode="clip"), mask=places < 0)
+
+    @cached_property
+    def _timed(self) -> bool:
+        return bool((self.timeline.times > ALWAYS).any())
 
     def updated(self, newer: Self) -> Self:
         """With further rows, which replace their keys' rows from the first of their times on."""

@@ -10,16 +10,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from serrate.data.features.vocabulary import RESERVED, Index, Ints, Tally
-from serrate.data.values.columns import Floats, Values
+from serrate.data.values.columns import Column, Floats, Values, as_array, as_texts
 from serrate.data.values.keys import Cells, Keys, Longs, Texts, kernel
 from serrate.kernels.caching import cached_jit
+from serrate.kernels.intrinsics import prefetch_item
 
 State = dict[str, NDArray[Any]]
 
 _SEARCHED_TOGETHER = 64
 
 
-def values_of_ids(column: Any) -> Values:
+def values_of_ids(column: Column) -> Values:
     """Ids are compared as categories are: 7, "7" and 7.0 are one, and "007" is another."""
     return Values.of(column, respelled=True)
 
@@ -71,14 +72,15 @@ class Numbering:
     def __init__(self) -> None:
         self._tally, self._texts, self._types = Tally(), list[pa.Array](), set[str]()
 
-    def add(self, written: pa.Array, values: Values, kind: pa.DataType) -> Ints:
-        """The codes of a column's texts, and -1 for the missing ones."""
+    def add(self, column: Column, values: Values) -> Ints:
+        """The codes of a column's ids, and -1 for the missing ones."""
         known = self._tally.size
-        codes = self._tally.add(*values, np.zeros(len(written), np.bool_))
+        codes = self._tally.add(*values, np.zeros(len(values.keys), np.bool_))
         if self._tally.size > known:
             firsts = np.flatnonzero(codes > np.maximum.accumulate(np.append(known, codes))[:-1])
-            self._texts.append(written.take(firsts).cast(pa.large_string()))
-            self._types.add(str(kind))
+            written = as_array(column).take(firsts)
+            self._texts.append(as_texts(written).cast(pa.large_string()))
+            self._types.add(str(written.type))
         return codes - 1
 
     def ids(self) -> Ids:
@@ -112,7 +114,8 @@ class Timeline:
     def before(self, keys: Keys, times: Floats) -> Ints:
         """For each key, the [start, end) in `sorted` of its rows from strictly before its time."""
         spans = np.empty((len(keys), 2), np.int32)
-        _search(self.sorted.offsets, self.sorted.times, self.ids.find(keys), times, spans)
+        room = np.empty((_SEARCHED_TOGETHER, 3), np.int64)
+        _search(self.sorted.offsets, self.sorted.times, self.ids.find(keys), times, spans, room)
         return spans
 
     def followed_by(self, other: Self, kept: NDArray[np.bool_]) -> Self:
@@ -164,20 +167,29 @@ def _sort(codes: Ints, times: Floats, ids: int) -> tuple[Ints, Floats, Longs]:
 
 
 @kernel
-def _search(offsets: Longs, moments: Floats, codes: Longs, times: Floats, spans: Ints) -> None:
-    """Many binary searches take each step together, so that their loads from memory overlap."""
-    for first in range(0, len(codes), _SEARCHED_TOGETHER):
-        last, longest = min(first + _SEARCHED_TOGETHER, len(codes)), 0
-        for i in range(first, last):
-            spans[i, :] = offsets[codes[i]] if codes[i] >= 0 else 0
-            longest = max(longest, offsets[codes[i] + 1] - spans[i, 0] if codes[i] >= 0 else 0)
-        step = 1
-        while 2 * step <= longest:
-            step *= 2
-        while step and longest:
-            for i in range(first, last):
-                end = offsets[max(codes[i] + 1, 0)]
-                at = spans[i, 1] + step
-                earlier = moments[np.uint64(max(min(at, end) - 1, 0))] < times[i]
-                spans[i, 1] += step * ((at <= end) & earlier)
-            step >>= 1
+def _search(
+    offsets: Longs, moments: Floats, codes: Longs, times: Floats, spans: Ints, open_: Longs
+) -> None:
+    """Many binary searches take each step together, so that their loads from memory overlap.
+
+    One that is still `open_` is its row, the first event that may be too late, and how many may.
+    """
+    for first in range(0, len(codes), len(open_)):
+        count = 0
+        for row in range(first, min(first + len(open_), len(codes))):
+            start, end = offsets[max(codes[row], 0)], offsets[max(codes[row] + 1, 0)]
+            spans[row, 0], spans[row, 1] = start, start
+            open_[count, 0], open_[count, 1], open_[count, 2] = row, start, end - start
+            count += start < end
+            prefetch_item(moments, (start + end) >> 1)
+        while count:
+            going, count = count, 0
+            for at in range(going):
+                row, low, size = open_[at, 0], open_[at, 1], open_[at, 2]
+                half = size >> 1
+                earlier = np.int64(moments[np.uint64(low + half)] < times[np.uint64(row)])
+                low, size = low + earlier * (half + 1), half - earlier * (~size & 1)
+                prefetch_item(moments, low + (size >> 1))
+                spans[np.uint64(row), 1], slot = low, np.uint64(count)
+                open_[slot, 0], open_[slot, 1], open_[slot, 2] = row, low, size
+                count += size > 0

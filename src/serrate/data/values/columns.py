@@ -73,7 +73,11 @@ def as_array(column: Column) -> pa.Array:
 
 
 def as_cells(column: Column) -> Cells:
-    return column if isinstance(column, Cells) else Cells.from_arrow(as_texts(column))
+    if isinstance(column, Cells):
+        return column
+    if pa.types.is_signed_integer(column.type):
+        return Cells.from_integers(column)
+    return Cells.from_arrow(as_texts(column))
 
 
 def as_texts(column: Column) -> pa.Array:
@@ -127,6 +131,12 @@ def as_moments(
         column = column.cast(pa.timestamp("ms"))
     if pa.types.is_timestamp(column.type):
         return _floats(column.cast(pa.int64())) / _TICKS[column.type.unit]
+    if (
+        pa.types.is_integer(column.type)
+        and not date_format
+        and (pc.min(column).as_py() or 0) >= 1e8
+    ):
+        return np.asarray(cells.seconds_of_epoch(_floats(column)))
     column = as_texts(column)
     for kind in () if date_format else (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):

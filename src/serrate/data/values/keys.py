@@ -76,6 +76,19 @@ class Cells(NamedTuple):
             ends = np.where(np.asarray(column.is_valid()), ends, starts)
         return cls(np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), starts, ends)
 
+    @classmethod
+    def from_integers(cls, column: pa.Array) -> "Cells":
+        """A column of signed integers, spelled several times faster than Arrow's cast does it."""
+        numbers = np.array(column.fill_null(0), np.int64)
+        width = max(len(str(numbers.min(initial=0))), len(str(numbers.max(initial=0))))
+        data, starts = np.empty(len(numbers) * width + 8, np.uint8), np.empty_like(numbers)
+        _spell(numbers, width, data, starts)
+        data.flags.writeable = False
+        ends = np.arange(width, width * len(numbers) + 1, width)
+        if column.null_count:
+            starts = np.where(np.asarray(column.is_valid()), starts, ends)
+        return cls(data, starts, ends)
+
     def to_arrow(self) -> pa.Array:
         data, offsets = self.texts()
         filled = np.packbits(offsets[1:] > offsets[:-1], bitorder="little")
@@ -217,6 +230,20 @@ def _hash_any(data: Bytes, start: int, end: int) -> tuple[Any, bool]:
         word, bits, at = (word ^ byte) * _FNV_PRIME, bits | byte, at + 1
     odd = bits & np.uint64(0x8080808080808080) != 0 or (end - start > 4 and data[end - 3] == 0x2B)
     return max(_mix(word), np.uint64(1)) if start < end else np.uint64(0), bool(odd)
+
+
+@kernel
+def _spell(numbers: Longs, width: int, data: Bytes, starts: Longs) -> None:
+    """Each number ends a field of `width` bytes. All digits are written, which spares a branch."""
+    for i in range(len(numbers)):
+        rest, end, digits = np.uint64(abs(numbers[i])), (i + 1) * width, 1
+        for back in range(1, width + 1):
+            data[np.uint64(end - back)] = np.uint64(0x30) + rest % np.uint64(10)
+            rest //= np.uint64(10)
+            digits += rest != 0
+        starts[i] = end - digits - (numbers[i] < 0)
+        if numbers[i] < 0:
+            data[starts[i]] = 0x2D
 
 
 @kernel
