@@ -84,7 +84,7 @@ def join_with_pandas(folder: Path, cache: Path) -> tuple[int, Any]:
     frame = frame.merge(pandas.read_parquet(folder / "items.parquet"), "left", "item")
     for name in ("user", "item", "country", "plan", "brand", "category"):
         frame[name] = frame[name].astype("category").cat.codes
-    frame["hour"], frame["weekday"] = frame["time"].dt.hour, frame["time"].dt.weekday
+    frame["hour"], frame["weekday"] = frame["time"].dt.hour, frame["time"].dt.day_of_week
     frame = frame.sort_values(["user", "time"], kind="stable")
 
     times, places = frame["time"].to_numpy(), np.arange(len(frame))
