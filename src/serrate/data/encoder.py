@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from serrate.checkpoint.files import read_tensors, write_tensors
@@ -98,6 +99,8 @@ class Encoder:
                 f" {type(rows).__name__}. Put one record in a list."
             )
         table = as_arrow(rows)
+        for name in self.parser.absent_from(table.column_names):
+            table = table.append_column(name, pa.nulls(len(table), pa.string()))
         names, context = table.column_names, self.context
         added = context.lacking(names, "the table") if context else []
         found = locate((name for name in self.inputs if name not in added), names, "the table")

@@ -1,6 +1,7 @@
 """Columns, or a server's records, as their features parse them, with every bad cell found."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -23,7 +24,7 @@ from serrate.data.features.feature import (
 from serrate.data.schema import Schema
 from serrate.data.targets import Targets, read_targets
 from serrate.data.values.cells import DASHES, respell, show
-from serrate.data.values.chunks import Chunk, RecordError, find_column
+from serrate.data.values.chunks import Chunk, RecordError, find_column, fold
 from serrate.data.values.columns import Column, Singles, Values, is_text, plain, refuse
 from serrate.data.values.doubts import doubt
 from serrate.data.values.keys import Keys, Longs, Texts
@@ -89,7 +90,26 @@ class Parser:
         arrays = {feature.name: feature.parse(chunk) for feature in self._arrays}
         return Parsed(ids, bags, numbers, arrays, targets)
 
+    def absent_from(self, fields: Collection[str]) -> list[str]:
+        """The optional columns that are not among these, however they are spelled."""
+        absent = [name for name in self._schema.optional if name not in fields]
+        others = {fold(name) for name in fields if name not in self._inputs} if absent else ()
+        return [name for name in absent if not others or fold(name) not in others]
+
+    def count_absent(self, rows: Any, shared: Record | None) -> dict[str, int]:
+        """How many rows of a list or an Arrow table lack each optional column."""
+        if not self._schema.optional:
+            return {}
+        if not isinstance(rows, list | tuple):
+            return dict.fromkeys(self.absent_from([*rows.column_names, *(shared or ())]), len(rows))
+        return Counter(name for row in rows for name in self.absent_from([*row, *(shared or ())]))
+
     def parse_records(self, records: Sequence[Record]) -> Keyed:
+        if self._schema.optional:
+            records = [
+                {**dict.fromkeys(self.absent_from(r)), **r} if isinstance(r, Mapping) else r
+                for r in records
+            ]
         try:
             return self._parse_records(records)
         except (LookupError, TypeError, ValueError, OverflowError):

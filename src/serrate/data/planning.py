@@ -31,7 +31,8 @@ def plan_schema(
 ) -> tuple[Schema, Plan]:
     plan = Plan(list(sources[0].columns), title_of(sources[0]), data.model_dump())
     schema = Schema(respelled=True, rules=data.rules)
-    schema.headerless_width = len(plan.columns) if sources[0].headerless else None
+    places = sum(name == f"c{at}" for at, name in enumerate(plan.columns))
+    schema.headerless_width = places if sources[0].headerless else None
     schema.weight = plan.column(data.weight) if data.weight else None
     schema.group = plan.column(data.group) if data.group else None
     labels = list(dict.fromkeys(map(plan.column, data.label)))

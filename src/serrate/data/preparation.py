@@ -4,25 +4,29 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from serrate.data.cache.dataset import Dataset, DatasetWriter, Layout
+from serrate.data.cache.dataset import Dataset, Layout
 from serrate.data.cache.fitting import fit_encoder
 from serrate.data.cache.holdout import Holdout
-from serrate.data.cache.staging import Stage
+from serrate.data.cache.staging import Pass, Stage
 from serrate.data.encoder import Encoder
+from serrate.data.events.context import Context
 from serrate.data.events.planning import plan_events
 from serrate.data.events.reading import joined
+from serrate.data.features.plan import Plan
 from serrate.data.leaks import find_leaks
 from serrate.data.settings import DataSettings, FeatureSettings
-from serrate.data.sources import align_headerless, expand, find_jobs, open_sources
+from serrate.data.sources import align_headerless, allow_absent, expand, open_sources, unite
 from serrate.data.sources.digests import stamp_of
+from serrate.data.sources.paths import Input, Listing
 from serrate.data.summary import (
     Summary,
     describe_columns,
@@ -31,11 +35,13 @@ from serrate.data.summary import (
     unknown_rates,
 )
 from serrate.data.survey import check_roles, checking_roles, with_true_roles
+from serrate.data.values.chunks import find_column
 from serrate.errors import SerrateError
 from serrate.storage import atomic, cache_home, read_record, write_record
 
 _VERSION = 1
 _KEPT_SECONDS = 7 * 86400
+_PROGRESS = ".progress-"
 _DESCRIBED_ROWS = 10_000
 
 
@@ -70,40 +76,51 @@ def prepare(
     users: Any = None,
     items: Any = None,
 ) -> Prepared:
-    """Fit an encoder to `train`, and encode both sets: paths, folders, globs or frames.
+    """Fit an encoder to `train`, and encode both sets: paths, URIs, globs, frames or streams.
 
     With no `valid`, rows are held out as `data` says. With `base`, its features are kept, and its
     vocabularies gain the new values. Memory grows with the distinct values, not with the rows,
     but for histories. The side tables `users` and `items` stand in for those that `data` names.
+
+    Processes that ask one cache for the same share the work, and go on from one that was killed.
     """
     home, features = cache or cache_home(), features or {}
-    training = expand(train)
+    training = expand(train, data.rules)
     no_valid = valid is None or (isinstance(valid, list | tuple) and not valid)
-    validation = [] if no_valid else expand(valid)
+    validation = Listing[Input]() if no_valid else expand(valid, data.rules)
     tables = side_tables(data, users, items)
     data = data.model_copy(update={"split_by": data.split_by or data.time})
+    inputs = {"train": training, "valid": validation, **tables}
     key = _key(
-        {side: list(map(stamp_of, files)) for side, files in tables.items()},
-        [list(map(stamp_of, training)), list(map(stamp_of, validation))],
+        {name: [*map(stamp_of, found), *found.notes()] for name, found in inputs.items()},
         base and _digest_encoder(base),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
         None if validation or data.split_by else seed,
     )
     folder = home / "data" / key
+    progress = folder.with_name(_PROGRESS + key)
+    plan = partial(_plan, progress, training, validation, tables, data, seed, base)
+
+    def build(features: Mapping[str, FeatureSettings]) -> None:
+        with atomic(folder) as draft:
+            draft.mkdir()
+            _build(draft, *plan(features), base)
+
+    def assist() -> None:
+        # Not with side tables or histories, of which each process would hold a copy.
+        if len(training) + len(validation) > 1 and not (tables or data.user or folder.exists()):
+            with suppress(SerrateError, OSError):  # The stage meets it too, and in its turn.
+                work = plan(features)[0]
+                work.shelf.fill(work.files(), lambda: not folder.exists())
+
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with _turn(folder, progress, assist):
             with suppress(OSError, ValueError):  # Absent or damaged: it is made again.
                 prepared = Prepared.open(folder)
                 folder.touch()
                 return prepared
             _tidy(folder)
-
-            def build(features: Mapping[str, FeatureSettings]) -> None:
-                with atomic(folder) as draft:
-                    draft.mkdir()
-                    _build(draft, training, validation, tables, data, features, seed, base)
-
             with_true_roles(build, features)
     except OSError as error:
         raise SerrateError(
@@ -111,6 +128,24 @@ def prepare(
             " SERRATE_CACHE to another folder."
         ) from error
     return replace(Prepared.open(folder), reused=False)
+
+
+@contextmanager
+def _turn(entry: Path, progress: Path, meanwhile: Callable[[], None]) -> Iterator[None]:
+    """Hold an entry's lock. The progress is kept only if the block is stopped from outside."""
+    lock = FileLock(entry.with_suffix(".lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        meanwhile()
+        held = lock.acquire()
+    with held:
+        try:
+            yield
+        except (SerrateError, OSError):
+            shutil.rmtree(progress, ignore_errors=True)
+            raise
+        shutil.rmtree(progress, ignore_errors=True)
 
 
 def side_tables(data: DataSettings, users: Any, items: Any) -> dict[str, Any]:
@@ -122,39 +157,59 @@ def side_tables(data: DataSettings, users: Any, items: Any) -> dict[str, Any]:
     }
 
 
-def _build(
-    folder: Path,
-    training: list[Any],
-    validation: list[Any],
+def _plan(
+    progress: Path,
+    training: Listing[Input],
+    validation: Listing[Input],
     tables: Mapping[str, Any],
     data: DataSettings,
-    features: Mapping[str, FeatureSettings],
     seed: int,
     base: Encoder | None,
-) -> None:
+    features: Mapping[str, FeatureSettings],
+) -> tuple[Pass, Plan, Context | None]:
+    """All that comes before the pass. It writes nothing, and is the same in every process."""
     train = open_sources(training, data, data.label)
-    valid = open_sources(validation, data, data.label) if validation else []
+    valid = open_sources(validation, data, data.label) if validation else Listing()
+    optional = list(base.schema.optional if base else ())
+    allow_absent(train, optional)
+    if data.rules > 1:
+        keys = data.weight, data.group, data.split_by, data.user, data.item, data.time
+        optional += unite(train, [*data.label, *filter(None, keys)])
+    else:
+        for part in train:
+            while part.partition:
+                unread = f"the folders' column {part.partition.popitem()[0]!r}"
+                train.passed_over["rules = 1 reads none"].append(unread)
+    allow_absent(valid, optional)
     schema, plan, context = plan_events(train, valid, tables, data, features, base)
+    schema.optional = [name for name in schema.inputs() if find_column(name, optional)]
+    plan.notes[:0] = [note for found in (train, valid, *tables.values()) for note in found.notes()]
     align_headerless([*train, *valid], schema.headerless_width, [y.name for y in schema.labels])
-    train, valid = joined(train, context, data), joined(valid, context, data)
+    trained, held = joined(train, context, data), joined(valid, context, data)
     holdout = Holdout(0 if valid else data.holdout, seed)
     if holdout.share and data.split_by:
-        holdout = Holdout.latest(train, schema, data)
-    find_jobs(valid, schema.targets())  # A mistake here should not wait for the training rows.
+        holdout = Holdout.latest(trained, schema, data)
+    return Pass(schema, trained, held, data, holdout, progress), plan, context
 
-    writer = DatasetWriter(folder, schema)
-    stage = Stage(schema, plan, base.vocabularies if base else {}, writer)
+
+def _build(
+    folder: Path, work: Pass, plan: Plan, context: Context | None, base: Encoder | None
+) -> None:
+    train, valid = work.train, work.valid
+    stage = Stage(work, plan, base.vocabularies if base else {})
     with checking_roles(plan):
-        stage.read(train, data, holdout)
-    check_roles(schema, plan, stage.tallies, stage.skipped)
+        stage.read()
+    check_roles(work.schema, plan, stage.tallies, stage.skipped)
     if not stage.rows:
         reasons = stage.skipped.notes()
         raise SerrateError(" ".join([f"{train[0].name} has no rows to train on.", *reasons]))
-    if valid and not stage.read(valid, data, None):
+    if valid and not stage.valid_rows:
         raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
     encoder = fit_encoder(plan, stage, extending=base is not None)
+    writer = stage.writer
+    writer.move_to(folder)
     if context:
-        context = context.keeping([*encoder.inputs, *schema.targets()])
+        context = context.keeping([*encoder.inputs, *work.schema.targets()])
         encoder = Encoder(encoder.schema, encoder.vocabularies, context)
 
     trained, held = _datasets(folder, writer.layout, encoder)
@@ -196,14 +251,15 @@ def _digest_encoder(encoder: Encoder) -> str:
 
 
 def _tidy(entry: Path) -> None:
-    """Remove a damaged entry, what killed processes left, and entries not used for a week."""
+    """Remove a damaged entry, killed processes' drafts, and whatever was not used for a week."""
     for path in entry.parent.iterdir():
         key = path.name.rpartition("-")[2]
-        if not path.is_dir() or len(key) != len(entry.name):
+        if not path.is_dir() or len(key) != len(entry.name) or path.name == _PROGRESS + entry.name:
             continue
         with suppress(Timeout, FileNotFoundError):
+            is_draft = path.name.removeprefix(_PROGRESS) != key
             if key == entry.name:
                 shutil.rmtree(path)
-            elif path.name != key or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+            elif is_draft or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 with FileLock(path.with_name(f"{key}.lock"), timeout=0):  # Held while it is built.
                     shutil.rmtree(path)

@@ -12,7 +12,7 @@ from serrate.data.encoder import Encoder
 from serrate.data.events.reading import describe_unmatched, joined
 from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.settings import Reading
-from serrate.data.sources import align_headerless, find_jobs, open_sources, parse_all
+from serrate.data.sources import align_headerless, allow_absent, find_jobs, open_sources, parse_all
 from serrate.data.targets import Targets
 from serrate.data.values.chunks import Chunk, Skipped
 from serrate.data.values.keys import Longs
@@ -40,12 +40,16 @@ class Scan:
         keep: Sequence[str] = (),
         batch_size: int = 8192,
     ) -> None:
-        self._encoder, self._reading = encoder, reading or Reading()
+        reading = (reading or Reading()).model_copy(update={"rules": encoder.schema.rules})
+        self._encoder, self._reading = encoder, reading
         self._labels, self._keep, self._batch_size = labels, list(dict.fromkeys(keep)), batch_size
-        self._sources = open_sources(sources, self._reading, encoder.inputs)
+        needed = [name for name in encoder.inputs if name not in encoder.schema.optional]
+        opened = open_sources(sources, self._reading, needed)
         width = encoder.schema.headerless_width
-        align_headerless(self._sources, width, [label.name for label in encoder.labels])
-        self._sources = joined(self._sources, encoder.context, self._reading)
+        align_headerless(opened, width, [label.name for label in encoder.labels])
+        allow_absent(opened, encoder.schema.optional)
+        self._passed_over = opened.notes()
+        self._sources = joined(opened, encoder.context, self._reading)
         self._names = [*(encoder.schema.targets() if labels else ()), *encoder.schema.inputs()]
         # A missing column fails here, before any output.
         find_jobs(self._sources, self._names, self._keep)
@@ -71,7 +75,7 @@ class Scan:
             nothing = pa.array([], pa.string())
             empty = Chunk(dict.fromkeys(self._names, nothing), np.arange(0))
             yield *self._encode(empty), pa.table(dict.fromkeys(self._keep, nothing))
-        self.notes = [*skipped.notes(), *self._describe_unknown(*counts)]
+        self.notes = [*self._passed_over, *skipped.notes(), *self._describe_unknown(*counts)]
         if context := self._encoder.context:
             unmatched = sum((job for s in self._sources for job in s.unmatched), Counter[str]())
             self.notes += describe_unmatched(context, unmatched, rows)

@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Feature)
 # These are stored even if empty. Others are not, so a new kind changes no model's fingerprint.
 _FIRST_SECTIONS = ("categories", "numbers", "crosses", "lists")
 # Nor are these fields while they have these values.
-_LATER_FIELDS: dict[str, Any] = {"truths": {}, "rules": 1}
+_LATER_FIELDS: dict[str, Any] = {"truths": {}, "rules": 1, "optional": []}
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Schema:
     respelled: bool = False  # Whether categories go through `cells.respell`.
     rules: int = 1  # The `Reading.rules` that it was planned by.
     truths: dict[str, str] = field(default_factory=dict)  # Categories of "true", or of "1".
+    optional: list[str] = field(default_factory=list)  # Inputs that scoring may do without.
 
     def add(self, features: Iterable[Feature]) -> None:
         order = _sections()

@@ -1,5 +1,7 @@
 """Scores for raw records, from a run or an export."""
 
+import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
 from serrate.models.ranking.spec import RankerSpec
 from serrate.objectives.ranking.predict import PREDICT, scores_of
@@ -30,6 +33,9 @@ class Predictor(ServedModel):
                 " rows. Train one with --label."
             )
         super().__init__(stored, trust_code)
+        self.absent = Counter[str]()
+        """For each column that may be absent, the rows that `predict` has scored without it."""
+        self._counting = threading.Lock()
 
     def predict(self, rows: Any, *, shared: Mapping[str, Any] | None = None) -> NDArray[np.float32]:
         """Score a list of dicts, an Arrow table or a data frame: `[N]`, or `[N, K]` for K labels.
@@ -37,7 +43,11 @@ class Predictor(ServedModel):
         `shared` holds fields that all rows have in common, such as one user's beside many items.
         They are encoded and looked up once.
         """
-        return PREDICT.answer(self.runner, rows, shared)
+        rows = as_arrow(rows) if is_frame(rows) and not isinstance(rows, list) else rows
+        scores = PREDICT.answer(self.runner, rows, shared)
+        with self._counting:
+            self.absent.update(self.encoder.parser.count_absent(rows, shared))
+        return scores
 
     def scores(self, batch: Batch) -> NDArray[np.float32]:
         """As `predict`, for rows that this predictor's encoder has encoded."""

@@ -10,6 +10,7 @@ from serrate.data.scan import Scan
 from serrate.data.scores import write_scores
 from serrate.data.settings import Reading
 from serrate.data.sources import expand
+from serrate.data.sources.files import File
 from serrate.errors import SerrateError
 from serrate.metrics import Meter
 from serrate.printing import format_table
@@ -55,10 +56,13 @@ def predict(
 ) -> int:
     """Write a score for each row, in order, after the `keep` columns. Returns the row count."""
     out, rows = Path(out), 0
-    inputs = expand([given for given in (data, users, items, history) if given is not None])
-    if out.exists() and any(isinstance(s, Path) and out.samefile(s) for s in inputs):
-        raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
     predictor = Predictor.load(run, trust_code=trust_code, verify=verify)
+    given = data, users, items, history
+    found = [x if x is None else expand(x, predictor.encoder.schema.rules) for x in given]
+    files = (file for inputs in found for file in inputs or () if isinstance(file, File))
+    if out.exists() and any(not file.filesystem and out.samefile(file.path) for file in files):
+        raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
+    data, users, items, history = found
     predictor.use(users=users, items=items, history=history, reading=_reading(reading))
     keep = [keep] if isinstance(keep, str) else keep
     scan = Scan(predictor.encoder, data, _reading(reading), keep=keep)

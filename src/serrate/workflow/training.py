@@ -10,7 +10,7 @@ from typing import Any
 
 from serrate.data.events.context import SIDES
 from serrate.data.preparation import side_tables
-from serrate.data.sources import fingerprint
+from serrate.data.sources import expand, fingerprint
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group, run_workers
 from serrate.errors import SerrateError
@@ -44,8 +44,8 @@ def train(
 ) -> dict[str, Any]:
     """Do what `serrate train` does, and return the results that it stores in `metrics.json`.
 
-    `data`, `valid`, `test`, `users` and `items` are each a path, a glob, an Arrow table or a data
-    frame, or a list of them. `recipe` is a TOML file, or a dict of the same shape.
+    `data`, `valid`, `test`, `users` and `items` are each a path, a URI, a glob, a data frame or an
+    Arrow stream, or a list of them. `recipe` is a TOML file, or a dict of the same shape.
     """
     columns = {"label": label, "user": user, "item": item, "time": time}
     asked, run = read_recipe(recipe, {"data": columns}), RunFolder(Path(out))
@@ -63,6 +63,8 @@ def train(
         with ranks.together():
             if resuming := run.has_progress:
                 asked = with_rules(asked, run.recipes()[1].data.rules)
+            rules = asked.data.rules  # A stream may come only once, and a folder may change.
+            data, valid, test = (x if x is None else expand(x, rules) for x in (data, valid, test))
             inputs = _digests(data, valid, tables, asked, earlier)
             if resuming:
                 run.require_same(asked, inputs)
@@ -100,10 +102,10 @@ def _digests(
     data: Any, valid: Any, tables: dict[str, Any], recipe: Recipe, earlier: EarlierRun | None
 ) -> dict[str, Any]:
     """What decides a run's result, besides its recipe."""
-    code = Path(str(recipe.model.name).rpartition(":")[0])
+    code, rules = Path(str(recipe.model.name).rpartition(":")[0]), recipe.data.rules
     digests = {
-        "the training data's digest": fingerprint(data),
-        "the validation data's digest": None if valid is None else fingerprint(valid),
+        "the training data's digest": fingerprint(data, rules),
+        "the validation data's digest": None if valid is None else fingerprint(valid, rules),
         **{f"the digest of --{side}": fingerprint(files) for side, files in tables.items()},
         EARLIER_DIGEST: earlier and earlier.model.fingerprint,
         "the digest of the model's code": (

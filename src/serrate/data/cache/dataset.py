@@ -10,7 +10,7 @@ is taken. That spares a second pass over the data.
 
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
+from serrate.data.cache.journal import Journal
 from serrate.data.encoder import Encoder
 from serrate.data.features.feature import ArrayFeature, BagFeature, IdFeature, ScalarFeature
 from serrate.data.features.vocabulary import Ints
@@ -63,14 +64,21 @@ class Layout:
 
 
 class DatasetWriter:
-    def __init__(self, folder: Path, schema: Schema) -> None:
+    """Goes on from the rows that the journal's files hold already."""
+
+    def __init__(self, journal: Journal, schema: Schema) -> None:
         shapes: Any = IdFeature, ScalarFeature, BagFeature
         ids, numbers, lists = ([f.name for f in schema.of(shape)] for shape in shapes)
         arrays = {f.name: (f.dtype, f.width) for f in schema.of(ArrayFeature)}
         self.layout = Layout(ids, numbers, lists, arrays)
-        self._folder, self._record = folder, self.layout.record(schema)
-        self._items, self._flushing, self._unflushed = [0] * len(self.layout.lists), Thread(), 0
-        self._buffer, self._waiting = np.empty(0, np.uint8), 0  # It starts with unwritten bytes.
+        self.journal, self._record = journal, self.layout.record(schema)
+        self._path, self._append = journal.folder / "train.rows", journal.append
+        self._flushing, self._unflushed = Thread(), 0
+        size = journal.sizes.get("train.rows", 0)
+        # The buffer starts with the `_waiting` bytes that follow the file's last whole page.
+        self._paged, self._waiting = size - size % _HUGE_PAGE, size % _HUGE_PAGE
+        self._append("train.rows", np.empty(0, np.uint8))
+        self._buffer = np.fromfile(self._path, np.uint8, offset=self._paged)
 
     def write(
         self, held: NDArray[np.bool_], codes: Ints, lists: Sequence[Bags], parsed: Parsed
@@ -88,43 +96,59 @@ class DatasetWriter:
             if values is not None:
                 rows[field] = values[order].reshape(rows[field].shape)
         for at, bags in enumerate(lists):
-            starts = self._items[at] + np.cumsum(bags.lengths) - bags.lengths
+            earlier = self.journal.sizes.get(f"{at}.codes", 0) // bags.ids.itemsize
+            starts = earlier + np.cumsum(bags.lengths) - bags.lengths
             rows["starts"][:, at], rows["lengths"][:, at] = starts[order], bags.lengths[order]
-            self._items[at] += len(bags.ids)
             self._append(f"{at}.codes", bags.ids)
             if bags.weights is not None:
                 self._append(f"{at}.weights", bags.weights)
         trained = len(held) - np.count_nonzero(held)
         self._append("valid.rows", rows[trained:])
         self._waiting += rows[:trained].nbytes
-        self._append_waiting(self._waiting // _HUGE_PAGE * _HUGE_PAGE)
+        if self._waiting >= _HUGE_PAGE:
+            self._append_pages()
         self._unflushed += rows.nbytes
         if self._unflushed > _FLUSHED_BYTES and not self._flushing.is_alive():
             self._unflushed = 0  # The disk works while the rest is parsed.
-            self._flushing = Thread(target=_flush, args=[(self._folder / "train.rows").open("ab")])
+            self._flushing = Thread(target=_flush, args=[self._path.open("ab")])
             self._flushing.start()
 
-    def finish(self) -> None:
-        self._append_waiting(self._waiting)
+    def flush(self) -> None:
+        """Put every row in the files. More may follow."""
+        written = self.journal.sizes["train.rows"] - self._paged
+        self._append("train.rows", self._buffer[written : self._waiting])
+
+    def training_codes(self) -> Iterator[tuple[str, Ints]]:
+        """Each feature's codes in the training rows that are written, a block at a time."""
+        step = max(_FLUSHED_BYTES // self._record.itemsize, 1) * self._record.itemsize
+        for start in range(0, self.journal.sizes["train.rows"], step):
+            rows = np.fromfile(self._path, np.uint8, step, offset=start).view(self._record)
+            yield from zip(self.layout.ids, rows["codes"].T, strict=True)
+            for at, name in enumerate(self.layout.lists):
+                items = _mapped(self.journal.folder / f"{at}.codes", np.int32)
+                yield name, items[_places(rows, at)]
+
+    def move_to(self, folder: Path) -> None:
+        for name in self.journal.sizes:
+            if name.endswith((".rows", ".codes", ".weights", ".map")):
+                (self.journal.folder / name).rename(folder / name)
 
     def write_map(self, vocabulary: int, rows: Ints | Longs) -> None:
         self._append(f"{vocabulary}.map", rows)
 
     def sample(self) -> tuple[Singles, dict[str, NDArray[Any]]]:
         """The numbers [N, B] and the arrays of a sample of the training rows."""
-        rows = _read_sample(self._folder / "train.rows", self._record, _SAMPLED_ROWS)
+        rows = _read_sample(self._path, self._record, _SAMPLED_ROWS)
         return np.ascontiguousarray(rows["numbers"].T), _arrays(rows, self.layout.arrays)
 
-    def _append_waiting(self, size: int) -> None:
+    def _append_pages(self) -> None:
         """Linux caches a file that is written in whole huge pages as such, and can map it so. That
-        spares a shuffle nearly all its page faults and misses of the TLB."""
-        self._append("train.rows", self._buffer[:size])
-        self._waiting -= size
+        spares a shuffle nearly all its page faults and misses of the TLB. So a page that was
+        flushed in part is written again."""
+        size = self._waiting - self._waiting % _HUGE_PAGE
+        self._append("train.rows", self._buffer[:size], self._paged)
+        self._paged, self._waiting = self._paged + size, self._waiting - size
         self._buffer[: self._waiting] = self._buffer[size : size + self._waiting]
-
-    def _append(self, name: str, array: NDArray[Any]) -> None:
-        with (self._folder / name).open("ab") as file:
-            file.write(array.view(np.uint8).data)
 
 
 class Dataset:
@@ -191,9 +215,7 @@ class Dataset:
         ids = [self._map(table, codes[:, at]) for at, table in self._ids]
         bags = {}
         for feature, at, items, weights in self._lists:
-            lengths = rows["lengths"][:, at].astype(np.int64)
-            places = np.repeat(rows["starts"][:, at] - np.cumsum(lengths) + lengths, lengths)
-            places += np.arange(len(places))
+            lengths, places = rows["lengths"][:, at].astype(np.int64), _places(rows, at)
             found = self._map(feature.table, items[places])
             bags[feature.name] = Bags(found, lengths, None if weights is None else weights[places])
         targets = Targets(
@@ -206,6 +228,14 @@ class Dataset:
     def _map(self, table: str, codes: Ints) -> NDArray[Any]:
         """A hashed table has no map: its codes are its rows."""
         return self._maps[table].take(codes) if table in self._maps else codes
+
+
+def _places(rows: NDArray[np.void], at: int) -> Longs:
+    """Where the items of these rows lie in the files of list `at`."""
+    lengths = rows["lengths"][:, at].astype(np.int64)
+    places: Longs = np.repeat(rows["starts"][:, at] - np.cumsum(lengths) + lengths, lengths)
+    places += np.arange(len(places))
+    return places
 
 
 def _arrays(rows: NDArray[np.void], names: Iterable[str]) -> dict[str, NDArray[Any]]:

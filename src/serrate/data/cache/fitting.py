@@ -61,6 +61,7 @@ def _useful_features(plan: Plan, stage: Stage) -> Schema:
             f"No column is left to learn from ({reasons}). Add rows or columns, or keep a"
             " column with --categorical or --numeric."
         )
+    schema.optional = [name for name in schema.optional if name in inputs]
     used = {feature.table for feature in schema.of(Lookup)}
     schema.vocabularies = [v for v in schema.vocabularies if v.table in used]
     return schema

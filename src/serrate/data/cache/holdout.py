@@ -11,7 +11,7 @@ from serrate.data.features.sample import Sample
 from serrate.data.features.timestamp import Timestamp
 from serrate.data.planning import guess_role
 from serrate.data.schema import Schema
-from serrate.data.settings import DataSettings
+from serrate.data.settings import DataSettings, Reading
 from serrate.data.sources import Source, parse_all
 from serrate.data.sources.source import read_head
 from serrate.data.values.chunks import Chunk, find_column
@@ -23,32 +23,40 @@ _SAMPLED_TIMES = 1_000_000
 _WHOLE = 1_000_000  # A share is counted in these parts.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Holdout:
     share: float
     seed: int = 0
-    order: Number | None = None
-    start: float = 0.0
+    order: Number | None = None  # The column of times, if the latest rows are held out.
+    start: float | None = None
 
     @classmethod
     def latest(cls, sources: Sequence[Source], schema: Schema, data: DataSettings) -> "Holdout":
-        """About the last share of the rows. Rows with the same time stay on the same side."""
-        order, share = _order_column(sources, schema, data), data.holdout
+        return cls(data.holdout, 0, _order_column(sources, schema, data))
+
+    def find_start(self, sources: Sequence[Source], reading: Reading) -> None:
+        """Leave about the last share of the rows. Rows with the same time stay on the same side."""
+        if not self.order or self.start is not None:
+            return
         times, seen, step = np.empty(0), 0, 1
-        for _, more in parse_all(sources, [order.column], lambda c: _times(c, order), data):
+        for _, more in parse_all(sources, [self.order.column], self.times, reading):
             times, seen = np.append(times, more[-seen % step :: step]), seen + len(more)
             while len(times) > _SAMPLED_TIMES:
                 times, step = times[::2], 2 * step
         times = np.sort(times)
         if not len(times) or times[0] == times[-1]:
-            raise SerrateError(f"Column {order.column!r} is constant. Give another --split-by.")
+            raise SerrateError(
+                f"Column {self.order.column!r} is constant. Give another --split-by."
+            )
         later = np.searchsorted(times, times[0], "right")
-        held = max(round(share * len(times)), 1)
-        return cls(share, 0, order, times[max(len(times) - held, later)])
+        held = max(round(self.share * len(times)), 1)
+        self.start = float(times[max(len(times) - held, later)])
 
-    def late(self, chunk: Chunk) -> NDArray[np.bool_] | None:
-        """The rows that are held out for their time, if the split is by time."""
-        return _times(chunk, self.order) >= self.start if self.order else None
+    def times(self, chunk: Chunk) -> Floats:
+        assert self.order
+        times = self.order.read(chunk)
+        refuse(np.isnan(times), "the row has no time to be split by. Fill it in", self.order.column)
+        return times
 
     def drawn(self, first: int, count: int) -> NDArray[np.bool_]:
         """Which rows from `first` on are held out: one, at random, from each run of 1 / share."""
@@ -73,9 +81,3 @@ def _order_column(sources: Sequence[Source], schema: Schema, data: DataSettings)
     if guess and guess.role == Timestamp.role:
         return Timestamp(name, name, "time", guess.settings.get("format"))
     return Number(name, name)
-
-
-def _times(chunk: Chunk, order: Number) -> Floats:
-    times = order.read(chunk)
-    refuse(np.isnan(times), "the row has no time to be split by. Fill it in", order.column)
-    return times

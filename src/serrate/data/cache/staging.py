@@ -1,8 +1,17 @@
-"""The one pass over the raw data: it gives each value a code, counts it, and writes the rows."""
+"""The one pass over the raw data: it gives each value a code, counts it, and writes the rows.
 
-from collections.abc import Callable, Sequence
+After each file it marks how far it is, so that a pass that was killed goes on from there.
+"""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +19,72 @@ from numpy.typing import NDArray
 from serrate.data.arrays import Bags
 from serrate.data.cache.dataset import DatasetWriter
 from serrate.data.cache.holdout import Holdout
+from serrate.data.cache.journal import Journal
+from serrate.data.cache.sharing import Piece, PieceJobs, Shelf
 from serrate.data.features.feature import BagFeature, IdFeature, ScalarFeature
 from serrate.data.features.plan import Plan
 from serrate.data.features.vocabulary import Ints, Tally, hashed_rows
 from serrate.data.parsing import Parsed, Parser
 from serrate.data.schema import Schema
 from serrate.data.settings import Reading
-from serrate.data.sources import Source, parse_all
+from serrate.data.sources.source import Source, parse_each
+from serrate.data.sources.threads import in_order
 from serrate.data.values.chunks import Chunk, Skipped
-from serrate.data.values.columns import Singles, Values
+from serrate.data.values.columns import Floats, Singles, Values
 from serrate.data.values.keys import Texts
 
 Mask = NDArray[np.bool_]
 
 _UNIQUE_ROWS = 500_000  # A column with no repeat in this many is a row id: counting it stops.
+_MARK_SECONDS = 0.05  # Files that are finished quicker than this share a mark.
+
+
+@dataclass
+class Pass:
+    """What is to be read, and how. Its work in progress lies in `home`."""
+
+    schema: Schema
+    train: Sequence[Source]
+    valid: Sequence[Source]
+    reading: Reading
+    holdout: Holdout
+    home: Path
+
+    @cached_property
+    def folder(self) -> Path:
+        """Work that was done for another schema is of no use."""
+        facts = json.dumps([self.schema.state()[0], [s.name for s in self.train]], default=str)
+        return self.home / hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        return Shelf(self.folder / "pieces")
+
+    def files(self) -> list[PieceJobs]:
+        """The jobs of each source. One that lacks a column fails here."""
+        parser, order = Parser(self.schema), self.holdout.order
+        names = [*self.schema.targets(), *self.schema.inputs()]
+
+        def parse(timed: bool, chunk: Chunk) -> tuple[Parsed, Floats | None]:
+            return parser.parse(chunk, labelled=True), self.holdout.times(chunk) if timed else None
+
+        def piece(job: Callable[[], tuple[Chunk, tuple[Parsed, Floats | None]]]) -> Piece:
+            chunk, result = job()
+            return Piece(*result, chunk.skipped)
+
+        also = [order.column] if order else []
+        files = parse_each(self.train, names, partial(parse, bool(order)), self.reading, also)
+        files += parse_each(self.valid, names, partial(parse, False), self.reading)
+        return [(partial(piece, job) for job in jobs) for jobs in files]
 
 
 class Stage:
     """Everything that is counted here is counted on the training rows alone."""
 
-    def __init__(
-        self, schema: Schema, plan: Plan, known: dict[str, Texts], writer: DatasetWriter
-    ) -> None:
-        self.schema, self.writer, self._parser = schema, writer, Parser(schema)
+    def __init__(self, work: Pass, plan: Plan, known: dict[str, Texts]) -> None:
+        self._work, self._journal = work, Journal(work.folder / "rows")
+        self.schema = schema = work.schema
+        self.writer = DatasetWriter(self._journal, schema)
         self._ids, self._bags = schema.of(IdFeature), schema.of(BagFeature)
         numbers = len(schema.of(ScalarFeature))
         self._hashes = {v.table: v.hash for v in schema.vocabularies if v.hash and not v.coded}
@@ -40,37 +92,107 @@ class Stage:
         # A list of earlier clicks would earn rows for the clicked items alone, and leak the label.
         self._owned = {feature.table for feature in self._ids if schema.rules >= 2}
         self.tallies = {v.table: Tally(known.get(v.table)) for v in schema.vocabularies if v.coded}
+        self._marked = {table: tally.size for table, tally in self.tallies.items()}
+        self.skipped = Skipped()
+        # A mark keeps each public attribute that is an int, a set or an array.
         self.row_ids: set[str] = set()
-        self.rows, self.skipped = 0, Skipped()
+        self.files = self.rows = self.held_rows = self.valid_rows = 0
         self.items = np.zeros(len(self._bags), np.int64)
         self.label_sums = np.zeros((2, len(schema.labels)))  # of values, and of their squares
         self.lowest, self.highest = np.full((2, numbers), np.nan)
         self.has_gaps = np.zeros(numbers, np.bool_)
 
-    def read(self, sources: Sequence[Source], reading: Reading, holdout: Holdout | None) -> int:
-        """Stage the sources' rows, and count them. With no `holdout`, they all validate."""
+    def read(self) -> None:
+        """Stage the rows of every source that is not staged yet."""
+        work, files = self._work, self._work.files()
+        if self._journal.facts:
+            self._restore(self._journal.facts)
+        work.holdout.find_start(work.train, work.reading)
 
-        def work(chunk: Chunk) -> tuple[Parsed, Mask | None]:
-            parsed = self._parser.parse(chunk, labelled=True)
-            return parsed, holdout.late(chunk) if holdout else np.ones(len(chunk), np.bool_)
+        def jobs() -> Iterator[Callable[[], Piece | None]]:
+            for file in range(self.files, len(files)):
+                yield from work.shelf.take(file, files[file])
+                yield lambda: None
 
-        names = [*self.schema.targets(), *self.schema.inputs()]
-        also = [holdout.order.column] if holdout and holdout.order else []
-        seen = 0
+        marked, when = self.files, time.monotonic()
         with ThreadPoolExecutor(1) as scribe:  # It writes one chunk while the next is counted.
             writing = scribe.submit(lambda: None)
-            for chunk, (parsed, held) in parse_all(sources, names, work, reading, also):
-                if held is None:
-                    assert holdout
-                    held = holdout.drawn(seen, len(chunk))
-                write = self._count(parsed, held)
+            for piece in in_order(jobs()):
+                if piece:
+                    write = self._count(piece.parsed, self._held(piece))
+                    self.skipped += piece.skipped
+                else:
+                    self.files += 1
+                    if self.files == len(files) or time.monotonic() < when + _MARK_SECONDS:
+                        continue
+                    write = self._mark(range(marked, self.files))
+                    marked, when = self.files, time.monotonic()
                 writing.result()
                 writing = scribe.submit(write)
-                self.skipped += chunk.skipped
-                seen += len(chunk)
             writing.result()
-        self.writer.finish()
-        return seen
+        self.writer.flush()
+
+    def _held(self, piece: Piece) -> Mask:
+        holdout, rows = self._work.holdout, piece.parsed.numbers.shape[1]
+        if self.files >= len(self._work.train):
+            self.valid_rows += rows
+            return np.ones(rows, np.bool_)
+        if piece.times is None:
+            held = holdout.drawn(self.rows + self.held_rows, rows)
+        else:
+            held = piece.times >= holdout.start
+        self.held_rows += int(held.sum())
+        return held
+
+    def _mark(self, files: range) -> Callable[[], None]:
+        """The job that marks the pass as it is now. Of the tallies it keeps just the new texts:
+        their counts follow from the rows."""
+        plain: dict[Any, Callable[[Any], Any]] = {
+            int: int,
+            set: list,
+            np.ndarray: np.ndarray.tolist,
+        }
+        public = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        counts = {name: plain[type(v)](v) for name, v in public.items() if type(v) in plain}
+        facts = {
+            "counts": counts,
+            "skipped": asdict(self.skipped),
+            "start": self._work.holdout.start,
+        }
+        texts = {}
+        for at, (table, tally) in enumerate(self.tallies.items()):
+            texts[at] = tally.texts(1 + np.arange(self._marked[table], tally.size))
+            self._marked[table] = tally.size
+
+        def write() -> None:
+            self.writer.flush()
+            for at, (data, offsets) in texts.items():
+                self._journal.append(f"{at}.text", data)
+                self._journal.append(f"{at}.lengths", np.diff(offsets).astype(np.int32))
+            self._journal.mark(facts)
+            self._work.shelf.discard(files)
+
+        return write
+
+    def _restore(self, facts: dict[str, Any]) -> None:
+        for name, value in facts["counts"].items():
+            if isinstance(blank := getattr(self, name), np.ndarray):
+                blank[...] = value
+            else:
+                setattr(self, name, type(blank)(value))
+        self.skipped, self._work.holdout.start = Skipped(**facts["skipped"]), facts["start"]
+        counts, folder = {}, self._journal.folder
+        for at, (table, tally) in enumerate(self.tallies.items()):
+            offsets = np.append(0, np.fromfile(folder / f"{at}.lengths", np.int32)).cumsum()
+            cells = Texts.checked(np.fromfile(folder / f"{at}.text", np.uint8), offsets).cells()
+            tally.add(cells, cells.keys(), np.zeros(len(cells.starts), np.bool_))
+            self._marked[table], counts[table] = tally.size, np.zeros(1 + tally.size, np.int64)
+        tables = {feature.name: feature.table for feature in (*self._ids, *self._bags)}
+        for name, codes in self.writer.training_codes():
+            if tables[name] in counts:
+                np.add.at(counts[tables[name]], codes, 1)
+        for table, tally in self.tallies.items():
+            tally.add_sightings(counts[table])
 
     def _count(self, parsed: Parsed, held: Mask) -> Callable[[], None]:
         """Count a chunk's values, and give the job that writes its rows."""

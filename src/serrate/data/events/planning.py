@@ -23,7 +23,7 @@ from serrate.data.features.timestamp import Timestamp
 from serrate.data.planning import continue_schema, guess_role, plan_schema
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
-from serrate.data.sources import Source, open_sources
+from serrate.data.sources import Source, open_sources, unite
 from serrate.data.sources.source import date_form, read_head, title_of
 from serrate.data.survey import checking_roles
 from serrate.data.values.cells import show
@@ -52,7 +52,6 @@ def plan_events(
     context, raws = _open(sources, tables, data)
     features = _with_roles(context, data, features)
     schema, plan = plan_schema(joined(sources, context, data), data, features)
-    schema.headerless_width = schema.headerless_width and len(sources[0].columns)
     if context.clock and not context.clock.dated and context.clock.column in plan.left_out:
         plan.left_out[context.clock.column] = "orders the events"
     with checking_roles(plan):
@@ -99,6 +98,7 @@ def _open(
                 f"--{side} is joined by a key. Name its column with --{SIDES[side]}."
             )
         opened[side] = open_sources(files, data, [key])
+        unite(opened[side], [key])
         skipped = {fold(key), fold(clock.column) if clock else None}
         own[side] = [name for name in opened[side][0].columns if fold(name) not in skipped]
         if not own[side]:

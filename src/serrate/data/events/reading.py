@@ -20,7 +20,7 @@ from serrate.data.features.lists import List
 from serrate.data.features.number import Number
 from serrate.data.features.timestamp import Timestamp
 from serrate.data.schema import Schema
-from serrate.data.sources import Source, open_sources, parse_all
+from serrate.data.sources import Source, expand, open_sources, parse_all, unite
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs, title_of, with_date_forms
 from serrate.data.targets import Label, as_labels
@@ -268,6 +268,7 @@ def read_rows(
         )
     key, written = context.keys[SIDES[side]], context.tables[side].written
     sources = open_sources(files, reading, [key, *written.values()])
+    unite(sources, [key])
     raw = RawTable.read(sources, key, context.clock, written)
     return raw.settled(schema), raw
 
@@ -300,13 +301,15 @@ class Update:
         """`given` has the files or frames of any of "users", "items" and "history"."""
         context, schema = encoder.context or Context({}), encoder.schema
         reading, former = reading or Reading(), former or cls({}, None, [])
+        given = {name: expand(files) for name, files in given.items()}
         tables = former.tables | {
             side: read_rows(context, schema, side, given[side], reading)[0]
             for side in SIDES
             if side in given
         }
+        notes = [note for side in SIDES if side in given for note in given[side].notes()]
         if "history" not in given:
-            return cls(tables, former.histories, [])
+            return cls(tables, former.histories, notes)
         if not context.spans:
             raise SerrateError(
                 "The model reads no histories. Leave out --history, or train with --user, --item"
@@ -314,7 +317,7 @@ class Update:
             )
         sources = open_sources(given["history"], reading, context.needed)
         histories, log = read_histories(replace(context, tables={}), schema, sources, reading)
-        notes = [*log.skipped.notes(), *log.notes()]
+        notes += [*sources.notes(), *log.skipped.notes(), *log.notes()]
         if context.label and (unknown := np.count_nonzero(np.isnan(histories.values))):
             notes.append(f"{unknown:,} events of the histories have no {context.label!r}.")
         return cls(tables, histories, notes)

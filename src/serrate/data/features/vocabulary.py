@@ -101,6 +101,12 @@ class Tally:
                 return codes
             self._grow(int(cells.ends[done] - cells.starts[done]))
 
+    def add_sightings(self, counts: Longs) -> None:
+        """So many more for each code."""
+        earlier, codes = np.divmod(self._slots[:, 1], np.uint64(_ONE_SIGHTING))
+        total = (earlier + counts[codes].astype(np.uint64) * (codes > 0)).clip(max=1 << 31)
+        self._slots[:, 1] = total * np.uint64(_ONE_SIGHTING) + codes
+
     def texts(self, codes: Longs) -> Texts:
         data = self._data.view()
         data.flags.writeable = False

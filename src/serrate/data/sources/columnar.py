@@ -1,13 +1,13 @@
-"""Parquet files, and tables in memory."""
+"""Parquet files, streams, and tables in memory."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from serrate.data.sources.files import File, Stream
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs
 from serrate.data.values.cells import Notation
@@ -20,23 +20,24 @@ _CHUNK_CELLS = 1 << 20
 class Columnar:
     headerless = False
 
-    def __init__(self, source: Path | pa.Table, reading: Reading) -> None:
+    def __init__(self, source: File | Stream | pa.Table, reading: Reading) -> None:
         self._source = source
         self._notation = Notation.of(reading.decimal, reading.date_format)
-        if isinstance(source, Path):
+        if isinstance(source, File):
             self.name, self.description = str(source), "Parquet"
             try:
-                with pq.ParquetFile(source) as file:
-                    self._fields = file.schema_arrow.names
+                with source.open() as opened, pq.ParquetFile(opened) as file:
+                    self._fields, self.empty = file.schema_arrow.names, not file.metadata.num_rows
             except (pa.ArrowException, OSError) as error:
                 raise self._damaged(error) from None
         else:
-            self.name, self.description = "the table", "in memory"
-            self._fields = source.column_names
+            self.name = "the table"
+            self.description = "a stream" if isinstance(source, Stream) else "in memory"
+            self._fields, self.empty = source.schema.names, not source.num_rows
         self.columns = [name.strip() for name in self._fields]
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:
-        place, first = (f"{self.name}, row", 1) if isinstance(self._source, Path) else (None, 0)
+        place, first = (f"{self.name}, row", 1) if isinstance(self._source, File) else (None, 0)
         for batch in self._batches(list({self._fields[at]: 0 for at in columns.values()})):
             arrays = {name: batch.column(self._fields[at]) for name, at in columns.items()}
             yield partial(Chunk, arrays, first + np.arange(len(batch)), place, self._notation)
@@ -44,11 +45,12 @@ class Columnar:
 
     def _batches(self, fields: list[str]) -> Iterator[pa.RecordBatch]:
         rows = min(max(_CHUNK_CELLS // len(fields), 1024), 1 << 16)
-        if not isinstance(self._source, Path):
-            yield from self._source.select(fields).to_batches(rows)
+        if not isinstance(self._source, File):
+            whole = isinstance(self._source, Stream)
+            yield from (self._source if whole else self._source.select(fields)).to_batches(rows)
             return
         try:
-            with pq.ParquetFile(self._source, pre_buffer=False) as file:
+            with self._source.open() as opened, pq.ParquetFile(opened, pre_buffer=False) as file:
                 yield from file.iter_batches(rows, columns=fields)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None

@@ -1,8 +1,7 @@
 """CSV and TSV files. Every cell is read as text, so `007` stays `007` until its role is known."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
-from serrate.data.sources.dialect import STAND_IN, sniff
+from serrate.data.sources.dialect import STAND_IN, Sniffer
+from serrate.data.sources.files import File
 from serrate.data.sources.margins import find_margins, may_have_margins
 from serrate.data.sources.plain_text import split_plain
 from serrate.data.sources.reading import Reading
@@ -25,9 +25,10 @@ BLOCK_BYTES = 1 << 22
 
 
 class Delimited:
-    def __init__(self, path: Path, reading: Reading, expected: Collection[str]) -> None:
+    def __init__(self, path: File, reading: Reading, sniffer: Sniffer) -> None:
         self.name, self._path, self._reading = str(path), path, reading
-        self._dialect = sniff(path, reading, expected)
+        self._dialect = sniffer.sniff(path)
+        self.empty = self._dialect.empty
         self._named = [at for at, name in enumerate(self._dialect.names) if name]
         self.columns = [self._dialect.names[at] for at in self._named]
         self.headerless, self.open_ended = not self._dialect.header, self._dialect.open_ended

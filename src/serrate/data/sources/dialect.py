@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from serrate.data.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from serrate.data.sources.files import File
 from serrate.data.sources.reading import Reading
-from serrate.data.sources.source import check_width
+from serrate.data.sources.source import EmptyFile, check_width
 from serrate.data.sources.textfiles import not_text, read_blocks
 from serrate.data.values.cells import MISSING_NUMBERS, Notation, number_of
 from serrate.data.values.chunks import fold
@@ -29,6 +30,12 @@ STAND_IN = "\x1f"  # Takes the place of a separator of several characters, which
 _HEAD_BYTES, _HEAD_LINES, _TITLE_LINES = 1 << 16, 200, 20
 _MISSING = ["", "NA", "N/A", "NaN", "null", "NULL", "None", "?", "-", "\\N"]
 _PHRASE = re.compile(r"^#|[^\W\d]{2}:? +\S")
+_UNSPLIT = re.compile(r"::|\S +\S+ +\S")
+# A label, and then `index:value` or `field:index:value` any number of times.
+_SPARSE_LINES = {
+    name: re.compile(rf"[-+\d.,]+([ \t]+{item}:[-+\d.eE]+)*\s*(#.*\n?)?")
+    for name, item in (("libsvm", r"(qid|\d+)"), ("libffm", r"\d+:\d+"))
+}
 _DECIMAL = {
     mark: re.compile(rf"-?(0|\d{{4,}})[{mark}]\d+|-?[\d{other}]+[{mark}](\d\d?|\d{{4,}})")
     for mark, other in (".,", ",.")
@@ -47,6 +54,7 @@ class Dialect:
     header: bool
     names: list[str]  # Empty for a column that is there only because lines end in a separator.
     open_ended: bool  # Whether the last column is empty, as when lines end in a separator.
+    empty: bool  # Whether there is a header and nothing else.
     notation: Notation
 
     def __str__(self) -> str:
@@ -55,47 +63,93 @@ class Dialect:
         return ", ".join(facts + ["decimal comma"] * (self.notation.point == "thousands"))
 
 
-def sniff(path: Path, reading: Reading, expected: Collection[str]) -> Dialect:
-    """A row that has all the `expected` names is the header, whatever it looks like."""
-    skipped = reading.skip_lines or 0
-    lines = _head(path, reading.encoding, skipped)
-    quote = '"' if reading.quote is None else reading.quote or None
-    separator, escape = _sniff_separator(lines, quote, reading.separator)
-    rows, ends = _split(lines, separator, quote, escape)
-    if quote and not reading.separator and any(f"{separator} {quote}" in line for line in lines):
-        spaced, _ = _split(lines, f"{separator} ", quote, escape)  # As in `1, "a, b", 2`.
-        if 1 < _usual_width(spaced) <= _usual_width(rows):
-            separator += " "
-            rows, ends = _split(lines, separator, quote, escape)
-    if not any(map(_filled, rows)):
-        raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
+class Sniffer:
+    """Finds the dialect of one file after another. DuckDB takes far longer than a small file does
+    to read, so it is not asked again about a file that is plainly like an earlier one."""
 
-    top = next(at for at, row in enumerate(rows) if _filled(row))
-    searching = reading.skip_lines is None and reading.header is not False
-    named = _row_with(expected, rows[: top + (_TITLE_LINES if searching else 1)])
-    if searching:
-        top = _below_title(rows, top) if named is None else named
-    body = [row for row in rows[top + 1 :] if _filled(row)]
-    header = reading.header
-    if header is None:
-        header = named is not None or _is_header(rows[top:])
-    if not header:
-        body.insert(0, rows[top])
-    names = _name_columns(rows[top] if header else None, body)
-    check_width(str(path), len(names))
-    if len(names) == 1 and not reading.separator and re.search(r"::|\S +\S+ +\S", rows[top][0]):
-        raise SerrateError(
-            f"{path} reads as one column, starting {rows[top][0][:60]!r}. Name what stands between"
-            " its cells with --separator."
-        )
-    title = skipped + (ends[top - 1] if top else 0)
-    skip = skipped + ends[top] if header else title
-    open_ended = not _filled(row[-1] for row in body)
-    notation = _notation(body, separator, reading)
-    return Dialect(separator, quote, escape, title, skip, header, names, open_ended, notation)
+    def __init__(self, reading: Reading, expected: Collection[str]) -> None:
+        """A row that has all the `expected` names is the header, whatever it looks like."""
+        self._reading, self._expected = reading, expected
+        self._quote = '"' if reading.quote is None else reading.quote or None
+        self._known: dict[str, Dialect] = {}  # By header line; "" for none.
+
+    def sniff(self, path: File) -> Dialect:
+        lines = _head(path, self._reading.encoding, self._reading.skip_lines or 0)
+        if not _filled(lines):
+            raise EmptyFile(path)
+        if self._reading.rules > 1 and not self._reading.separator:
+            _refuse_sparse_lines(path, lines)
+        known = self._known.get(lines[0]) or self._known.get("")
+        if known and not any("\\" in line for line in lines):  # Which might be an escape.
+            rows, ends = _split(lines, known.separator, self._quote, None)
+            if set(map(len, rows)) == {len(known.names)} and len(known.names) > 1:
+                return self._lay_out(path, rows, ends, known.separator, None, known.header or None)
+        dialect = self._lay_out(path, *self._find_cells(lines))
+        if dialect.title_lines == (self._reading.skip_lines or 0) and not dialect.empty:
+            self._known[lines[0] if dialect.header else ""] = dialect
+        return dialect
+
+    def _find_cells(self, lines: list[str]) -> tuple[Rows, list[int], str, str | None]:
+        quote, given = self._quote, self._reading.separator
+        separator, escape = _sniff_separator(lines, quote, given)
+        rows, ends = _split(lines, separator, quote, escape)
+        if quote and not given and any(f"{separator} {quote}" in line for line in lines):
+            spaced, _ = _split(lines, f"{separator} ", quote, escape)  # As in `1, "a, b", 2`.
+            if 1 < _usual_width(spaced) <= _usual_width(rows):
+                separator += " "
+                rows, ends = _split(lines, separator, quote, escape)
+        return rows, ends, separator, escape
+
+    def _lay_out(
+        self,
+        path: File,
+        rows: Rows,
+        ends: list[int],
+        separator: str,
+        escape: str | None,
+        header: bool | None = None,
+    ) -> Dialect:
+        """With `header`, the first row is known to be one."""
+        reading, skipped = self._reading, self._reading.skip_lines or 0
+        if not any(map(_filled, rows)):
+            raise EmptyFile(path)
+        top = next(at for at, row in enumerate(rows) if _filled(row))
+        if not header:
+            searching = reading.skip_lines is None and reading.header is not False
+            named = _row_with(self._expected, rows[: top + (_TITLE_LINES if searching else 1)])
+            if searching:
+                top = _below_title(rows, top) if named is None else named
+            if (header := reading.header) is None:
+                header = named is not None or _is_header(rows[top:])
+        body = [row for row in rows[top + header :] if _filled(row)]
+        names = _name_columns(rows[top] if header else None, body)
+        check_width(str(path), len(names))
+        if len(names) == 1 and not reading.separator and _UNSPLIT.search(rows[top][0]):
+            raise SerrateError(
+                f"{path} reads as one column, starting {rows[top][0][:60]!r}. Name what stands"
+                " between its cells with --separator."
+            )
+        title = skipped + (ends[top - 1] if top else 0)
+        skip = skipped + ends[top] if header else title
+        open_ended = not _filled(row[-1] for row in body)
+        empty = not body and ends[-1] < _HEAD_LINES and path.size < _HEAD_BYTES
+        layout = title, skip, header, names, open_ended, empty
+        return Dialect(separator, self._quote, escape, *layout, _notation(body, separator, reading))
 
 
-def _head(path: Path, encoding: str, skip: int) -> list[str]:
+def _refuse_sparse_lines(path: File, lines: list[str]) -> None:
+    """Split at spaces, these would be learnt as categories that change from line to line."""
+    for name, form in _SPARSE_LINES.items():
+        rows = (line for line in lines if line.strip() and line[0] != "#")
+        if all(map(form.fullmatch, rows)) and any(re.match("[^#]*:", line) for line in lines):
+            raise SerrateError(
+                f"{path} is in the {name} format, whose lines have no fixed columns. Give the table"
+                " that it was made from, or write it with a column for each field, as CSV or"
+                " Parquet. If spaces do separate its columns, pass --separator ' '."
+            )
+
+
+def _head(path: File, encoding: str, skip: int) -> list[str]:
     lines: list[str] = []
     size = 0
     for _, _, data in read_blocks(path, encoding, _HEAD_BYTES, skip):

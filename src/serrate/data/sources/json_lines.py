@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from serrate.data.limits import MAX_COLUMNS
+from serrate.data.sources.files import File
 from serrate.data.sources.reading import Reading
-from serrate.data.sources.source import Jobs
+from serrate.data.sources.source import EmptyFile, Jobs
 from serrate.data.sources.textfiles import read_blocks
 from serrate.data.values.cells import Notation
 from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
@@ -22,9 +22,9 @@ from serrate.errors import SerrateError
 class JsonLines:
     """One object a line. Its columns are the keys of any of its lines; an absent key is missing."""
 
-    headerless, description = False, "JSON Lines"
+    headerless, empty, description = False, False, "JSON Lines"
 
-    def __init__(self, path: Path, reading: Reading) -> None:
+    def __init__(self, path: File, reading: Reading) -> None:
         self.name, self._path, self._reading = str(path), path, reading
         keys: dict[str, Any] = {}
         for first, _, data in read_blocks(path, reading.encoding, 1 << 21):
@@ -33,7 +33,7 @@ class JsonLines:
             if len(keys) > MAX_COLUMNS:
                 break
         if not keys:
-            raise SerrateError(f"{path} is empty. Check the path, or the step that wrote it.")
+            raise EmptyFile(path)
         self.columns = list(keys)
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:

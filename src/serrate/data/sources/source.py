@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from typing import Protocol, TypeVar
 
 import pyarrow as pa
@@ -31,6 +32,11 @@ class Source(Protocol):
         """Jobs that each give the next rows of the columns at these positions, so named."""
 
 
+class EmptyFile(SerrateError):
+    def __init__(self, file: object) -> None:
+        super().__init__(f"{file} is empty. Check the path, or the step that wrote it.")
+
+
 def check_width(name: str, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise SerrateError(
@@ -49,12 +55,37 @@ def find_jobs(sources: Sequence[Source], names: Iterable[str], also: Sequence[st
 
     No two `names` share a column, but one in `also` may be another spelling of one of them.
     """
+    return chain.from_iterable(_jobs_of_each(sources, names, also))
+
+
+def _jobs_of_each(
+    sources: Sequence[Source], names: Iterable[str], also: Sequence[str]
+) -> list[Jobs]:
+    def jobs(source: Source, columns: Mapping[str, int]) -> Jobs:
+        yield from source.jobs(columns)  # Not before its turn.
+
     names = list(names)
-    found = [
-        locate(also, s.columns, title_of(s)) | locate(names, s.columns, title_of(s))
+    return [
+        jobs(s, locate(also, s.columns, title_of(s)) | locate(names, s.columns, title_of(s)))
         for s in sources
     ]
-    return (job for source, at in zip(sources, found, strict=True) for job in source.jobs(at))
+
+
+def parse_each(
+    sources: Sequence[Source],
+    names: Iterable[str],
+    parse: Callable[[Chunk], T],
+    reading: Reading,
+    also: Sequence[str] = (),
+) -> list[Iterator[Callable[[], tuple[Chunk, T]]]]:
+    """For each source, the jobs that read a chunk and give it with its result."""
+
+    dated = with_date_forms(sources, reading)
+
+    def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
+        return dated(job()).attempt(parse, reading.skip_bad_rows)
+
+    return [(partial(work, job) for job in jobs) for jobs in _jobs_of_each(sources, names, also)]
 
 
 def parse_all(
@@ -65,13 +96,7 @@ def parse_all(
     also: Sequence[str] = (),
 ) -> Iterator[tuple[Chunk, T]]:
     """Read and parse on several threads, and give each chunk with its result, in order."""
-
-    dated = with_date_forms(sources, reading)
-
-    def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
-        return dated(job()).attempt(parse, reading.skip_bad_rows)
-
-    return in_order(partial(work, job) for job in find_jobs(sources, names, also))
+    return in_order(chain.from_iterable(parse_each(sources, names, parse, reading, also)))
 
 
 def date_form(sources: Sequence[Source], name: str) -> str | None:
@@ -106,14 +131,20 @@ def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:
 def read_filled(sources: Sequence[Source], names: Sequence[str]) -> dict[str, list[pa.Array]]:
     """The first values of columns that are empty at the top, as one added to a log later is."""
     found: dict[str, list[pa.Array]] = {name: [] for name in names}
-    rows = 0
-    for job in find_jobs(sources, names) if names else ():
-        chunk = job()
-        for name, parts in found.items():
-            room = HEAD_ROWS - sum(map(len, parts))
-            if len(values := chunk.array(name).drop_null()[:room]):
-                parts.append(values)
-        rows += len(chunk)
-        if rows > _SEARCHED_ROWS or all(sum(map(len, p)) == HEAD_ROWS for p in found.values()):
-            break
+    rows = dict.fromkeys(names, 0)
+
+    def wants(name: str) -> bool:
+        return rows[name] <= _SEARCHED_ROWS and sum(map(len, found[name])) < HEAD_ROWS
+
+    for source in sources:
+        here = [n for n in names if wants(n) and n not in getattr(source, "absent", ())]
+        for job in find_jobs([source], here) if here else ():
+            chunk = job()
+            for name in here:
+                room = HEAD_ROWS - sum(map(len, found[name]))
+                if len(values := chunk.array(name).drop_null()[:room]) and wants(name):
+                    found[name].append(values)
+                rows[name] += len(chunk)
+            if not any(map(wants, here)):
+                break
     return found

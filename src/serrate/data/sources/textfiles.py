@@ -1,16 +1,16 @@
 """Text files, plain or compressed, as blocks of whole rows."""
 
 import codecs
-import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from serrate.data.limits import MAX_LINE_BYTES
+from serrate.data.sources.files import File
 from serrate.data.values.keys import Bytes
 from serrate.errors import SerrateError
 
@@ -25,9 +25,13 @@ class Block(NamedTuple):
     data: bytearray  # UTF-8, with a line end last.
 
 
-def suffix_of(path: Path) -> str:
+def compression_of(path: str | PurePath) -> str | None:
+    return COMPRESSIONS.get(PurePath(path).suffix.lower())
+
+
+def suffix_of(path: str | PurePath) -> str:
     """The suffix that names a file's format: `.csv` for `log.CSV.gz`."""
-    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    return PurePath(PurePath(path).stem if compression_of(path) else path).suffix.lower()
 
 
 def end_of_lines(data: bytearray) -> int:
@@ -37,7 +41,7 @@ def end_of_lines(data: bytearray) -> int:
 
 
 def read_blocks(
-    path: Path,
+    path: File,
     encoding: str,
     size: int,
     skip: int = 0,
@@ -46,13 +50,11 @@ def read_blocks(
     """Yield about `size` bytes at a time, from below the first `skip` lines."""
     line, rest = 1, bytearray()
     try:
-        source = pa.input_stream(
-            pa.OSFile(os.fsencode(path)), COMPRESSIONS.get(path.suffix.lower())
-        )
+        source = pa.input_stream(path.open(), compression_of(path.path) if path.size else None)
         with pa.transcoding_input_stream(source, encoding, "utf-8") as stream:
             more = True
             while more:
-                data, more = _read_after(rest, stream, size)
+                data, more = _read_after(rest, stream, size, path.size + 1)
                 if line == 1 and data.startswith(codecs.BOM_UTF8):
                     del data[:3]
                 if not more and data and not data.endswith(b"\n"):
@@ -101,14 +103,21 @@ def count_lines(data: bytes | bytearray) -> int:
     return int(np.count_nonzero(feeds) + bare) + data.endswith(b"\r")
 
 
-def _read_after(rest: bytearray, stream: pa.NativeFile, size: int) -> tuple[bytearray, bool]:
-    """`rest` and the next `size` bytes, and whether more may follow."""
-    data, filled = bytearray(len(rest) + size), len(rest)
+def _read_after(
+    rest: bytearray, stream: pa.NativeFile, size: int, likely: int
+) -> tuple[bytearray, bool]:
+    """`rest` and the next `size` bytes, and whether more may follow.
+
+    Room is made for the `likely` bytes first: a whole block's would cost a small file dear.
+    """
+    data, filled, end = bytearray(len(rest) + min(size, likely)), len(rest), len(rest) + size
     data[:filled] = rest
-    while filled < len(data) and (count := stream.readinto(memoryview(data)[filled:])):
+    while filled < end and (count := stream.readinto(memoryview(data)[filled:])):
         filled += count
+        if filled == len(data):
+            data += bytes(min(3 * filled, end - filled))
     del data[filled:]
-    return data, filled == len(rest) + size
+    return data, filled == end
 
 
 def _starts_too_long(data: bytearray) -> bool:

@@ -37,24 +37,33 @@ class RecordError(CellError):
 
 @dataclass
 class Skipped:
-    """The rows that were passed over."""
+    """The rows that were passed over, and those that lacked a column."""
 
     bad: int = 0
     blank: int = 0
     first: str = ""
+    absent: dict[str, tuple[int, str]] = field(default_factory=dict)  # Rows, and the first file.
     doubts: list[str] = field(default_factory=list, kw_only=True)  # about rows that were kept
     columns: list[str] = field(default_factory=list, kw_only=True)  # that had the bad cells
 
     def __add__(self, other: "Skipped") -> "Skipped":
+        absent = dict(self.absent)
+        for name, (rows, file) in other.absent.items():
+            earlier, file = absent.get(name, (0, file))
+            absent[name] = earlier + rows, file
         first, doubts = self.first or other.first, sorted({*self.doubts, *other.doubts})
         counts = self.bad + other.bad, self.blank + other.blank
         columns = sorted({*self.columns, *other.columns})
-        return Skipped(*counts, first, doubts=doubts, columns=columns)
+        return Skipped(*counts, first, absent, doubts=doubts, columns=columns)
 
     def notes(self) -> list[str]:
-        bad = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
-        bad += [f"Warning: {text}" for text in self.doubts]
-        return bad + ([f"Passed over {self.blank:,} blank row(s)."] if self.blank else [])
+        notes = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
+        notes += [f"Warning: {text}" for text in self.doubts]
+        notes += [
+            f"Column {name!r} is absent from {rows:,} row(s), first in {file}: it is missing there."
+            for name, (rows, file) in self.absent.items()
+        ]
+        return notes + ([f"Passed over {self.blank:,} blank row(s)."] if self.blank else [])
 
 
 @dataclass

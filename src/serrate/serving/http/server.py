@@ -62,6 +62,9 @@ class Service:
         self._batches = prometheus.Histogram(
             "batch_rows", "Rows scored at once.", buckets=[2**n for n in range(15)], **ours
         )
+        self._absent = prometheus.Counter(
+            "absent_fields", "Rows scored without a field that may be absent.", ["field"], **ours
+        )
         queue = prometheus.Gauge("queue_requests", "Requests in hand.", **ours)
         queue.set_function(lambda: self.in_hand)
 
@@ -125,6 +128,8 @@ class Service:
     def _run(self, route: Route, rows: Sequence[Record], shared: Record | None) -> Any:
         results = route.answer(self.model.runner, rows, shared)
         self._batches.observe(len(rows))
+        for name, count in self.model.encoder.parser.count_absent(rows, shared).items():
+            self._absent.labels(name).inc(count)
         return results
 
 
