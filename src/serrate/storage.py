@@ -46,13 +46,19 @@ def atomic(path: Path, draft: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def output(path: Path) -> Iterator[Path]:
-    """As `atomic`, in a folder that is not ours. It first removes what killed writers left there.
+    """As `atomic`, in a folder that is not ours, and that nothing else would tidy."""
+    with scratch(path.resolve()) as draft, atomic(path, draft):
+        yield draft
+
+
+@contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """Yield a draft's name, having removed the drafts that killed writers left beside `path`.
 
     A writer holds a lock beside its draft, which the system frees when the process dies.
     """
     from filelock import FileLock
 
-    path = path.resolve()
     for found in path.parent.glob(".partial-*"):
         if (match := DRAFT.fullmatch(found.name)) and (match[3] or match[2] == path.name):
             with suppress(OSError):  # It may be another user's.
@@ -60,9 +66,10 @@ def output(path: Path) -> Iterator[Path]:
     draft = draft_of(path)
     lock = Path(f"{draft}{LOCK}")
     try:
-        with writing(path), FileLock(lock), atomic(path, draft):
+        with writing(path), FileLock(lock):
             yield draft
     finally:
+        _remove(draft)
         _remove(lock)
 
 

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +16,7 @@ from serrate.errors import SerrateError
 from serrate.export.examples import Arguments, Example
 from serrate.export.formats import Format, Graph, Names, tensors_among, writable_format
 from serrate.export.tables import with_standard_tables
-from serrate.storage import atomic
+from serrate.storage import atomic, scratch
 from serrate.torch_private import pytree
 
 if TYPE_CHECKING:
@@ -63,10 +62,11 @@ def write_graph(
         _evaluating(module),
         torch.no_grad(),
         _quiet(),
-        TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder,
+        scratch(path) as folder,
     ):
+        folder.mkdir()
         expected = {name: _run(module, inputs, name) for name, inputs in trials.items()}
-        draft = Path(folder, path.name)
+        draft = folder / path.name
         names = names or _names(module, example.inputs, expected["batch 1"])
         # Torch takes a size of 0 or 1 in the example for a constant.
         inputs = example.resized(2 * example.batch_size)
@@ -87,7 +87,7 @@ def write_graph(
             ) from error
         for name, inputs in trials.items():
             _check(graph, inputs, expected[name], name)
-        for written in [*set(Path(folder).iterdir()) - {draft}, draft]:
+        for written in [*set(folder.iterdir()) - {draft}, draft]:
             with atomic(path.with_name(written.name)) as place:
                 written.rename(place)
 
