@@ -44,8 +44,9 @@ _READING: Options = {
 }
 _ROLES: Options = {
     "label": (list, "--label", "The column to predict, or several as A,B."),
-    "positive": (str, "--positive", "The label's value that counts as 1."),
+    "positive": (str, "--positive", "The label's value that counts as 1, or a test: '>=4'."),
     "task": (str, "--task", "binary or regression, where the label leaves it in doubt."),
+    "loss": (str, "--loss", "A regression's: squared, or poisson to predict nothing negative."),
     "categorical": (list, "--categorical", "Columns to read as categories, as A,B."),
     "numeric": (list, "--numeric", "Columns to read as numbers, as A,B."),
     "vector": (list, "--vector", "Columns to read as vectors of numbers, as A,B."),

@@ -54,10 +54,11 @@ def recipe_of(prepared: Prepared, data: DataSettings) -> dict[str, Any]:
         if settings := feature.recipe(schema.features):
             features[feature.main_column()] |= settings
     for label in schema.labels:
-        features[label.name] = (
-            {"positive": label.positive} if label.positive else {"task": label.kind}
-        )
-    others = data.model_dump(exclude={*LISTED_ROLES, "positive", "task"}, exclude_defaults=True)
+        regression = {"task": label.kind, "loss": label.loss or "squared"}
+        features[label.name] = {"positive": label.positive} if label.positive else regression
+    others = data.model_dump(
+        exclude={*LISTED_ROLES, "positive", "task", "loss"}, exclude_defaults=True
+    )
     return {"data": {"label": data.label, **others}, "features": features}
 
 

@@ -73,7 +73,8 @@ class Parser:
     def parse(self, chunk: Chunk, labelled: bool) -> Parsed:
         schema, respelled, targets = self._schema, self._schema.respelled, None
         if labelled:
-            targets = read_targets(chunk, schema.labels, schema.weight, schema.group, respelled)
+            labels, gaps = schema.labels, len(schema.labels) > 1 and schema.rules >= 2
+            targets = read_targets(chunk, labels, schema.weight, schema.group, respelled, gaps)
         numbers = np.empty((len(self._scalars), len(chunk)), np.float32)
         columns = (column for run in self._scalar_runs for column in run[0].parse(run, chunk))
         for row, column in zip(numbers, columns, strict=True):

@@ -20,7 +20,7 @@ from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
 from serrate.data.sources import Source, find_jobs, natural_order
 from serrate.data.sources.source import HEAD_ROWS, date_form, read_filled, read_head, title_of
 from serrate.data.sources.threads import in_order
-from serrate.data.targets import Label, as_labels, fit_label, is_settled, meaning_of
+from serrate.data.targets import Label, as_labels, divides, fit_label, is_settled
 from serrate.data.values.chunks import Chunk, find_column, fold
 from serrate.data.values.columns import BadCells, Floats, as_texts
 from serrate.errors import SerrateError
@@ -44,7 +44,7 @@ def plan_schema(
     head = read_head(sources, [*labels, *used])
     if not head:
         raise SerrateError(f"{sources[0].name} has no rows. Check the step that wrote it.")
-    schema.labels = [_plan_label(plan, sources, head, name, len(labels)) for name in labels]
+    schema.labels = _plan_labels(plan, sources, head, labels)
     samples = _sample(plan, sources, head, used, schema.labels)
     guesses = in_order(partial(_choose_role, plan, sample) for sample in samples)
     planned = list(zip(samples, guesses, strict=True))
@@ -126,17 +126,30 @@ def _choose_columns(
     return used
 
 
-def _plan_label(
-    plan: Plan, sources: Sequence[Source], head: list[Chunk], name: str, labels: int
-) -> Label:
+def _plan_labels(
+    plan: Plan, sources: Sequence[Source], head: list[Chunk], names: list[str]
+) -> list[Label]:
+    """Of several labels, `--positive` applies to those that it divides."""
+    counts = {name: _count_labels(sources, name, head) for name in names}
+    positive, strict, taking = plan.data["positive"], plan.data["rules"] >= 2, names
+    if positive and len(names) > 1:
+        taking = [name for name in names if divides(positive, counts[name], comparing=strict)]
+        if strict and not taking:
+            raise SerrateError(f"--positive {positive!r} fits none of the labels. Check it.")
+    return [_plan_label(plan, n, counts[n], positive if n in taking else None) for n in names]
+
+
+def _plan_label(plan: Plan, name: str, counts: Counter[str | None], shared: str | None) -> Label:
     settings = plan.settings.get(name, {})
-    check_keys(name, settings, "label", ("positive", "task"))
-    counts = _count_labels(sources, name, head)
-    shared = plan.data["positive"]  # Of several labels, it applies to those that have the value.
-    if labels > 1 and meaning_of(shared) not in map(meaning_of, counts):
-        shared = None
+    check_keys(name, settings, "label", ("positive", "task", "loss"))
     positive, task = settings.get("positive") or shared, settings.get("task") or plan.data["task"]
-    return fit_label(name, counts, positive, task)
+    loss = settings.get("loss") or plan.data["loss"]
+    if loss and ("loss" in settings or len(plan.data["label"]) == 1):  # Else regressions share it.
+        task = task or "regression"
+    label = fit_label(name, counts, positive, task)
+    if label.kind == "regression":
+        label.loss = loss or (None if plan.data["rules"] >= 2 else "squared")
+    return label
 
 
 def _count_labels(
@@ -179,7 +192,9 @@ def _sample(
 
 def _target(head: list[Chunk], label: Label) -> Floats | None:
     with suppress(BadCells):  # A bad label is named, or skipped, when the rows are read.
-        return np.concatenate([as_labels(c.columns[label.name], label, c.notation) for c in head])
+        values = np.concatenate([as_labels(c.columns[label.name], label, c.notation) for c in head])
+        if not (gaps := np.isnan(values)).all():
+            return np.where(gaps, values[~gaps].mean(), values)
     return None
 
 

@@ -52,8 +52,10 @@ class Schema:
 
     @property
     def version(self) -> int:
-        """Of its stored form. A reader of version 1 would pass over a section that it lacks."""
-        return 1 if all(feature.section in _FIRST_SECTIONS for feature in self.features) else 2
+        """Of its stored form. A reader of version 1 would pass over a section that it lacks,
+        and knows neither comparisons nor losses."""
+        later = [feature.section not in _FIRST_SECTIONS for feature in self.features]
+        return 2 if any(later) or any(y.compared or y.loss for y in self.labels) else 1
 
     def inputs(self) -> dict[str, str]:
         """The role of each column that scoring needs."""
@@ -71,7 +73,7 @@ class Schema:
             record, own = feature.state()
             sections.setdefault(feature.section, []).append(record)
             tensors |= own
-        others = asdict(replace(self, features=[]))
+        others = asdict(replace(self, features=[])) | {"labels": [y.state() for y in self.labels]}
         for name, unset in {"features": [], **_LATER_FIELDS}.items():
             if others[name] == unset:
                 del others[name]

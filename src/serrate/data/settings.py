@@ -25,6 +25,7 @@ class DataSettings(Reading):
     label: Names = Field(default=[])
     positive: Value | None = None
     task: Literal["binary", "regression"] | None = None
+    loss: Literal["squared", "poisson"] | None = None
     categorical: Names = Field(default=[])
     numeric: Names = Field(default=[])
     vector: Names = Field(default=[])
@@ -89,3 +90,4 @@ class FeatureSettings(BaseModel):
     # Labels
     positive: Value | None = None
     task: Literal["binary", "regression"] | None = None
+    loss: Literal["squared", "poisson"] | None = None

@@ -30,6 +30,11 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
     schema = _useful_features(plan, stage)
     if not extending:
         _fit_statistics(plan, stage)
+    plan.notes += [
+        f"{gaps:,.0f} training rows with no label for task {label.name} are left out of that task."
+        for label, gaps in zip(schema.labels, stage.rows - stage.label_sums[0], strict=True)
+        if gaps
+    ]
 
     def select(at: int, vocabulary: Vocabulary) -> tuple[str, Texts]:
         tally = stage.tallies.pop(vocabulary.table)
@@ -95,8 +100,8 @@ def _fit_statistics(plan: Plan, stage: Stage) -> None:
         observed[name].sample = sample
     for feature in schema.features:
         feature.fit(observed[feature.name], plan)
-    for label, means in zip(schema.labels, stage.label_sums.T / stage.rows, strict=True):
-        label.fit(*means)
+    for label, sums in zip(schema.labels, stage.label_sums.T, strict=True):
+        label.fit(sums)
 
 
 def _look_alikes(table: str, tally: Tally) -> list[str]:

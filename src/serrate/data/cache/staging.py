@@ -29,6 +29,7 @@ from serrate.data.schema import Schema
 from serrate.data.settings import Reading
 from serrate.data.sources.source import Source, parse_each
 from serrate.data.sources.threads import in_order
+from serrate.data.targets import LABEL_SUMS, label_sums
 from serrate.data.values.chunks import Chunk, Skipped
 from serrate.data.values.columns import Floats, Singles, Values
 from serrate.data.values.keys import Texts
@@ -98,7 +99,7 @@ class Stage:
         self.row_ids: set[str] = set()
         self.files = self.rows = self.held_rows = self.valid_rows = 0
         self.items = np.zeros(len(self._bags), np.int64)
-        self.label_sums = np.zeros((2, len(schema.labels)))  # of values, and of their squares
+        self.label_sums = np.zeros((LABEL_SUMS, len(schema.labels)))
         self.lowest, self.highest = np.full((2, numbers), np.nan)
         self.has_gaps = np.zeros(numbers, np.bool_)
 
@@ -210,10 +211,9 @@ class Stage:
             self.items[at] += counted.sum()
 
         self._watch_numbers(parsed.numbers, training)
-        labels = parsed.targets.labels[training].astype(np.float64)
-        self.label_sums += labels.sum(0), np.square(labels).sum(0)
-        self.rows += len(labels)
-        if self.rows - len(labels) < _UNIQUE_ROWS <= self.rows:
+        self.label_sums += label_sums(parsed.targets.labels, training)
+        before, self.rows = self.rows, self.rows + int(training.sum())
+        if before < _UNIQUE_ROWS <= self.rows:
             self.row_ids = {c.name for c in self._ids if self._is_row_id(c)}
         return partial(self.writer.write, held, codes, lists, parsed)
 

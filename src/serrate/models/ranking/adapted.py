@@ -11,18 +11,21 @@ from serrate.models.named_inputs import named_inputs, pick
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
+_REACH = 15.0  # of a logged output, so that a prediction is neither 0 nor infinite
 
 
 class Adapted(nn.Module):
     """Adds curves of each number to a model's inputs, and puts its outputs in the labels' units.
 
     A model that outputs 0 then predicts each label's mean, whether that is a click rate of 0.1%
-    or a price in millions.
+    or a price in millions. A `logged` output is the logarithm of a multiple of `scale`.
     """
 
     shift: Tensor
     scale: Tensor
+    logged: Tensor
     _named: tuple[str, ...] = ()  # for a module that an earlier release pickled whole
+    _any_logged = False
 
     def __init__(
         self,
@@ -31,12 +34,16 @@ class Adapted(nn.Module):
         bins: int,
         shift: Sequence[float],
         scale: Sequence[float],
+        logged: Sequence[bool] = (),
     ) -> None:
         super().__init__()
         self.model, self._named = model, named_inputs(model)
         self.curves = Curves(numbers, bins) if numbers and bins else None
         self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
+        if any(logged):
+            self._any_logged = True
+            self.register_buffer("logged", torch.tensor(logged))
 
     def forward(
         self, dense_features: Tensor, sparse_features: KeyedJaggedTensor, **fields: Any
@@ -49,6 +56,8 @@ class Adapted(nn.Module):
         logits: Tensor = self.model(dense_features, sparse_features, **named)
         if logits.dim() == 1:
             logits = logits.unsqueeze(1)
+        if self._any_logged:
+            logits = torch.where(self.logged, logits.float().clamp(-_REACH, _REACH).exp(), logits)
         return logits * self.scale + self.shift
 
 

@@ -1,7 +1,7 @@
 """A model with its loss, in the form that the pipeline and the Trainer call."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +12,18 @@ from serrate.metrics.scored import Scored
 from serrate.models.named_inputs import named_inputs, pick
 from serrate.sparse import Batch
 
-LabelKind = Literal["binary", "regression"]
+LabelKind = Literal["binary", "regression", "poisson"]
 
 
 class WithLoss(nn.Module):
     """Maps a Batch to `(loss, scored)`: the loss, and the detached logits and labels for metrics.
 
-    `kinds` is one kind for all labels, or one each. A binary label takes log loss, and a
-    regression label half the squared error, in units of its entry in `scales`. The loss is the
-    mean over rows and labels, each row times its weight, and 0 for an empty batch. It divides by
-    the rows, not by their weights, so that batches and ranks add up exactly.
+    `kinds` is one kind for all labels, or one each. A binary label takes log loss. In units of
+    its entry in `scales`, a regression label takes half the squared error, and a Poisson label
+    half the deviance from the output, which must be positive. Of several labels, one that is NaN
+    adds nothing. The loss is the mean over rows and labels, each row times its weight, and 0 for
+    an empty batch. It divides by the rows, not by their weights, so that batches and ranks add up
+    exactly.
 
     The model gets, by keyword, those of the batch's `fields` that its `forward` names.
     """
@@ -38,8 +40,8 @@ class WithLoss(nn.Module):
         self.model, self._named = model, named_inputs(model)
         self.kinds = [kinds] if isinstance(kinds, str) else list(kinds)
         self.scales = [1.0] * len(self.kinds) if scales is None else list(scales)
-        if not self.kinds or not set(self.kinds) <= {"binary", "regression"}:
-            raise SerrateError(f"kinds is {kinds!r}. A label is 'binary' or 'regression'.")
+        if not self.kinds or not set(self.kinds) <= set(get_args(LabelKind)):
+            raise SerrateError(f"kinds is {kinds!r}. A label is one of {get_args(LabelKind)}.")
         if len(self.scales) != len(self.kinds) or not all(scale > 0 for scale in self.scales):
             raise SerrateError(f"scales is {scales}. Give a positive one for each of {self.kinds}.")
 
@@ -55,11 +57,16 @@ class WithLoss(nn.Module):
                 f"the model gave logits of shape {tuple(logits.shape)} for labels of shape"
                 f" {tuple(labels.shape)} and kinds {self.kinds}. Give each label one logit."
             )
+        gaps = labels.isnan() if labels.shape[1] > 1 else None
+        # A NaN would reach the gradient through a loss that is masked afterwards.
+        filled = labels if gaps is None else labels.masked_fill(gaps, 0)
         if len(self.kinds) == 1:
-            losses = self._losses(0, logits, labels)
+            losses = self._losses(0, logits, filled)
         else:
             columns = range(len(self.kinds))
-            losses = torch.stack([self._losses(k, logits[:, k], labels[:, k]) for k in columns], 1)
+            losses = torch.stack([self._losses(k, logits[:, k], filled[:, k]) for k in columns], 1)
+        if gaps is not None:
+            losses = losses.masked_fill(gaps, 0)
         if batch.weights is not None:
             losses = losses * batch.weights.unsqueeze(1)
         loss = losses.sum() / torch.sym_max(losses.numel(), 1)
@@ -68,6 +75,9 @@ class WithLoss(nn.Module):
     def _losses(self, label: int, logits: Tensor, labels: Tensor) -> Tensor:
         if self.kinds[label] == "binary":
             return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        if self.kinds[label] == "poisson":
+            fit = labels * logits.log() - labels.xlogy(labels)
+            return (logits - labels - fit) / self.scales[label]
         return ((logits - labels) / self.scales[label]).square() / 2
 
 

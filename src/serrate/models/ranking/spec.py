@@ -37,15 +37,15 @@ class LabelSpec:
 
     @property
     def shift(self) -> float:
-        """The output that predicts the mean."""
-        if self.kind == "regression":
-            return self.mean
+        """The output that predicts the mean. A Poisson label's has a factor instead."""
+        if self.kind != "binary":
+            return self.mean if self.kind == "regression" else 0.0
         rate = min(max(self.mean, 1e-6), 1 - 1e-6)
         return math.log(rate / (1 - rate))
 
     @property
     def scale(self) -> float:
-        return (self.deviation or 1.0) if self.kind == "regression" else 1.0
+        return (self.deviation or 1.0) if self.kind != "binary" else 1.0
 
 
 @dataclass(frozen=True)
@@ -155,8 +155,9 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
             f"model {spec.model!r} cannot be built with the options {dict(spec.options)}: {error}."
             f" It takes (tables, dense_in_features, out_features), then options from {known}."
         ) from error
-    shift, scale = [y.shift for y in spec.labels], [y.scale for y in spec.labels]
-    model = Adapted(model, numbers, spec.numeric_bins, shift, scale)
+    shift, logged = [y.shift for y in spec.labels], [y.kind == "poisson" for y in spec.labels]
+    scale = [(y.mean or 1.0) if y.kind == "poisson" else y.scale for y in spec.labels]
+    model = Adapted(model, numbers, spec.numeric_bins, shift, scale, logged)
     return model if place is None or place.type == "meta" else model.to(place)
 
 

@@ -44,7 +44,10 @@ class Ranking(Objective):
     ) -> RankerSpec:
         model = recipe.model
         assert model.name and model.init_std is not None and model.numeric_bins is not None
-        labels = [LabelSpec(y.name, y.kind, y.mean, y.std) for y in encoder.labels]
+        labels = [
+            LabelSpec(y.name, "poisson" if y.loss == "poisson" else y.kind, y.mean, y.std)
+            for y in encoder.labels
+        ]
         return RankerSpec(
             model.name,
             tables,
