@@ -169,8 +169,3 @@ def group(tmp_path):
 
 def test_a_group_tells_its_timeout(group):
     assert torch_private.timeout_of(group) == timedelta(seconds=77)
-
-
-def test_distributed_data_parallel_ignores_what_is_hidden(group):
-    torch_private.hide_from_ddp(model := torch.nn.Linear(2, 2), ["bias"])
-    assert torch.nn.parallel.DistributedDataParallel(model).parameters_to_ignore == {"bias"}

@@ -99,11 +99,6 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def hide_from_ddp(model: torch.nn.Module, keys: list[str]) -> None:
-    """Make DistributedDataParallel leave these parameters alone, should it wrap `model`."""
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = keys
-
-
 def timeout_of(group: Any) -> timedelta:
     """How long a process group waits for a stalled rank."""
     device = torch.device(torch.distributed.get_backend_config(group).partition(":")[0])

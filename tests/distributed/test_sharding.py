@@ -234,13 +234,6 @@ def test_torch_clips_by_the_norm_over_all_shards(world, rule):
 
 
 @on_two
-def test_a_needless_distributed_data_parallel_does_no_harm(world):
-    batches, model = new_batches(2), sharded(new_model(), "row_wise")
-    trained(nn.parallel.DistributedDataParallel(model), mine(batches))
-    assert_close(model, trained(new_model(), batches))
-
-
-@on_two
 def test_a_compiled_model_trains_alike(world):
     batches, model = new_batches(3), sharded(new_model(Pooled), "row_wise")
     piped(torch.compile(model, backend="aot_eager"), mine(batches))

@@ -1,5 +1,6 @@
 """`shard`: from a plain model to this rank's part of it."""
 
+import gc
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import copy_from_first_rank, group, link
@@ -18,16 +20,19 @@ from serrate.distributed.plan.placement import TableShape
 from serrate.distributed.plan.planner import plan_tables
 from serrate.distributed.plan.sharding_plan import Plan
 from serrate.distributed.tables.collections import ShardedLookup
-from serrate.distributed.tables.data_parallel import ATTRIBUTE, Replicas
+from serrate.distributed.tables.data_parallel import (
+    ATTRIBUTE,
+    Replicas,
+    refuse_optimizer_in_backward,
+)
 from serrate.distributed.tables.input_dist import SPLITS_A_BUCKET
 from serrate.distributed.tables.optimizer_state import replaced, watch_every_optimizer
 from serrate.distributed.tables.shards import Shard, build_part
 from serrate.embedding import EmbeddingBagCollection
-from serrate.embedding.collections import Collection
+from serrate.embedding.collections import WRAPPERS, Collection
 from serrate.embedding.quantized import QuantizedTable
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
-from serrate.torch_private import hide_from_ddp
 
 Model = TypeVar("Model", bound=nn.Module)
 _PLAN = "_serrate_plan"
@@ -60,6 +65,7 @@ def shard(
     folder = None if cache_folder is None else Path(cache_folder)
     with ranks.together():
         _check(model, exchange_dtype)
+        _check_wrappers(model)
         device = _device_for(model, device)
         shapes = _shapes(list(collections.values()), bag_lengths or {})
     cluster = cluster or Cluster.of_this_group(device, folder)
@@ -81,6 +87,8 @@ def shard(
             placement = next(placements)
             stays = not (ranks.in_group() or table.weight.is_meta or placement.cache_rows)
             if not stays:
+                refuse_optimizer_in_backward(table.weight)
+                watch_every_optimizer()
                 replaced[table.weight] = name
                 holder[name] = build_part(table, placement, device, folder, str(number))
     _place_dense(model, device)
@@ -130,6 +138,36 @@ def _check(model: nn.Module, exchange_dtype: torch.dtype) -> None:
                 f"{name} shares its weight with another module, which could not use a shard of it."
                 " Untie them; to share a table, list several feature_names on it."
             )
+
+
+def _check_wrappers(model: nn.Module) -> None:
+    """What has a hold on the parameters as they are now would not follow them into shards."""
+    for name, parameter in model.named_parameters():
+        if ranks.in_group() or parameter.is_meta:
+            refuse_optimizer_in_backward(parameter)
+        if hasattr(parameter, "device_mesh"):
+            raise SerrateError(
+                f"{name} is already sharded, as by fully_shard. Call shard first, and then give"
+                " fully_shard the tables' parameters as ignored_params."
+            )
+    tables = {module for module in model.modules() if isinstance(module, Table)}
+    for table in tables:
+        if is_parametrized(table) and (ranks.in_group() or table.weight.is_meta):
+            raise SerrateError(
+                f"table {table.config.name!r} has a parametrization, which its shards would lose."
+                " Remove it, and apply the function to the rows that are looked up."
+            )
+
+    def wrapped() -> bool:
+        return any(not tables.isdisjoint(wrapper.modules()) for wrapper in WRAPPERS)
+
+    if wrapped():
+        gc.collect()  # The wrapper may have been dropped.
+    if wrapped():
+        raise SerrateError(
+            "DistributedDataParallel already wraps these tables. Call shard first. On the whole"
+            " model it averages all gradients, so that no wrapper is needed."
+        )
 
 
 def _device_for(model: nn.Module, device: torch.device | str | None) -> torch.device:
@@ -211,7 +249,5 @@ def _connect(
     control = ControlChannel(1 + len(collections) + SPLITS_A_BUCKET * buckets)
     replicas = Replicas({parameter: tables.get(parameter) for parameter in copied}, control)
     setattr(model, ATTRIBUTE, replicas)
-    # Wrapped in DistributedDataParallel as well, every shard would be overwritten by rank 0's.
-    hide_from_ddp(model, [key for key, weight in model.named_parameters() if weight in tables])
     for number, plain in enumerate(collections):
         plain.sharded_lookup = ShardedLookup(plain, number, replicas, dtype, several_hosts)

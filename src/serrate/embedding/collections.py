@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from serrate.embedding.configs import EmbeddingBagConfig, EmbeddingConfig, TableConfig
 from serrate.embedding.layouts import Wiring, end_to_end, side_by_side
@@ -241,6 +244,21 @@ def expand_rows(
     features.require_valid()
     picked = [inverse[position_of(feature, keys)] for feature in read]
     return torch.cat([b.index_select(0, rows) for b, rows in zip(blocks, picked, strict=True)], 1)
+
+
+WRAPPERS: WeakSet[DistributedDataParallel] = WeakSet()  # for `shard` to look through
+
+
+@register_module_module_registration_hook
+def _notice_wrapper(parent: nn.Module, _: str, module: nn.Module | None) -> None:
+    """DistributedDataParallel, around any parent of a shard, would overwrite it with rank 0's."""
+    if isinstance(parent, DistributedDataParallel) and module is not None:
+        WRAPPERS.add(parent)
+        for prefix, part in module.named_modules(remove_duplicate=False):
+            if isinstance(part, Collection) and part.sharded_lookup is not None:
+                named = *part.named_parameters(prefix), *part.named_buffers(prefix)
+                own = f"{prefix}.{part._holder}.".lstrip(".")  # A subclass may have other layers.
+                parent.parameters_to_ignore |= {key for key, _ in named if key.startswith(own)}
 
 
 def _by_slot(flat: Tensor, layout: Layout) -> list[Tensor]:

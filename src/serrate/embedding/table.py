@@ -209,7 +209,7 @@ class Table(SelfConverting):
             # torch's own copy would leave the huge pages behind.
             data = allocate(weight.shape, weight.dtype, weight.device).copy_(weight.detach())
             trains = isinstance(weight, nn.Parameter)
-            memo[id(weight)] = nn.Parameter(data, weight.requires_grad) if trains else data
+            memo[id(weight)] = type(weight)(data, weight.requires_grad) if trains else data
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin

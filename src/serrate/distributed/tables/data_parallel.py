@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import MeanAllReduce
@@ -98,6 +99,8 @@ class Replicas:
         gradient = parameter.grad
         if gradient is not None and self.parameters[parameter] is None:
             return gradient.to_dense().reshape(-1).to(one), one
+        if gradient is None:
+            refuse_optimizer_in_backward(parameter)
         values, used = map(one.new_zeros, self._sizes([parameter]))
         if gradient is not None:
             rows, sums = as_row_gradient(gradient).summed()
@@ -116,6 +119,17 @@ def after_each_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> No
     trains = parameter.requires_grad  # A frozen parameter takes no hook, and may be thawed later.
     parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(trains)
+
+
+def refuse_optimizer_in_backward(parameter: Tensor) -> None:
+    """`apply_optimizer_in_backward` leaves a list of optimizers on the parameter."""
+    held = [item for value in vars(parameter).values() if type(value) is list for item in value]
+    if any(isinstance(item, Optimizer) for item in held):
+        raise SerrateError(
+            "apply_optimizer_in_backward cannot be used with shard, which replaces the tables and"
+            " averages the other gradients after backward. After shard, make an optimizer from"
+            " serrate.optim and call its step(), which is as fast."
+        )
 
 
 def replicas_of(model: nn.Module) -> Replicas | None:

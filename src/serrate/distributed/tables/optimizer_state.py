@@ -33,7 +33,8 @@ def watch(optimizer: Optimizer) -> None:
             if parameter in replaced:
                 raise SerrateError(
                     f"this optimizer holds the weight of table {replaced[parameter]!r} that shard"
-                    " replaced, so the table would never learn. Make the optimizer after shard."
+                    " replaced, so the table would never learn. Make the optimizer after shard, and"
+                    " tie no other layer to a table that is sharded."
                 )
         _watched.add(optimizer)
         optimizer.register_state_dict_post_hook(_mark_shards)

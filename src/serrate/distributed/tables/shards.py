@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import copy_from_first_rank, group, sum_over_ranks
@@ -17,6 +17,7 @@ from serrate.distributed.tables.data_parallel import after_each_gradient
 from serrate.distributed.tables.optimizer_state import watch
 from serrate.distributed.tables.regions import Region, TensorShard, as_shard
 from serrate.distributed.tables.scoring import ShardHolders
+from serrate.distributed.tables.weight import guarded
 from serrate.embedding.configs import FLOAT_TYPES, RowCache, TableConfig
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
@@ -45,14 +46,29 @@ class Shard(Table):
         super().claim(owner)
         watch(owner)
 
-    def watch_gradient(self) -> None:
-        """Make its norm that of the whole table, so that torch's clipping is right on all ranks."""
+    def watch_weight(self) -> None:
+        """Keep a part from passing for the whole table, but give its gradient the whole one's norm,
+        so that torch's clipping is right on all ranks."""
+        if self.shard_sum and ranks.world_size() > 1:
+            self.register_parameter("weight", cast(nn.Parameter, guarded(self.weight)))
         if self.shard_sum:
             after_each_gradient(self.weight, _spread)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaces = name == "weight" and hasattr(self, "whole") and value is not self.weight
+        if replaces and (hasattr(value, "device_mesh") or value.shape != self.region.size):
+            raise SerrateError(
+                f"table {self.whole.name!r} is sharded, so its weight can be neither tied nor"
+                " sharded again. Give fully_shard the tables' parameters as ignored_params; to set"
+                " a table's values, use load_state_dict."
+            )
+        super().__setattr__(name, value)
+        if replaces:
+            self.watch_weight()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.watch_gradient()
+        self.watch_weight()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.placement.kind}, from {self.region.start}"
@@ -121,7 +137,7 @@ def build_part(
     if isinstance(part, Shard):
         part.whole, part.placement, part.region = whole, placement, region
         part.shard_sum = None if placement.replicated else sum_over_ranks
-        part.watch_gradient()
+        part.watch_weight()
         part.register_load_state_dict_pre_hook(load_own_part)
         if placement.cut == "columns" and len(placement.ranks) > 1:
             group(placement.ranks)
