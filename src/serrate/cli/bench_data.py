@@ -8,9 +8,7 @@ from typer import Option
 
 def bench_data(
     suite: Annotated[str, Option(help="log, or events with side tables and histories.")] = "log",
-    rows: Annotated[
-        int, Option(min=10_000, help="In the log; 250 bytes each.")
-    ] = 2_000_000,
+    rows: Annotated[int, Option(min=10_000, help="In the log; 250 bytes each.")] = 2_000_000,
     vocabulary: Annotated[int, Option(min=2, help="The most ids in a column.")] = 200_000,
     scale: Annotated[int, Option(min=1, help="Also read a log this many times as long.")] = 1,
     rounds: Annotated[int, Option(min=1, max=100, help="Timed turns for each contender.")] = 3,

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -36,8 +38,8 @@ from serrate.data.summary import (
 )
 from serrate.data.survey import check_roles, checking_roles, with_true_roles
 from serrate.data.values.chunks import find_column
-from serrate.errors import SerrateError
-from serrate.storage import atomic, cache_home, read_record, write_record
+from serrate.errors import FileError, SerrateError
+from serrate.storage import DRAFT, atomic, cache_home, read_record, write_record
 
 _VERSION = 1
 _KEPT_SECONDS = 7 * 86400
@@ -123,9 +125,12 @@ def prepare(
             _tidy(folder)
             with_true_roles(build, features)
     except OSError as error:
+        at = Path(error.filename or home).resolve()
+        if not (at.is_relative_to(home.resolve()) or home.resolve().is_relative_to(at)):
+            raise FileError.of(error) from error
         raise SerrateError(
-            f"The encoded data cannot be written to {home} ({error}). Make room there, or set"
-            " SERRATE_CACHE to another folder."
+            f"The encoded data cannot be written to {home} ({error.strerror or error}). Make room"
+            " there, or set SERRATE_CACHE to another folder."
         ) from error
     return replace(Prepared.open(folder), reused=False)
 
@@ -250,11 +255,20 @@ def _digest_encoder(encoder: Encoder) -> str:
     return digest.hexdigest()
 
 
+def _is_ours(path: Path, key: str) -> bool:
+    """The cache's folder may be a user's too, and a digest is a common name."""
+    if path.is_symlink() or not (path.is_dir() and re.fullmatch("[0-9a-f]{32}", key)):
+        return False
+    with suppress(OSError, SerrateError):
+        return bool(read_record(path / "dataset.json", "dataset", sys.maxsize))
+    return path.name == _PROGRESS + key or bool(DRAFT.fullmatch(path.name))
+
+
 def _tidy(entry: Path) -> None:
     """Remove a damaged entry, killed processes' drafts, and whatever was not used for a week."""
     for path in entry.parent.iterdir():
         key = path.name.rpartition("-")[2]
-        if not path.is_dir() or len(key) != len(entry.name) or path.name == _PROGRESS + entry.name:
+        if path.name == _PROGRESS + entry.name or not (path == entry or _is_ours(path, key)):
             continue
         with suppress(Timeout, FileNotFoundError):
             is_draft = path.name.removeprefix(_PROGRESS) != key

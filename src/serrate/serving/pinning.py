@@ -17,9 +17,8 @@ from typing import BinaryIO
 from warnings import warn
 
 from serrate.checkpoint.files import BLOCK_BYTES
-from serrate.data.sources.digests import cache_home
 from serrate.errors import FileError, SerrateError
-from serrate.storage import LOCK, damaged
+from serrate.storage import LOCK, cache_home, damaged
 
 Checksums = Mapping[str, int | None]  # by file name; None where none was recorded
 

@@ -82,7 +82,7 @@ class StoredModel:
             if verify and "files" not in manifest and bits == FULL_BITS:
                 _require_fingerprint(folder, manifest, code)
             weights, encoder = read_tensors(folder / WEIGHTS), Encoder.load(folder)
-        graph = format and (format, folder)
+        graph = (format, folder) if format else None
         return StoredModel(spec, encoder, weights, fingerprint, bits, code, graph, files)
 
     def check(self) -> None:

@@ -20,7 +20,8 @@ def doubt(text: str) -> None:
 @contextmanager
 def hearing() -> Iterator[list[str]]:
     """Collect this thread's doubts, for a run's summary or a server's reply."""
-    token = _heard.set(heard := [])
+    heard: list[str] = []
+    token = _heard.set(heard)
     try:
         yield heard
     finally:
