@@ -171,3 +171,13 @@ def test_a_running_server_takes_deltas_in_order_and_stops_cleanly(days, rows, tm
                 wait_for(lambda: not client.get("/health"))
             assert_allclose(finish()["scores"], days[2].scores(rows), atol=1e-6)
         assert process.wait(300) == 0
+
+
+def test_a_server_keeps_its_scores_while_its_files_are_written_over(days, rows, tmp_path):
+    folder = shutil.copytree(days[0].folder / "model", tmp_path / "model")
+    with serving(folder) as (_, client):
+        shutil.copytree(days[1].folder / "model", folder, dirs_exist_ok=True)
+        for _ in range(2):
+            scores = client.post("/predict", json={"rows": rows}).json()["scores"]
+            assert_allclose(scores, days[0].scores(rows), atol=1e-6)
+            (folder / "weights.safetensors").write_bytes(b"")
