@@ -125,9 +125,10 @@ class Encoder:
         self, ids: Longs | list[Longs], bags: dict[str, Bags], numbers: Singles, arrays: Tensors
     ) -> Arrays:
         """The model's inputs, from parsed rows whose texts are ids: [C, B], and in bags."""
+        arrays = self.context.expand(arrays) if self.context else arrays
         for history in self._histories:
             assert self.context and self.context.histories is not None
-            cut = arrays[history.name], history.length, history.above, self._item_rows
+            cut = arrays[history.name], history.length, history.positive, self._item_rows
             bags[history.name] = self.context.histories.bags(*cut)
         done = self._run_steps(ids, bags, numbers, arrays)
         lists = [bags[name] for name in self._lists]

@@ -21,7 +21,7 @@ from serrate.data.cache.holdout import Holdout
 from serrate.data.cache.staging import Pass, Stage
 from serrate.data.encoder import Encoder
 from serrate.data.events.context import Context
-from serrate.data.events.planning import plan_events
+from serrate.data.events.planning import plan_events, with_context
 from serrate.data.events.reading import joined
 from serrate.data.features.plan import Plan
 from serrate.data.leaks import find_leaks
@@ -91,7 +91,9 @@ def prepare(
     no_valid = valid is None or (isinstance(valid, list | tuple) and not valid)
     validation = Listing[Input]() if no_valid else expand(valid, data.rules)
     tables = side_tables(data, users, items)
-    data = data.model_copy(update={"split_by": data.split_by or data.time})
+    data = data.model_copy(
+        update={"split_by": data.split_by or data.time, "users": [], "items": []}
+    )
     inputs = {"train": training, "valid": validation, **tables}
     key = _key(
         {name: [*map(stamp_of, found), *found.notes()] for name, found in inputs.items()},
@@ -213,9 +215,7 @@ def _build(
     encoder = fit_encoder(plan, stage, extending=base is not None)
     writer = stage.writer
     writer.move_to(folder)
-    if context:
-        context = context.keeping([*encoder.inputs, *work.schema.targets()])
-        encoder = Encoder(encoder.schema, encoder.vocabularies, context)
+    encoder = with_context(encoder, context) if context else encoder
 
     trained, held = _datasets(folder, writer.layout, encoder)
     sample, targets = trained.sample(_DESCRIBED_ROWS)

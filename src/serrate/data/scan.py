@@ -1,6 +1,5 @@
 """Batches straight from raw data, in its order, for scoring."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
-from serrate.data.events.reading import describe_unmatched, joined
+from serrate.data.events.reading import describe_scored, joined
 from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, allow_absent, find_jobs, open_sources, parse_all
@@ -77,8 +76,7 @@ class Scan:
             yield *self._encode(empty), pa.table(dict.fromkeys(self._keep, nothing))
         self.notes = [*self._passed_over, *skipped.notes(), *self._describe_unknown(*counts)]
         if context := self._encoder.context:
-            unmatched = sum((job for s in self._sources for job in s.unmatched), Counter[str]())
-            self.notes += describe_unmatched(context, unmatched, rows)
+            self.notes += describe_scored(context, self._sources, rows)
 
     def _describe_unknown(self, unknown: Longs, seen: Longs) -> Iterator[str]:
         keys, most = self._encoder.keys, np.argsort(-unknown, kind="stable")[:_LISTED]

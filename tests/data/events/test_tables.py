@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from serrate.data import Encoder
@@ -116,3 +117,35 @@ def test_a_time_that_cannot_be_read_is_refused_by_its_line(fit, tmp_path, cell, 
 def test_a_table_needs_its_key_named(fit):
     with pytest.raises(SerrateError, match="Name its column with --user"):
         fit(user=None)
+
+
+def test_a_bad_row_of_a_table_is_skipped_and_counted_on_request(fit, tmp_path):
+    lines = [f"{user},{'#REF!' if user == 2 else user + 0.5}" for user in range(12)]
+    (tmp_path / "users.csv").write_text("\n".join(["user,height", *lines]))
+    with pytest.raises(SerrateError, match=r"users.csv, line 4, column 'height'"):
+        fit(users=tmp_path / "users.csv", numeric="height")
+    prepared = fit(users=tmp_path / "users.csv", numeric="height", skip_bad_rows=True)
+    rows = prepared.encoder.context.fill([{"user": user, "item": "i1"} for user in (1, 2, 3)])
+    assert [row["height"] for row in rows] == [1.5, None, 3.5]
+    assert "Skipped 1 bad row" in str(prepared.summary)
+
+
+def test_a_tables_vectors_are_stored_once_and_not_for_each_event(fit, shop, same, tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(20, 64)).astype(np.float32)
+    items = pa.table({"item": shop.items["item"], "image": [None, *vectors[1:].tolist()]})
+    ours = fit(items=items, holdout=0)
+    images = dict(zip(*items.to_pydict().values(), strict=True))
+    column = pa.array(map(images.get, shop.events["item"].to_pylist()))
+    theirs = fit(shop.events.append_column("image", column), items=None, holdout=0)
+    expected = theirs.train.take(np.arange(600))[0]
+    same(ours.train.take(np.arange(600))[0], expected)
+    for rows in (shop.events, shop.events.to_pylist()):
+        same(ours.encoder.encode_arrays(rows), expected)
+    continued = fit(users=None, items=items[:5], holdout=0, base=ours.encoder)
+    same(continued.train.take(np.arange(600))[0], expected)
+    assert (ours.folder / "train.rows").stat().st_size < 600 * vectors[0].nbytes / 2
+
+    uneven = items.set_column(1, "image", [[*vectors[1:].tolist(), [0.5, 0.25]]])
+    pq.write_table(uneven, tmp_path / "items.parquet")
+    with pytest.raises(SerrateError, match=r"items.parquet, row 20, column 'image'.*2 number"):
+        fit(items=tmp_path / "items.parquet")

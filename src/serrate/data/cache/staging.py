@@ -188,9 +188,10 @@ class Stage:
             cells = Texts.checked(np.fromfile(folder / f"{at}.text", np.uint8), offsets).cells()
             tally.add(cells, cells.keys(), np.zeros(len(cells.starts), np.bool_))
             self._marked[table], counts[table] = tally.size, np.zeros(1 + tally.size, np.int64)
-        tables = {feature.name: feature.table for feature in (*self._ids, *self._bags)}
+        tables = {feature.name: feature.table for feature in self._ids}
+        tables |= {bag.name: bag.table for bag in self._bags if bag.table not in self._owned}
         for name, codes in self.writer.training_codes():
-            if tables[name] in counts:
+            if tables.get(name) in counts:
                 np.add.at(counts[tables[name]], codes, 1)
         for table, tally in self.tallies.items():
             tally.add_sightings(counts[table])

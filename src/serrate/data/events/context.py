@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from serrate.data.events.histories import NUMBERS, Histories
-from serrate.data.events.tables import SideTable
+from serrate.data.events.tables import SideTable, vectors_at
 from serrate.data.events.timeline import State, values_of_ids
-from serrate.data.features.feature import Record
+from serrate.data.features.feature import Record, Tensors
+from serrate.data.features.vocabulary import Ints
 from serrate.data.values.cells import moment_of, number_of, respell, text_of
 from serrate.data.values.chunks import Chunk, RecordError, find_column
 from serrate.data.values.columns import Floats, as_moments, as_numbers
@@ -52,6 +53,12 @@ class Context:
     histories: Histories | None = None
     name: str = "history"  # Of the list of earlier items. The other columns' names start with it.
     label: str | None = None  # The one that the histories keep, if any.
+    by_row: Collection[str] = ()  # Columns for which it gives the table's row, and not the value.
+
+    @cached_property
+    def columns(self) -> dict[str, pa.Array]:
+        """Those of all the side tables."""
+        return {name: c for table in self.tables.values() for name, c in table.columns.items()}
 
     @cached_property
     def spans(self) -> list[str]:
@@ -68,8 +75,7 @@ class Context:
     @cached_property
     def supplied(self) -> list[str]:
         """The columns that a row may lack. With no time, it gets the latest that is known."""
-        joined = [name for table in self.tables.values() for name in table.columns]
-        return [*joined, *self.derived, *([self.clock.column] if self.clock else [])]
+        return [*self.columns, *self.derived, *([self.clock.column] if self.clock else [])]
 
     @cached_property
     def needed(self) -> list[str]:
@@ -92,40 +98,72 @@ class Context:
             raise SerrateError(f"{source} has a column {name!r}, but {_NOT_GIVEN}.")
         return added
 
-    def keeping(self, used: Collection[str]) -> Self:
-        """Without the side tables' other columns."""
-        return replace(self, tables={side: t.keeping(used) for side, t in self.tables.items()})
+    def updated(self, rows: Mapping[str, SideTable]) -> Self:
+        """With further rows for some of its tables."""
+        tables = {side: self.tables[side].updated(table) for side, table in rows.items()}
+        return replace(self, tables=self.tables | tables)
+
+    def expand(self, arrays: Tensors) -> Tensors:
+        """Parsed arrays, with a side table's vectors wherever the cache has only their rows."""
+        return {
+            name: vectors_at(self.columns[name], array[:, 0])
+            if name in self.columns and array.dtype == np.int32
+            else array
+            for name, array in arrays.items()
+        }
 
     def join(self, chunk: Chunk, names: Collection[str], unmatched: Counter[str]) -> Chunk:
-        """Add the named columns, and count for each table the rows that it has nothing for."""
+        """Add the named columns, and count the rows that a table or the histories do not know."""
         keys = {name: chunk.read(name, values_of_ids).keys for name in self.needed}
         timed = self.clock and self.clock.column in chunk.columns
         times = self.clock.read(chunk) if self.clock and timed else np.full(len(chunk), np.nan)
-        chunk.columns |= self._find(keys, times, names, unmatched)
+        found = {self.clock.column: pa.nulls(len(chunk))} if self.clock else {}
+        for side, table in self.tables.items():
+            if wanted := [name for name in table.columns if name in names]:
+                places = table.find(keys[self.key_of(side)], times)
+                rows = pa.array(places, mask=places < 0)
+                found |= {
+                    n: rows if n in self.by_row else table.columns[n].take(rows) for n in wanted
+                }
+                unmatched[side] += rows.null_count
+        if any(name in names for name in self.derived):
+            spans, numbers = self._recall(keys, times)
+            found |= dict.fromkeys(self.spans, pa.FixedSizeListArray.from_arrays(spans.ravel(), 2))
+            found |= {name: pa.array(column) for name, column in numbers.items()}
+            unmatched["history"] += int(np.count_nonzero(spans[:, 0] == spans[:, 1]))
+        chunk.columns |= {name: column for name, column in found.items() if name in names}
         return chunk
 
     def fill(self, records: Sequence[Any]) -> Sequence[Any]:
-        """As `join`, for a request's records."""
+        """As `join`, for a request's records. Arrow would cost more than scoring one does."""
         if not all(isinstance(record, Mapping) for record in records):
             return records  # The parser says what is wrong.
-        known = (*self.needed, *self.supplied)
-        records = [
-            {**record, **{name: record[given] for name, given in _respelled(tuple(record), known)}}
-            for record in records
-        ]
-        for row, name in ((r, n) for n in self.spans for r, x in enumerate(records) if n in x):
-            raise RecordError(row, name, _NOT_GIVEN)
-        keys = {
-            name: Texts.of(_read(records, name, _bytes_of_id)).cells().keys()
-            for name in self.needed
-        }
-        times = np.full(len(records), np.nan)
+        known, filled = (*self.needed, *self.supplied), list[dict[str, Any]]()
+        for row, record in enumerate(records):
+            filled.append(own := dict(record))
+            own |= {name: record[given] for name, given in _respelled(tuple(record), known)}
+            for name in own.keys() & self.spans:
+                raise RecordError(row, name, _NOT_GIVEN)
+            if self.clock:
+                own.setdefault(self.clock.column, None)
+        keys = {n: Texts.of(_read(filled, n, _bytes_of_id)).cells().keys() for n in self.needed}
+        times = np.full(len(filled), np.nan)
         if self.clock:
-            records = [{self.clock.column: None, **record} for record in records]
-            times[:] = _read(records, self.clock.column, self.clock.read_value)
-        found = self._find(keys, times, self.supplied, Counter())
-        rows = zip(*(column.to_pylist() for column in found.values()), records, strict=True)
-        return [dict(zip(found, row, strict=True), **record) for *row, record in rows]
+            times[:] = _read(filled, self.clock.column, self.clock.read_value)
+        for side, table in self.tables.items():
+            rows = map(table.record, table.find(keys[self.key_of(side)], times).tolist())
+            filled = list(map(dict.__or__, rows, filled))
+        if self.spans:
+            spans, numbers = self._recall(keys, times)
+            columns = [spans.tolist()] * len(self.spans) + [c.tolist() for c in numbers.values()]
+            recalled = (
+                dict(zip(self.derived, cells, strict=True)) for cells in zip(*columns, strict=True)
+            )
+            filled = list(map(dict.__or__, recalled, filled))
+        return filled
+
+    def key_of(self, side: str) -> str:
+        return self.keys[SIDES[side]]
 
     def state(self) -> tuple[dict[str, Any], State]:
         record: dict[str, Any] = {"keys": self.keys, "clock": self.clock and asdict(self.clock)}
@@ -150,23 +188,11 @@ class Context:
         clock = record["clock"] and Clock(**record["clock"])
         return cls(record["keys"], clock, tables, histories, record["name"], record["label"])
 
-    def _find(
-        self, keys: dict[str, Keys], times: Floats, names: Collection[str], unmatched: Counter[str]
-    ) -> dict[str, pa.Array]:
-        found = {self.clock.column: pa.nulls(len(times))} if self.clock else {}
-        for side, table in self.tables.items():
-            if wanted := [name for name in table.columns if name in names]:
-                moments = np.where(np.isnan(times), np.inf, times)
-                rows = table.find(keys[self.keys[SIDES[side]]], moments)
-                found |= {name: table.columns[name].take(rows) for name in wanted}
-                unmatched[side] += rows.null_count
-        if self.histories is not None and any(name in names for name in self.derived):
-            users, items = keys[self.keys["user"]], keys[self.keys["item"]]
-            spans, numbers = self.histories.recall(users, items, times)
-            found |= dict.fromkeys(self.spans, pa.FixedSizeListArray.from_arrays(spans.ravel(), 2))
-            found |= zip(self.derived[len(self.spans) :], map(pa.array, numbers), strict=False)
-            unmatched["history"] += np.count_nonzero(numbers[0] == 0)
-        return {name: column for name, column in found.items() if name in names}
+    def _recall(self, keys: dict[str, Keys], times: Floats) -> tuple[Ints, dict[str, Floats]]:
+        assert self.histories is not None
+        users, items = keys[self.keys["user"]], keys[self.keys["item"]]
+        spans, numbers = self.histories.recall(users, items, times)
+        return spans, dict(zip(self.derived[len(self.spans) :], numbers, strict=False))
 
 
 @lru_cache(maxsize=64)

@@ -56,20 +56,18 @@ class Histories:
 
         A row with no time comes just after the latest event of all.
         """
-        spans = self.timeline.before(users, np.where(np.isnan(times), np.inf, times))
-        numbers, now = np.full((len(NUMBERS), len(spans)), np.nan), times.copy()
-        now[np.isnan(times)] = self.latest
+        spans = self.timeline.before(users, times)
+        numbers = np.full((len(NUMBERS), len(spans)), np.nan)
+        now = np.where(np.isnan(times), self.latest, times)
         events = self.sorted_items, self.timeline.sorted.times, self.sorted_values
         _summarise(*events, spans, self.items.find(items).astype(np.int32), now, numbers)
         return spans, numbers
 
-    def bags(self, spans: Ints, length: int, above: float | None, rows: Longs) -> Bags:
-        """The table `rows` of each span's last items, or of those whose value is `above` a mark."""
-        if above is not None and not len(self.values):
-            spans = np.zeros_like(spans)
+    def bags(self, spans: Ints, length: int, positive: bool, rows: Longs) -> Bags:
+        """The table `rows` of each span's last items, or of its last `positive` ones."""
         room = int(np.minimum(spans[:, 1] - spans[:, 0], length).sum())
         ids, lengths = np.empty(room, np.int64), np.empty(len(spans), np.int64)
-        events = self.sorted_items, self.sorted_values, np.nan if above is None else above
+        events = self.sorted_items, self.sorted_values, not positive
         return Bags(ids[_cut(*events, spans, length, rows, ids, lengths) :], lengths, None)
 
     def followed_by(self, later: Self) -> Self:
@@ -80,7 +78,7 @@ class Histories:
             kept[doubtful] = ~np.isin(self._digests(doubtful), later._digests(overlapping))
         items, codes = self.items.including(later.items)
         return type(self)(
-            self.timeline.followed_by(later.timeline, kept),
+            self.timeline.select(kept).followed_by(later.timeline),
             items,
             np.concatenate([self.item_codes[kept], codes.astype(np.int32)[later.item_codes]]),
             np.concatenate([self.values[kept[: len(self.values)]], later.values]),
@@ -140,7 +138,7 @@ def _summarise(
 def _cut(
     items: Ints,
     values: Singles,
-    above: float,
+    every: bool,
     spans: Ints,
     length: int,
     rows: Longs,
@@ -148,7 +146,7 @@ def _cut(
     lengths: Longs,
 ) -> int:
     """Fill `ids` from its end, as a bag is found from its end. Gives where the first bag starts."""
-    place, every = len(ids), np.isnan(above)
+    place = len(ids)
     for row in range(len(spans) - 1, -1, -1):
         for back in range(1, 64, 16):
             prefetch_item(items, spans[max(row - _AHEAD, 0), 1] - back)
@@ -156,7 +154,7 @@ def _cut(
         first = max(spans[row, 0], at - (length if every else max(length, REACH)))
         while at > first and end - place < length:
             at -= 1
-            if every or values[np.uint64(at)] > above:
+            if every or values[np.uint64(at)] > 0:
                 place -= 1
                 ids[np.uint64(place)] = rows[np.uint64(items[np.uint64(at)])]
         lengths[row] = end - place

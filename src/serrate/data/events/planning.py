@@ -1,7 +1,7 @@
 """From --user, --item, --time and the side tables to a schema and its context."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,17 @@ from serrate.data.encoder import Encoder
 from serrate.data.events.context import SIDES, Clock, Context
 from serrate.data.events.histories import Histories
 from serrate.data.events.reading import RawTable, joined, read_histories, read_rows
+from serrate.data.events.tables import vectors_at
 from serrate.data.events.timeline import Numbering, Timeline, values_of_ids
 from serrate.data.features.category import Category
+from serrate.data.features.feature import ArrayFeature, Observed
 from serrate.data.features.history import History
 from serrate.data.features.number import Number
 from serrate.data.features.plan import Plan
 from serrate.data.features.sample import Sample
 from serrate.data.features.timestamp import Timestamp
+from serrate.data.features.vector import Vector
+from serrate.data.features.vocabulary import Ints
 from serrate.data.planning import continue_schema, guess_role, plan_schema
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
@@ -30,6 +34,8 @@ from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, find_column, fold, locate
 from serrate.data.values.columns import as_texts
 from serrate.errors import SerrateError
+
+_SAMPLED_NUMBERS = 1 << 22  # Of a column's vectors, to scale them by.
 
 
 def plan_events(
@@ -55,7 +61,8 @@ def plan_events(
     if context.clock and not context.clock.dated and context.clock.column in plan.left_out:
         plan.left_out[context.clock.column] = "orders the events"
     with checking_roles(plan):
-        context = replace(context, tables={side: raw.settled(schema) for side, raw in raws.items()})
+        settled = {side: raw.settled(schema, plan.notes) for side, raw in raws.items()}
+    context = replace(context, tables=settled)
     if len(context.keys) == 2 and context.clock and data.history_length:
         context = _plan_history(context, schema, plan, data)
     return schema, plan, _read_log(context, schema, plan, raws, [*sources, *valid], data)
@@ -69,12 +76,10 @@ def _continue(
     base: Encoder,
 ) -> tuple[Schema, Plan, Context | None]:
     context = base.context or Context({})
-    raws, updated = {}, dict(context.tables)
-    for side, files in tables.items():
-        rows, raws[side] = read_rows(context, base.schema, side, files, data)
-        updated[side] = updated[side].updated(rows)
-    context = replace(context, tables=updated)
+    raws = {side: read_rows(context, side, files, data) for side, files in tables.items()}
     schema, plan = continue_schema(joined(sources, context, data), base.schema)
+    rows = {side: raw.settled(schema, plan.notes) for side, raw in raws.items()}
+    context = context.updated(rows)
     return schema, plan, _read_log(context, schema, plan, raws, [*sources, *valid], data)
 
 
@@ -108,8 +113,8 @@ def _open(
         others = in_events.union(*(own[other] for other in own if other != side))
         taken = set(map(fold, others))
         written = {f"{side}.{name}" if fold(name) in taken else name: name for name in names}
-        raws[side] = RawTable.read(opened[side], keys[SIDES[side]], clock, written)
-        _compare_keys(events, keys[SIDES[side]], raws[side], opened[side][0].name)
+        raws[side] = RawTable.read(opened[side], keys[SIDES[side]], clock, written, data)
+        _compare_keys(events, keys[SIDES[side]], raws[side])
     return Context(keys, clock, {side: raw.as_written() for side, raw in raws.items()}), raws
 
 
@@ -155,8 +160,8 @@ def _plan_history(context: Context, schema: Schema, plan: Plan, data: DataSettin
         label=label and label.name,
     )
     for item in (f for f in schema.of(Category) if f.name == context.keys["item"]):
-        marks = zip(context.spans, (None, 0.0), strict=False)
-        schema.add(History(name, 2, item.table, data.history_length, at) for name, at in marks)
+        for name in context.spans[: 2 if label and label.kind == "binary" else 1]:
+            schema.add([History(name, 2, item.table, data.history_length, name != context.name)])
     for name in context.derived[len(context.spans) :]:
         schema.add(Number.plan(name, {}, plan))
     return context
@@ -175,11 +180,50 @@ def _read_log(
     histories, log = read_histories(context, schema, events, data)
     for side, raw in raws.items():
         if log.rows and log.unmatched[side] == log.rows:
-            raise _no_match(events, context.keys[SIDES[side]], side, raw)
+            raise _no_match(events, context.key_of(side), side, raw)
     plan.notes += log.notes()
+    context = _with_stand_ins(context, schema, events)
     if (earlier := context.histories) is None:
         return context
     return replace(context, histories=earlier.followed_by(histories) if earlier else histories)
+
+
+@dataclass
+class _StandIn(ArrayFeature):
+    """In the cache, a side table's vector is the number of its row there, and -1 if it has none."""
+
+    vector: Vector
+    column: pa.Array
+
+    role, section, dtype = Vector.role, Vector.section, "int32"
+
+    def parse(self, chunk: Chunk) -> Ints:
+        return np.array(chunk.array(self.name).fill_null(-1), np.int32)[:, None]
+
+    def fit(self, observed: Observed, plan: Plan) -> None:
+        rows = observed.sample[:: len(observed.sample) * self.vector.width // _SAMPLED_NUMBERS + 1]
+        self.vector.fit(replace(observed, sample=vectors_at(self.column, rows[:, 0])), plan)
+
+
+def _with_stand_ins(context: Context, schema: Schema, events: Sequence[Source]) -> Context:
+    """For each stored vector that no file of events overrides."""
+    stored = dict(context.columns)
+    for source in events:
+        stored = {n: stored[n] for n in context.lacking(source.columns, source.name) if n in stored}
+    schema.features = [
+        _StandIn(f.name, 1, f, stored[f.name]) if isinstance(f, Vector) and f.name in stored else f
+        for f in schema.features
+    ]
+    return replace(context, by_row=[feature.name for feature in schema.of(_StandIn)])
+
+
+def with_context(encoder: Encoder, context: Context) -> Encoder:
+    """The fitted encoder with its context, which keeps only the columns that are in use."""
+    features = [f.vector if isinstance(f, _StandIn) else f for f in encoder.schema.features]
+    schema = replace(encoder.schema, features=features)
+    used = [*schema.inputs(), *schema.targets()]
+    tables = {side: table.keeping(used) for side, table in context.tables.items()}
+    return Encoder(schema, encoder.vocabularies, replace(context, tables=tables, by_row=()))
 
 
 def _first_keys(events: Sequence[Source], key: str) -> list[tuple[Chunk, pa.Array]]:
@@ -187,11 +231,9 @@ def _first_keys(events: Sequence[Source], key: str) -> list[tuple[Chunk, pa.Arra
     return [c.attempt(lambda c: c.read(key, as_texts), False) for c in read_head(events, [key])]
 
 
-def _compare_keys(events: Sequence[Source], key: str, table: RawTable, name: str) -> None:
+def _compare_keys(events: Sequence[Source], key: str, table: RawTable) -> None:
     """Refuse ids that lost their leading zeros on one side, as some of them would still match."""
     ids = table.timeline.ids
-    if not len(ids):
-        raise SerrateError(f"{name} has no rows. Check the step that wrote it.")
     bare = pc.utf8_ltrim(ids.texts, "0")
     for chunk, texts in _first_keys(events, key):
         if _has_zeros(texts) == _has_zeros(ids.texts):

@@ -26,7 +26,7 @@ from serrate.data.sources.source import Jobs, title_of, with_date_forms
 from serrate.data.targets import Label, as_labels
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, Skipped, find_column, locate
-from serrate.data.values.columns import Floats, Values, as_lists, as_texts, refuse
+from serrate.data.values.columns import Floats, Values, as_lists, as_texts, is_list, refuse
 from serrate.errors import SerrateError
 
 
@@ -40,7 +40,7 @@ class Joined:
         clock = [context.clock.column] if context.clock else []
         keys = [*context.needed, *(name for name in clock if name not in added)]
         self._keys = locate(keys, own, title_of(source))
-        self.columns = [*own, *added]
+        self.columns, self.timed = [*own, *added], len(keys) > len(context.needed)
         self.unmatched = list[Counter[str]]()  # One for each job that has run.
 
     def __getattr__(self, name: str) -> Any:
@@ -73,8 +73,21 @@ def describe_unmatched(context: Context, unmatched: Counter[str], rows: int) -> 
         if count := unmatched[side]:
             yield (
                 f"{count:,} of {rows:,} rows ({count / rows:.1%}) found no row in the {side} table"
-                f" by {context.keys[SIDES[side]]!r}, so its columns are missing for them."
+                f" by {context.key_of(side)!r}, so its columns are missing for them."
             )
+
+
+def describe_scored(context: Context, sources: Sequence[Joined], rows: int) -> Iterator[str]:
+    """What the rows of these sources went without."""
+    unmatched = sum((job for source in sources for job in source.unmatched), Counter[str]())
+    yield from describe_unmatched(context, unmatched, rows)
+    if count := unmatched["history"]:
+        yield f"{count:,} of {rows:,} rows have no earlier event. Fresh ones go in --history."
+    for source in [source for source in sources if not source.timed][:1] if context.clock else ():
+        yield (
+            f"{source.name} has no column {context.clock.column!r}, so its rows are taken to come"
+            " after all the events."
+        )
 
 
 def _times(chunk: Chunk, clock: Clock) -> Floats:
@@ -90,12 +103,18 @@ class RawTable:
     timeline: Timeline
     chunks: list[Chunk]
     written: dict[str, str]
+    skip_bad_rows: bool
 
     @classmethod
     def read(
-        cls, sources: Sequence[Source], key: str, clock: Clock | None, written: dict[str, str]
+        cls,
+        sources: Sequence[Source],
+        key: str,
+        clock: Clock | None,
+        written: dict[str, str],
+        reading: Reading,
     ) -> "RawTable":
-        """`written` has the files' name for each column to be joined. No bad row is passed over."""
+        """`written` has the files' name for each column to be joined."""
         timed = clock and any(find_column(clock.column, source.columns) for source in sources)
         clock = clock if timed else None
 
@@ -105,14 +124,16 @@ class RawTable:
             return keys, _times(chunk, clock) if clock else np.full(len(chunk), ALWAYS)
 
         numbering, chunks = Numbering(), list[Chunk]()
-        codes, times = [np.empty(0, np.int32)], [np.empty(0)]
+        codes, times = [], []
         names = [key, *written.values(), *([clock.column] if clock else [])]
-        for chunk, (keys, moments) in parse_all(sources, names, parse, Reading()):
+        for chunk, (keys, moments) in parse_all(sources, names, parse, reading):
             codes.append(numbering.add(chunk.columns[key], keys))
             times.append(moments)
             chunks.append(replace(chunk, columns={n: chunk.array(w) for n, w in written.items()}))
+        if not sum(map(len, chunks)):
+            raise SerrateError(f"{sources[0].name} has no rows. Check the step that wrote it.")
         timeline = Timeline(numbering.ids(), np.concatenate(codes), np.concatenate(times))
-        table = cls(timeline, chunks, written)
+        table = cls(timeline, chunks, written, reading.skip_bad_rows)
         table._refuse_repeats(key, bool(clock))
         return table
 
@@ -124,7 +145,7 @@ class RawTable:
         return f"{chunk.place or 'row'} {chunk.positions[row]}"
 
     def as_written(self) -> SideTable:
-        """For planning. Where files differ in a column's type, it is text."""
+        """For planning. Where files differ in a column's type, it is text or lists of text."""
         columns = {}
         for name in self.written:
             parts = [chunk.array(name) for chunk in self.chunks]
@@ -133,39 +154,35 @@ class RawTable:
                 whole = pa.concat_tables(tables, promote_options="permissive")[name]
                 columns[name] = whole.combine_chunks()
             except pa.ArrowException:
-                texts = [self._convert(chunk, name, None) for chunk in self.chunks]
-                columns[name] = pa.concat_arrays(texts)
+                convert = partial(
+                    _converted,
+                    name=name,
+                    feature=List(name, name) if any(is_list(p.type) for p in parts) else None,
+                )
+                columns[name] = pa.concat_arrays(
+                    [c.attempt(convert, False)[1] for c in self.chunks]
+                )
         return SideTable(self.timeline, columns, self.written)
 
-    def settled(self, schema: Schema) -> SideTable:
-        """The columns that the schema uses, each read once as its role says."""
+    def settled(self, schema: Schema, notes: list[str]) -> SideTable:
+        """The columns that the schema uses, each read once as its role says. Adds to `notes`."""
         readers: dict[str, Feature | None] = dict.fromkeys(schema.targets())
         readers |= {name: feature for feature in schema.features for name in feature.inputs()}
-        nothing = Chunk(dict.fromkeys(self.written, pa.array([], pa.string())), np.arange(0))
-        columns = {
-            name: pa.concat_arrays(
-                [self._convert(chunk, name, readers[name]) for chunk in self.chunks or [nothing]]
-            )
-            for name in self.written
-            if name in readers
-        }
-        return SideTable(self.timeline, columns, {name: self.written[name] for name in columns})
+        written = {name: own for name, own in self.written.items() if name in readers}
 
-    def _convert(self, chunk: Chunk, name: str, feature: Feature | None) -> pa.Array:
-        def convert(chunk: Chunk) -> pa.Array:
-            if isinstance(feature, ArrayFeature):
-                return vectors_column(feature.parse(chunk))
-            if isinstance(feature, Number):
-                numbers = feature.read(chunk)
-                return (moments_column if isinstance(feature, Timestamp) else pa.array)(numbers)
-            if not isinstance(feature, List):
-                return chunk.read(name, as_texts).cast(pa.large_string())
-            feature.parse(chunk, respelled=False)  # A bad cell is named here, by its own row.
-            items, lengths = chunk.read(name, partial(as_lists, separator=feature.separator))
-            texts = as_texts(items).cast(pa.large_string())
-            return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), texts)
+        def convert(chunk: Chunk) -> list[pa.Array]:
+            return [_converted(chunk, name, readers[name]) for name in written]
 
-        return chunk.attempt(convert, skip_bad_rows=False)[1]
+        parts, kept, first, skipped = [], [], 0, Skipped()
+        for chunk in self.chunks:
+            good, columns = replace(chunk).attempt(convert, self.skip_bad_rows)
+            parts.append(columns)
+            kept.append(first + np.flatnonzero(np.isin(chunk.positions, good.positions)))
+            first, skipped = first + len(chunk), skipped + good.skipped
+        notes += skipped.notes()
+        timeline = self.timeline.select(np.concatenate(kept))
+        whole = map(pa.concat_arrays, zip(*parts, strict=True))
+        return SideTable(timeline, dict(zip(written, whole, strict=True)), written)
 
     def _refuse_repeats(self, key: str, timed: bool) -> None:
         rows, times, _ = self.timeline.sorted
@@ -183,6 +200,20 @@ class RawTable:
                 f" {show(self.timeline.ids.texts[codes[at]].as_py())} is repeated from"
                 f" {self.place(rows[at])}{fix}"
             )
+
+
+def _converted(chunk: Chunk, name: str, feature: Feature | None) -> pa.Array:
+    """A column in the form that a side table keeps for its feature's kind."""
+    if isinstance(feature, ArrayFeature):
+        return vectors_column(feature.parse(chunk))
+    if isinstance(feature, Number):
+        return (moments_column if isinstance(feature, Timestamp) else pa.array)(feature.read(chunk))
+    if not isinstance(feature, List):
+        return chunk.read(name, as_texts).cast(pa.large_string())
+    feature.parse(chunk, respelled=False)  # A bad cell is named here, by its own row.
+    items, lengths = chunk.read(name, partial(as_lists, separator=feature.separator))
+    texts = as_texts(items).cast(pa.large_string())
+    return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), texts)
 
 
 class Log:
@@ -235,7 +266,7 @@ class Log:
         if label:
             columns["values"] = _known_labels(chunk, label)
         unmatched = {
-            side: table.find(keys[context.keys[SIDES[side]]].keys, times).null_count
+            side: int((table.find(keys[context.key_of(side)].keys, times) < 0).sum())
             for side, table in context.tables.items()
         }
         return keys, columns, Counter(unmatched)
@@ -258,19 +289,16 @@ def read_histories(
     return log.read(sources, reading), log
 
 
-def read_rows(
-    context: Context, schema: Schema, side: str, files: Any, reading: Reading
-) -> tuple[SideTable, RawTable]:
+def read_rows(context: Context, side: str, files: Any, reading: Reading) -> RawTable:
     """Further rows for a side table that a model has."""
     if side not in context.tables:
         raise SerrateError(
             f"The model was trained without --{side}, and reads no such table. Leave it out."
         )
-    key, written = context.keys[SIDES[side]], context.tables[side].written
+    key, written = context.key_of(side), context.tables[side].written
     sources = open_sources(files, reading, [key, *written.values()])
     unite(sources, [key])
-    raw = RawTable.read(sources, key, context.clock, written)
-    return raw.settled(schema), raw
+    return RawTable.read(sources, key, context.clock, written, reading)
 
 
 def with_events(encoder: Encoder, events: Any, reading: Reading) -> Encoder:
@@ -302,12 +330,12 @@ class Update:
         context, schema = encoder.context or Context({}), encoder.schema
         reading, former = reading or Reading(), former or cls({}, None, [])
         given = {name: expand(files) for name, files in given.items()}
+        notes = [note for side in SIDES if side in given for note in given[side].notes()]
         tables = former.tables | {
-            side: read_rows(context, schema, side, given[side], reading)[0]
+            side: read_rows(context, side, given[side], reading).settled(schema, notes)
             for side in SIDES
             if side in given
         }
-        notes = [note for side in SIDES if side in given for note in given[side].notes()]
         if "history" not in given:
             return cls(tables, former.histories, notes)
         if not context.spans:
@@ -325,7 +353,6 @@ class Update:
     def apply(self, encoder: Encoder) -> Encoder:
         context = encoder.context
         assert context
-        tables = {side: context.tables[side].updated(rows) for side, rows in self.tables.items()}
         histories = context.histories if self.histories is None else self.histories
-        context = replace(context, tables=context.tables | tables, histories=histories)
+        context = replace(context.updated(self.tables), histories=histories)
         return Encoder(encoder.schema, encoder.vocabularies, context)

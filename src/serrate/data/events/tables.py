@@ -1,8 +1,8 @@
 """A table of users or of items, whose rows may each hold from a moment on."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from serrate.data.events.timeline import State, Timeline, load_texts, store_texts
-from serrate.data.values.columns import Floats
+from serrate.data.features.vocabulary import Ints
+from serrate.data.values.columns import Floats, Singles
 from serrate.data.values.keys import Keys
 
 ALWAYS = -np.inf  # The time of a row in a table that has no times.
+
+_KEPT_ROWS = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,18 +28,33 @@ class SideTable:
     columns: dict[str, pa.Array]  # Under the names that their features have.
     written: dict[str, str]  # The name of each in the table's own file.
 
-    def find(self, keys: Keys, times: Floats) -> pa.Array:
-        """The row that held for each key at its time, or null."""
-        if self._timed:
+    def find(self, keys: Keys, times: Floats) -> Ints:
+        """The row that held for each key at its time, or with no time the last; -1 if none."""
+        if self._searched:
             starts, ends = self.timeline.before(keys, np.nextafter(times, np.inf)).T
             places = np.where(starts < ends, ends - 1, -1)
         else:
             places = self.timeline.ids.find(keys)
-        return pa.array(self.timeline.sorted.rows.take(places, mode="clip"), mask=places < 0)
+        return np.where(
+            places < 0, np.int32(-1), self.timeline.sorted.rows.take(places, mode="clip")
+        )
 
     @cached_property
-    def _timed(self) -> bool:
-        return bool((self.timeline.times > ALWAYS).any())
+    def record(self) -> Callable[[int], dict[str, Any]]:
+        """A row as Python's values. The rows in most demand are kept so."""
+        columns = self.columns
+
+        def cell(column: pa.Array, row: int) -> Any:
+            vectors = pa.types.is_fixed_size_list(column.type)
+            return None if row < 0 else _matrix(column)[row] if vectors else column[row].as_py()
+
+        return lru_cache(_KEPT_ROWS)(lambda row: {n: cell(c, row) for n, c in columns.items()})
+
+    @cached_property
+    def _searched(self) -> bool:
+        """Whether a key's row must be searched for, as it is not simply the only one."""
+        timeline = self.timeline
+        return len(timeline) != len(timeline.ids) or bool((timeline.times > ALWAYS).any())
 
     def updated(self, newer: Self) -> Self:
         """With further rows, which replace their keys' rows from the first of their times on."""
@@ -49,7 +67,7 @@ class SideTable:
             name: pa.concat_arrays([column.filter(kept), newer.columns[name]])
             for name, column in self.columns.items()
         }
-        return type(self)(self.timeline.followed_by(theirs, kept), columns, self.written)
+        return type(self)(self.timeline.select(kept).followed_by(theirs), columns, self.written)
 
     def keeping(self, used: Collection[str]) -> Self:
         columns = {name: column for name, column in self.columns.items() if name in used}
@@ -80,8 +98,18 @@ def moments_column(seconds: Floats) -> pa.Array:
 
 
 def vectors_column(vectors: NDArray[Any]) -> pa.Array:
-    missing = pa.array(np.isnan(vectors).all(axis=1))
-    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1], mask=missing)
+    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+
+
+def vectors_at(column: pa.Array, rows: NDArray[np.integer]) -> Singles:
+    """[B, width], with NaN for a negative row."""
+    vectors: Singles = _matrix(column).take(rows, axis=0, mode="clip")
+    vectors[rows < 0] = np.nan
+    return vectors
+
+
+def _matrix(column: pa.Array) -> Any:
+    return column.values.to_numpy().reshape(-1, column.type.list_size)
 
 
 def _store(name: str, column: pa.Array) -> tuple[str, State]:
@@ -89,7 +117,7 @@ def _store(name: str, column: pa.Array) -> tuple[str, State]:
         ends = np.cumsum(pc.list_value_length(column).to_numpy())
         return "lists", {name: np.append(0, ends), **store_texts(name, column.flatten())}
     if pa.types.is_fixed_size_list(column.type):
-        return "vectors", {name: column.values.to_numpy().reshape(-1, column.type.list_size)}
+        return "vectors", {name: _matrix(column)}
     if pa.types.is_timestamp(column.type):
         return "moments", {name: column.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6}
     if pa.types.is_floating(column.type):

@@ -112,17 +112,23 @@ class Timeline:
         return Sorted(*_sort(self.codes, self.times, len(self.ids)))
 
     def before(self, keys: Keys, times: Floats) -> Ints:
-        """For each key, the [start, end) in `sorted` of its rows from strictly before its time."""
+        """For each key, the [start, end) in `sorted` of its rows from strictly before its time.
+
+        A time of NaN is after them all.
+        """
         spans = np.empty((len(keys), 2), np.int32)
         room = np.empty((_SEARCHED_TOGETHER, 3), np.int64)
         _search(self.sorted.offsets, self.sorted.times, self.ids.find(keys), times, spans, room)
         return spans
 
-    def followed_by(self, other: Self, kept: NDArray[np.bool_]) -> Self:
-        """The `kept` rows, and then all of the other's."""
+    def select(self, rows: NDArray[Any]) -> Self:
+        """Some of the rows. Every id keeps its code."""
+        return type(self)(self.ids, self.codes[rows], self.times[rows])
+
+    def followed_by(self, other: Self) -> Self:
         ids, codes = self.ids.including(other.ids)
-        joined = np.concatenate([self.codes[kept], codes.astype(np.int32)[other.codes]])
-        return type(self)(ids, joined, np.concatenate([self.times[kept], other.times]))
+        joined = np.concatenate([self.codes, codes.astype(np.int32)[other.codes]])
+        return type(self)(ids, joined, np.concatenate([self.times, other.times]))
 
     def state(self, name: str) -> State:
         rows: State = {f"{name}.codes": self.codes, f"{name}.times": self.times}
@@ -187,7 +193,7 @@ def _search(
             for at in range(going):
                 row, low, size = open_[at, 0], open_[at, 1], open_[at, 2]
                 half = size >> 1
-                earlier = np.int64(moments[np.uint64(low + half)] < times[np.uint64(row)])
+                earlier = np.int64(not moments[np.uint64(low + half)] >= times[np.uint64(row)])
                 low, size = low + earlier * (half + 1), half - earlier * (~size & 1)
                 prefetch_item(moments, low + (size >> 1))
                 spans[np.uint64(row), 1], slot = low, np.uint64(count)

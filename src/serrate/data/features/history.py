@@ -26,7 +26,7 @@ from serrate.data.values.chunks import Chunk
 class History(ArrayFeature):
     table: str
     length: int  # The last items are kept.
-    above: float | None = None  # If set, only the events whose label is higher count.
+    positive: bool = False  # Whether only the events with a positive label count.
     mean_length: float = 1.0
 
     role, section, derived_by = "history", "histories", "history"
@@ -47,6 +47,5 @@ class History(ArrayFeature):
         return SparseFeature(self.name, self.table, "list", (self.name,), *shape)
 
     def describe(self, features: Sequence[Feature]) -> list[Description]:
-        which = "" if self.above is None else f" with a label above {self.above:.3g}"
-        details = [f"the user's last {self.length} items{which}"]
+        details = [f"the user's last {self.length} {'positive ' * self.positive}items"]
         return [Description(self.name, self.role, details, self.table, self.name)]

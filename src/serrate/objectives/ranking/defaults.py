@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from serrate.data.features.history import History
+
 if TYPE_CHECKING:
     from serrate.data.cache.dataset import Dataset
     from serrate.recipe import Named, Recipe
@@ -51,8 +53,8 @@ def ranker_defaults(
     model = {"name": name, "width": width, "init_std": 0.01, "numeric_bins": bins}
     if ":" not in name:
         model |= {"layer_sizes": size.layer_sizes, "dropout": size.dropout}
-    if name.lower() == "din" and (context := encoder.context) and context.spans:
-        model |= {"target": context.keys["item"], "history": context.spans[-1]}
+    if name.lower() == "din" and encoder.context and (lists := encoder.schema.of(History)):
+        model |= {"target": encoder.context.keys["item"], "history": lists[-1].name}
     if deepfm and familiar:
         model["pair_weight"] = 2.5
 

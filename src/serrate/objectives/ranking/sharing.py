@@ -68,7 +68,8 @@ def _encode(encoder: Encoder, records: Any, shared: Mapping[str, Any]) -> tuple[
     """
     if context := encoder.context:  # What comes out the same for every row is shared as well.
         first, *_ = records = context.fill([{**record, **shared} for record in records])
-        same = (n for n in context.supplied if all(record[n] == first[n] for record in records))
+        names = {name for each in encoder.sparse for name in each.columns} & {*context.supplied}
+        same = (name for name in names if all(record[name] == first[name] for record in records))
         shared = {**shared, **{name: first[name] for name in same}}
     once = np.array([shared.keys() >= set(each.columns) for each in encoder.sparse], bool)
     per_row = [each for each, alone in zip(encoder.sparse, once, strict=True) if not alone]
