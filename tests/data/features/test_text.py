@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from serrate import Predictor
@@ -69,6 +70,19 @@ def test_only_a_new_text_needs_the_library(encoded, fit, monkeypatch):
     encoder.encode([{"title": " red hat"}, {"title": [1, 0, 0, 2]}, {"title": None}])
     with pytest.raises(SerrateError, match=r"pip install 'serrate\[text\]'"):
         encoder.encode([{"title": "green hat"}])
+
+
+def test_known_items_need_neither_the_library_nor_its_cache(encoded, fit, monkeypatch, tmp_path):
+    pq.write_table(pa.table({"item": range(4), "title": TITLES}), tmp_path / "items.parquet")
+    events = pa.table({"item": [*range(4)] * 10, "y": TABLE["y"]})
+    items = str(tmp_path / "items.parquet")
+    folder = fit(events, label="y", item="item", items=items, text="title").folder
+    expected = fit(TABLE, label="y", text="title").encoder.encode_arrays(TABLE).dense.tolist()
+    restart()
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    monkeypatch.setenv("SERRATE_CACHE", str(tmp_path / "empty"))
+    for rows in (events, events.to_pylist()):
+        assert Encoder.load(folder).encode_arrays(rows).dense.tolist() == expected
 
 
 def test_a_damaged_cache_is_encoded_again(encoded, fit, tmp_path):

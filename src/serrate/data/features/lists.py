@@ -35,6 +35,7 @@ from serrate.data.values.columns import (
     is_list,
     refuse,
 )
+from serrate.data.values.keys import Cells
 from serrate.errors import SerrateError
 
 _BAD_WEIGHT = "an item's weight is missing or infinite. Mend it"
@@ -181,7 +182,8 @@ def _guess_separator(sample: Sample) -> str | None:
     common, later = sample.common, sample.rules >= 2
     if sum("|" in text for text in common) >= max(1, len(common) / 50):
         return "|"
-    for separator in "|^\x02" if later else "":  # The commonest cells may all be single items.
+    written = Cells.from_arrow(sample.texts).data  # The commonest cells may all be single items.
+    for separator in (mark for mark in "|^\x02" if later and ord(mark) in written):
         between = pc.match_substring_regex(sample.texts, rf"\S\x{ord(separator):02x}[\pL\d]")
         if between.true_count >= max(1, pc.not_equal(sample.texts, "").true_count / 50):
             return separator

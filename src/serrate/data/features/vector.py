@@ -21,7 +21,7 @@ from serrate.data.features.feature import (
     Record,
 )
 from serrate.data.features.plan import Plan, Settings
-from serrate.data.features.sample import MOST, Guess, Sample
+from serrate.data.features.sample import MOST, Guess, Sample, share
 from serrate.data.values.cells import MISSING_NUMBERS, PLAIN, BadCell, Notation, number_of, text_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import (
@@ -41,6 +41,7 @@ from serrate.data.values.columns import (
 from serrate.errors import SerrateError
 
 _WRAPPING = re.compile(r"^(array|tensor)|np\.\w+\(|,\s*(dtype|shape|device)=.*", re.DOTALL)
+_TWO_NUMBERS = r".*?\d[.)]?[\s,;|]+(np\.\w+\()?[-+.\d].*"
 _BRACKETS = str.maketrans(dict.fromkeys("[](){}\"'", " "))
 _INFINITE = "the vector holds an infinite number. Mend it"
 _REACH = 8.0  # Standardised values are held within this many deviations.
@@ -166,6 +167,9 @@ class Vector(ArrayFeature):
     def describe(self, features: Sequence[Feature]) -> list[Description]:
         return [Description(self.name, self.role, [f"{self.width:,} numbers"], None, self.name)]
 
+    def recipe(self, features: Sequence[Feature]) -> Settings:
+        return {"width": self.width} if "width" in self.keys else {}
+
 
 def vector_of(value: Any, notation: Notation = PLAIN) -> Floats:
     """A real list, `0.1|0.2`, `0.1 0.2`, or one as JSON, Python, NumPy, torch or SQL prints it.
@@ -196,7 +200,7 @@ def _first_vectors(sample: Sample, least: float = MOST) -> list[Floats]:
         lists = [part.drop_null() for part in sample.parts if is_list(part.type)]
         step = sum(map(len, lists)) // 300 + 1
         cells = [cell for part in lists for cell in values_of(part[::step])]
-    elif not sample.nested and (not least or re.search(r"[\s,;|]", "".join(sample.common))):
+    elif not sample.nested and (not least or share(sample.common, _TWO_NUMBERS) > 0.5):
         cells = sample.common
     read = []
     for cell in cells:
