@@ -1,15 +1,18 @@
 """Features that all but give a label away, as one that is only known afterwards does."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.vector import Vector
 from serrate.data.targets import Targets
-from serrate.data.values.columns import Floats
 from serrate.data.values.keys import Longs
+
+Numbers = NDArray[Any]
 
 _CORRELATION, _AUC = 0.95, 0.97
 _RANGES = 32  # Into which a number is cut, to find a label that neither rises nor falls with it.
@@ -33,13 +36,13 @@ def find_leaks(encoder: Encoder, sample: Arrays, targets: Targets) -> list[str]:
 class _Judge:
     """One label. What is learnt from the first half of the rows is judged on the second."""
 
-    def __init__(self, values: Floats, binary: bool) -> None:
+    def __init__(self, values: Numbers, binary: bool) -> None:
         self._binary, self._known = binary, ~np.isnan(values)
         self._truth = np.zeros(len(values))  # Ranks, so that a skewed label is like any other.
         self._truth[self._known] = _ranks(values[self._known])
         self._first = self._known & (np.cumsum(self._known) <= self._known.sum() // 2)
 
-    def follows(self, numbers: Floats) -> bool:
+    def follows(self, numbers: Numbers) -> bool:
         ranks = _ranks(numbers)
         ranges = ((ranks + 0.5) * _RANGES).astype(np.int64)
         return self._agrees(ranks, self._known) or self.learns(ranges, np.ones_like(ranges))
@@ -57,7 +60,7 @@ class _Judge:
         scores = (np.bincount(rows, effect, len(lengths)) for effect in effects)
         return any(self._agrees(each, self._known & ~self._first) for each in scores)
 
-    def _agrees(self, scores: Floats, rows: np.ndarray) -> bool:
+    def _agrees(self, scores: Numbers, rows: NDArray[np.bool_]) -> bool:
         scores, truth = scores[rows], self._truth[rows]
         if np.ptp(scores) == 0 or np.ptp(truth) == 0:
             return False
@@ -84,7 +87,7 @@ def _leaking(encoder: Encoder, sample: Arrays, judge: _Judge) -> Iterator[str]:
             yield source.main_column()
 
 
-def _ranks(values: Floats) -> Floats:
+def _ranks(values: Numbers) -> Numbers:
     """From -0.5 to 0.5, with a mean of 0. Equal values have one rank."""
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((counts.cumsum() - counts / 2)[codes] / len(values) - 0.5)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,8 +80,8 @@ class Parser:
         for row, column in zip(numbers, columns, strict=True):
             row[:] = column
         if labelled and schema.rules < 2:  # Such a run resumes without the rows that it skipped.
-            for at in np.flatnonzero(np.isnan(numbers).any(axis=1)):
-                chunk.read(self._scalars[at].main_column(), _refuse_dashes)
+            for scalar in compress(self._scalars, map(np.any, np.isnan(numbers))):
+                chunk.read(scalar.main_column(), _refuse_dashes)
         ids = [feature.parse(chunk, respelled) for feature in self._ids]
         for at, truth in self._truths:
             ids[at] = respell_truths(ids[at], truth)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -64,15 +65,17 @@ class Text(Vector):
             return super().read(column, notation)
         texts = as_texts(column).cast(pa.large_binary())  # Parquet's may not be valid UTF-8.
         coded = pc.dictionary_encode(texts, null_encoding="encode")
-        return self._embed(coded.dictionary.to_pylist(), keep=True)[coded.indices.to_numpy()]
+        return np.asarray(
+            self._embed(coded.dictionary.to_pylist(), keep=True)[coded.indices.to_numpy()]
+        )
 
     def parse_records(self, records: Sequence[Record]) -> Singles:
         """Their texts are not kept, or a server's requests would fill the disk."""
         cells = [record[self.name] for record in records]
         ready = np.array([isinstance(cell, list | tuple | np.ndarray) for cell in cells], np.bool_)
         vectors = np.empty((len(records), self.width), np.float32)
-        vectors[ready] = super().parse_records([records[at] for at in np.flatnonzero(ready)])
-        vectors[~ready] = self._embed([cells[at] for at in np.flatnonzero(~ready)], keep=False)
+        vectors[ready] = super().parse_records([*compress(records, ready)])
+        vectors[~ready] = self._embed([*compress(cells, ~ready)], keep=False)
         return vectors
 
     def _embed(self, cells: list[Any], keep: bool) -> Singles:
@@ -142,7 +145,7 @@ def _known(folder: Path) -> dict[bytes, Singles]:
 def _keep(folder: Path, keys: list[bytes], vectors: Singles) -> None:
     _known(folder).update(zip(keys, vectors, strict=True))
     digests = np.frombuffer(bytearray().join(keys), np.uint8).reshape(len(keys), -1)
-    part = {"keys": digests, "vectors": vectors}
+    part: dict[str, Any] = {"keys": digests, "vectors": vectors}
     path = folder / f"{digest(None, part)}.safetensors"
     with suppress(OSError, SerrateError), atomic(path) as draft:  # The file only saves time.
         write_tensors(draft, part)

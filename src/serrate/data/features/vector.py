@@ -158,7 +158,7 @@ class Vector(ArrayFeature):
         scaled[gaps := np.isnan(vectors)] = 0
         encoding.dense.append(scaled)
         if self.missing:
-            encoding.dense.append(gaps.all(axis=1, keepdims=True).astype(np.float32))
+            encoding.dense.append(np.asarray(gaps.all(axis=1, keepdims=True), np.float32))
 
     @cached_property
     def _scaling(self) -> Singles:
