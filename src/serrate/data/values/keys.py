@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from serrate.kernels.caching import cached_jit
 from serrate.kernels.intrinsics import prefetch_item
 
 Bytes = NDArray[np.uint8]
@@ -27,7 +28,7 @@ _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _LEFT = np.uint64(1)  # Marks a text that is yet to be hashed. One with this key is hashed twice.
 
 # These kernels allocate nothing, and counting references to their arrays would double their time.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
+kernel = cached_jit(nogil=True, error_model="numpy", _nrt=False)
 inlined = numba.njit(inline="always", error_model="numpy", _nrt=False)
 
 
