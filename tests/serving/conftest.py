@@ -82,6 +82,7 @@ def train(tmp_path_factory):
             numeric_bins=0 if name == "dlrm" else 4,
             init_std=0.2,
             weighted=encoder.weighted,
+            ordered=["history"] if name in ("din", "mmoe") and not only else (),
         )
         torch.manual_seed(0)
         model = build_model(spec, folder=folder)

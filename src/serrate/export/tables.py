@@ -40,6 +40,23 @@ def with_standard_tables(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, memo).eval()
 
 
+def dynamic_ids(module: nn.Module) -> dict[str, Tensor]:
+    """For each feature that a dynamic table reads, ids to check a graph on.
+
+    Known ones, from the least to the greatest, alternate with their neighbours, which seldom are.
+    """
+    found = {}
+    for collection in (part for part in module.modules() if isinstance(part, Collection)):
+        tables, wiring = collection.tables(), collection.wiring
+        for feature, number in zip(wiring.features, wiring.tables, strict=True):
+            if id_map := tables[number].id_map:
+                known = id_map.ids_and_rows()[0].sort().values
+                known = torch.cat([known[-1:], known[:: len(known) // 16 + 1]])
+                others = torch.stack([known, known ^ 1, known, known ^ (1 << 40)], 1).flatten()
+                found[feature] = torch.cat([others, torch.tensor([0, 2**62 - 1])])
+    return found
+
+
 class Singles(JaggedTensor):
     """Bags that hold one id each, which are one row of a `[features, B]` matrix."""
 
@@ -62,6 +79,14 @@ class SplitFeatures(KeyedJaggedTensor):
 
     def to_dict(self, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
         return dict(self._split)
+
+    def reweighted(self, factors: Mapping[str, Tensor]) -> KeyedJaggedTensor:
+        features = self.to_dict()
+        for key, factor in factors.items():
+            bags, old = features[key], features[key].weights_or_none()
+            weights = factor if old is None else old * factor
+            features[key] = JaggedTensor(bags.values(), weights, bags.lengths())
+        return SplitFeatures(features)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._joined, name)

@@ -1,6 +1,6 @@
 """The layers that the models share. Attribute names that look private are TorchRec's keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
+from serrate.embedding.collections import Collection
 from serrate.errors import SerrateError
 from serrate.kernels.request import Layer
 from serrate.models.base import Device
 from serrate.ops.linear import linear, relu_dropout, run_layers
 from serrate.sparse import KeyedJaggedTensor
-from serrate.torch_private import has_hooks
+from serrate.torch_private import SelfConverting, has_hooks
 
 
 class Linear(nn.Linear):
@@ -137,7 +138,23 @@ class CrossNet(nn.Module):
         return x
 
 
-class Fields(nn.Module):
+class HoldsTables(SelfConverting):
+    """A module with no tensors but its children's, whose `double()` leaves its tables in float32.
+
+    That is the most that a table can hold, and what every lookup gives.
+    """
+
+    def convert(self, conversion: Callable[[Tensor], Tensor]) -> bool:
+        collections = [child for child in self.children() if isinstance(child, Collection)]
+        if not collections:
+            return False
+        probe = conversion(torch.empty(0, dtype=torch.float32, device=collections[0].device))
+        for child in self.children() if probe.dtype == torch.float64 else ():
+            child.to(probe.device, torch.float32 if child in collections else probe.dtype)
+        return probe.dtype == torch.float64
+
+
+class Fields(HoldsTables):
     """Every feature's pooled embedding, side by side in declared order: `[B, self.size]`."""
 
     def __init__(self, tables: EmbeddingBagCollection) -> None:

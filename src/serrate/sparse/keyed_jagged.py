@@ -351,6 +351,15 @@ class KeyedJaggedTensor(Bags):
         other._values, other._memo = values, self._memo
         return other
 
+    def reweighted(self, factors: Mapping[str, Tensor]) -> KeyedJaggedTensor:
+        """With these keys' weights multiplied by a factor for each value. No weight counts as 1."""
+        parts = [torch.ones(size, device=self.device()) for size in self.length_per_key()]
+        for key, factor in factors.items():
+            parts[position_of(key, self._keys)] = factor
+        other, joined = self.with_values(self._values), torch.cat(parts)
+        other._weights = joined if self._weights is None else self._weights * joined
+        return other
+
     def to(
         self, device: Device, non_blocking: bool = False, dtype: torch.dtype | None = None
     ) -> KeyedJaggedTensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from serrate.kernels.dispatch import runs_on_kernels
 from serrate.models.named_inputs import named_inputs, pick
+from serrate.models.ranking.positions import PositionWeights
 from serrate.sparse import KeyedJaggedTensor
 
 CURVES = 8  # learned for each number
@@ -18,7 +19,8 @@ class Adapted(nn.Module):
     """Adds curves of each number to a model's inputs, and puts its outputs in the labels' units.
 
     A model that outputs 0 then predicts each label's mean, whether that is a click rate of 0.1%
-    or a price in millions. A `logged` output is the logarithm of a multiple of `scale`.
+    or a price in millions. A `logged` output is the logarithm of a multiple of `scale`. The ids of
+    `ordered` lists get weights by their places.
     """
 
     shift: Tensor
@@ -35,10 +37,12 @@ class Adapted(nn.Module):
         shift: Sequence[float],
         scale: Sequence[float],
         logged: Sequence[bool] = (),
+        ordered: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.model, self._named = model, named_inputs(model)
         self.curves = Curves(numbers, bins) if numbers and bins else None
+        self.positions = PositionWeights(ordered) if ordered else None
         self.register_buffer("shift", torch.tensor(shift, dtype=torch.float32))
         self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
         if any(logged):
@@ -52,6 +56,8 @@ class Adapted(nn.Module):
             dense_features = dense_features.to(self.curves.rises.dtype)
             numbers = dense_features[:, : len(self.curves.slopes)].contiguous()  # without vectors
             dense_features = torch.cat([dense_features, self.curves(numbers)], dim=1)
+        if positions := getattr(self, "positions", None):  # The first release's has none.
+            sparse_features = positions(sparse_features)
         named = pick(fields, self._named) if self._named else {}
         logits: Tensor = self.model(dense_features, sparse_features, **named)
         if logits.dim() == 1:

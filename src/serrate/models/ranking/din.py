@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
-from serrate.models.layers import MLP, Fields, Linear, Stack, in_turn, join
+from serrate.models.layers import MLP, Fields, HoldsTables, Linear, Stack, in_turn, join
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 
 
-class DIN(nn.Module):
+class DIN(HoldsTables):
     """Pools the `history` feature with weights that depend on the `target` feature.
 
     `sequences` looks up those two, usually in one table, and `tables` pools any other features.
-    With `attention=False` the same model takes the history's plain mean.
+    With `attention=False` the same model takes the history's plain mean. With `weighted`, each
+    row of the history is also multiplied by its id's weight.
     """
+
+    weighted = False  # for a module that an earlier release pickled whole
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class DIN(nn.Module):
         layer_sizes: Sequence[int] = (128, 64),
         dropout: float = 0.0,
         batch_norm: bool = False,
+        weighted: bool = False,
     ) -> None:
         super().__init__()
         configs = sequences.embedding_configs()
@@ -42,7 +46,7 @@ class DIN(nn.Module):
                 f" nothing else; they hold {widths}. Give the two features one shared table."
             )
         self.fields, self.sequences = Fields(tables), sequences
-        self.target, self.history = target, history
+        self.target, self.history, self.weighted = target, history, weighted
         width = widths[target]
         self.attention = None
         if attention:
@@ -61,6 +65,8 @@ class DIN(nn.Module):
             target_ND = target_BD.index_select(0, rows_N)
             # The weights need not sum to 1, so that they can say how strong the interest is.
             seen_ND = seen_ND * (1 + self.attention(join(seen_ND, target_ND, seen_ND * target_ND)))
+        if self.weighted:
+            seen_ND = seen_ND * sparse_features.expanded()[self.history].weights().unsqueeze(1)
         interest_BD = _mean(seen_ND, rows_N, history.lengths())
         match_BD = target_BD * interest_BD
         others = self.fields(dense_features, sparse_features)

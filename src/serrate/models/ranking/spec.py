@@ -64,6 +64,7 @@ class RankerSpec(Spec):
     init_std: float = 0.01
     weighted: bool = False  # whether ids come with weights, for the pooled tables to apply
     vector_width: int = 0  # how many dense values, at the end, come from vectors and get no curves
+    ordered: Sequence[str] = ()  # the lists whose ids get learned weights by their places
 
     @property
     def outputs(self) -> dict[str, int]:
@@ -78,6 +79,8 @@ class RankerSpec(Spec):
         fields = dataclasses.asdict(self)
         if not self.vector_width:
             del fields["vector_width"]
+        if not self.ordered:
+            del fields["ordered"]
         return fields
 
     @classmethod
@@ -146,7 +149,10 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
         options["sequences"] = EmbeddingCollection(sequences, device=place)
     numbers = spec.dense_width - spec.vector_width
     dense_width = spec.dense_width + (numbers * CURVES if spec.numeric_bins else 0)
-    arguments = EmbeddingBagCollection(bags, spec.weighted, place), dense_width, len(spec.labels)
+    if make is DIN and options["history"] in spec.ordered:
+        options["weighted"] = True
+    weighted = spec.weighted or bool(set(spec.ordered) - set(unpooled))
+    arguments = EmbeddingBagCollection(bags, weighted, place), dense_width, len(spec.labels)
     try:
         model = make(*arguments, **options)
     except TypeError as error:
@@ -157,7 +163,7 @@ def build_model(spec: RankerSpec, device: Device = None, folder: Path = Path()) 
         ) from error
     shift, logged = [y.shift for y in spec.labels], [y.kind == "poisson" for y in spec.labels]
     scale = [(y.mean or 1.0) if y.kind == "poisson" else y.scale for y in spec.labels]
-    model = Adapted(model, numbers, spec.numeric_bins, shift, scale, logged)
+    model = Adapted(model, numbers, spec.numeric_bins, shift, scale, logged, ordered=spec.ordered)
     return model if place is None or place.type == "meta" else model.to(place)
 
 

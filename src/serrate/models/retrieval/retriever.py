@@ -98,7 +98,7 @@ class Positions(nn.Module):
         (vectors,), offsets = unpack(events)
         places = place_in_row(offsets, row_of_each(offsets, vectors.shape[0]))
         rows = self.weight.index_select(0, places.clamp(max=self.weight.shape[0] - 1))
-        return rows.add(vectors, alpha=vectors.shape[1] ** 0.5)
+        return rows.add(vectors, alpha=vectors.shape[1] ** 0.5).to(rows.dtype)
 
 
 class Retriever(nn.Module):
@@ -139,7 +139,9 @@ class Retriever(nn.Module):
             raise SerrateError("give user_sparse if, and only if, the model has a users tower.")
         if self.users is None:
             return None
-        dense = torch.zeros(sparse.stride(), 0, device=sparse.device()) if dense is None else dense
+        dense = (
+            torch.zeros(sparse.row_count(), 0, device=sparse.device()) if dense is None else dense
+        )
         vectors: Tensor = self.users(dense, sparse)
         return vectors
 

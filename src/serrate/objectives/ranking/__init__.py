@@ -48,6 +48,8 @@ class Ranking(Objective):
             LabelSpec(y.name, "poisson" if y.loss == "poisson" else y.kind, y.mean, y.std)
             for y in encoder.labels
         ]
+        asked = recipe.features if recipe.data.rules >= 2 else {}
+        ordered = [key for key in encoder.keys if key in asked and asked[key].ordered]
         return RankerSpec(
             model.name,
             tables,
@@ -59,6 +61,7 @@ class Ranking(Objective):
             init_std=model.init_std,
             weighted=encoder.weighted,
             vector_width=encoder.vector_width,
+            ordered=earlier.ordered if isinstance(earlier, RankerSpec) else ordered,
         )
 
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Metrics:
