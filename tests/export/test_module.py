@@ -15,6 +15,7 @@ from serrate import (
     SerrateError,
     quantize,
 )
+from serrate.embedding.dynamic.id_map import SortedIds
 from serrate.export import export_module
 from serrate.models import DLRM
 from serrate.testing import ramp_
@@ -127,6 +128,17 @@ def test_dynamic_ids_keep_their_rows_and_unknown_ones_read_as_zeros(bits, tmp_pa
     (found,) = run_onnx(path, **inputs)
     assert len(rows.unique(dim=0)) == 5 and not found[5:].any()
     torch.testing.assert_close(found[:5], rows, rtol=0, atol=2.0**-bits)
+
+
+@pytest.mark.parametrize("fault", ["loses known ids", "finds unknown ids"])
+def test_the_check_meets_both_kinds_of_id_whatever_the_example_holds(fault, monkeypatch, tmp_path):
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(8, 4, "a", dynamic=DynamicIds())])
+    tables(KeyedJaggedTensor.from_rows([{"a": 2**50}]))
+    row, harmless = {"loses known ids": (-1, 7), "finds unknown ids": (0, 2**50)}[fault]
+    monkeypatch.setattr(SortedIds, "forward", lambda _, ids: torch.full_like(ids, row))
+    example = KeyedJaggedTensor.from_rows([{"a": harmless}] * 2)
+    with pytest.raises(SerrateError, match="differs from the module at known and unknown ids"):
+        export_module(tables, example, tmp_path / "dynamic.pt2", "pt2")
 
 
 def test_keys_in_any_order_read_their_own_tables_and_never_a_neighbours(tmp_path):

@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from serrate.errors import SerrateError
 from serrate.export.examples import Arguments, Example
 from serrate.export.formats import Format, Graph, Names, tensors_among, writable_format
-from serrate.export.tables import with_standard_tables
+from serrate.export.tables import dynamic_ids, with_standard_tables
+from serrate.sparse import KeyedJaggedTensor
 from serrate.storage import atomic, scratch
 from serrate.torch_private import pytree
 
@@ -66,6 +67,10 @@ def write_graph(
     ):
         folder.mkdir()
         expected = {name: _run(module, inputs, name) for name, inputs in trials.items()}
+        if ids := dynamic_ids(module):
+            inputs, name = _with_ids(example.resized(sizes[-1]), ids), "known and unknown ids"
+            with suppress(SerrateError):  # The module may read that feature in another way too.
+                expected[name], trials[name] = _run(module, inputs, name), inputs
         draft = folder / path.name
         names = names or _names(module, example.inputs, expected["batch 1"])
         # Torch takes a size of 0 or 1 in the example for a constant.
@@ -90,6 +95,15 @@ def write_graph(
         for written in [*set(folder.iterdir()) - {draft}, draft]:
             with atomic(path.with_name(written.name)) as place:
                 written.rename(place)
+
+
+def _with_ids(inputs: Arguments, ids: dict[str, Tensor]) -> Arguments:
+    """Overwrite the values of these features with these ids, over and over."""
+    for node in pytree.tree_leaves(inputs, lambda node: isinstance(node, KeyedJaggedTensor)):
+        for key in ids.keys() & node.keys() if isinstance(node, KeyedJaggedTensor) else ():
+            values = node[key].values()
+            values.copy_(ids[key][torch.arange(len(values)) % len(ids[key])])
+    return inputs
 
 
 def _run(module: nn.Module, inputs: Arguments, trial: str) -> Any:

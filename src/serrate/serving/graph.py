@@ -23,7 +23,7 @@ from serrate.errors import SerrateError
 from serrate.export.examples import Example, Ragged
 from serrate.export.formats import Names, writable_format
 from serrate.export.module import write_graph
-from serrate.export.tables import Singles, SplitFeatures
+from serrate.export.tables import Singles, SplitFeatures, dynamic_ids
 from serrate.models.base import Spec
 from serrate.serving.stored import StoredModel
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
@@ -116,11 +116,12 @@ def write_model_graph(
     module = GraphModel(stored.build(trust_code), stored.spec, signature)
     inputs, outputs = signature.describe(), tuple(stored.spec.outputs)
     names = Names(list(inputs), outputs)
-    write_graph(module, _example(stored, signature), folder / chosen.file, chosen, names)
+    example = _example(stored, signature, dynamic_ids(module))
+    write_graph(module, example, folder / chosen.file, chosen, names)
     return {"format": format, "file": chosen.file, "inputs": inputs, "outputs": outputs}
 
 
-def _example(stored: StoredModel, signature: Signature) -> Example:
+def _example(stored: StoredModel, signature: Signature, dynamic: dict[str, Tensor]) -> Example:
     """Random rows, with every kind of id. The first has only empty lists."""
     random, rows = np.random.default_rng(0), _EXAMPLE_ROWS
     lengths = np.ones((len(signature.keys), rows), np.int64)
@@ -130,7 +131,11 @@ def _example(stored: StoredModel, signature: Signature) -> Example:
     limits = np.array([sizes[key] for key in signature.keys], np.int64).repeat(lengths.sum(1))
     dense = random.standard_normal((rows, len(signature.dense_names)), np.float32)
     weights = 2 * random.random(len(limits), np.float32)
-    inputs = signature.inputs(Arrays(dense, random.integers(limits), lengths.ravel(), weights))
+    ids = random.integers(limits)
+    for key, part in zip(signature.keys, np.split(ids, lengths.sum(1).cumsum()), strict=False):
+        if key in dynamic:  # Among 2^62 raw ids, a random one is never known.
+            part[:] = np.resize(dynamic[key].numpy(), len(part))
+    inputs = signature.inputs(Arrays(dense, ids, lengths.ravel(), weights))
     places = {name: place for place, name in enumerate(signature.describe())}
     axes = {places[name]: axis for axis, name in enumerate(["dense", "ids"]) if name in places}
     ragged = []
