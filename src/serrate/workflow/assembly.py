@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from serrate import embedding, optim
 from serrate.data.encoder import Encoder
 from serrate.distributed import ranks, shard
+from serrate.embedding.collections import Collection
 from serrate.errors import SerrateError
 from serrate.models.base import Spec, TableSpec
 from serrate.objectives import Objective
@@ -47,7 +48,7 @@ def describe_model(
     return objective.describe(recipe, encoder, tables, earlier)
 
 
-def make_model(recipe: Recipe, spec: Spec, device: torch.device) -> nn.Module:
+def make_model(recipe: Recipe, spec: Spec, encoder: Encoder, device: torch.device) -> nn.Module:
     """This rank's part of the model, whose first weights are the same for any number of ranks."""
     torch.manual_seed(recipe.training.seed)
     model, folder = spec.build("meta"), recipe.training.cache_folder
@@ -60,12 +61,16 @@ def make_model(recipe: Recipe, spec: Spec, device: torch.device) -> nn.Module:
                     " the table is in a file. Add cache_folder under [training]."
                 )
             config.cache = embedding.RowCache(rows, folder)
+    read = {f for m in model.modules() if isinstance(m, Collection) for f in m.wiring.features}
+    # Another plan rounds otherwise, so a run that began without these lengths goes on without.
+    measured = encoder.sparse if recipe.data.rules >= 2 else ()
     model = shard(
         model,
         sharding={name: table.sharding for name, table in recipe.tables.items() if table.sharding},
         device=device,
         optimizer=_optimizer_name(recipe.optimizer.tables, "optimizer.tables"),
         batch_size=recipe.training.batch_size,
+        bag_lengths={each.name: each.mean_length for each in measured if each.name in read},
         cache_folder=folder,
     )
     torch.manual_seed(recipe.training.seed + ranks.rank())  # Each rank has its own dropout masks.

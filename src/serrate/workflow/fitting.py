@@ -53,7 +53,7 @@ def fit(job: Job) -> dict[str, Any]:
     with process_group(job.device) as device, torch.random.fork_rng([]):
         prepared, training = job.objective.reopen(job.encoded), job.recipe.training
         assert training.epochs
-        model = make_model(job.recipe, job.spec, device)
+        model = make_model(job.recipe, job.spec, prepared.encoder, device)
         trainer = _make_trainer(job, model, device, prepared)
         if job.earlier_state:
             with ranks.together():
