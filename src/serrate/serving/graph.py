@@ -132,9 +132,9 @@ def _example(stored: StoredModel, signature: Signature, dynamic: dict[str, Tenso
     dense = random.standard_normal((rows, len(signature.dense_names)), np.float32)
     weights = 2 * random.random(len(limits), np.float32)
     ids = random.integers(limits)
-    for key, part in zip(signature.keys, np.split(ids, lengths.sum(1).cumsum()), strict=False):
-        if key in dynamic:  # Among 2^62 raw ids, a random one is never known.
-            part[:] = np.resize(dynamic[key].numpy(), len(part))
+    for name, part in zip(signature.keys, np.split(ids, lengths.sum(1).cumsum()), strict=False):
+        if name in dynamic:  # Among 2^62 raw ids, a random one is never known.
+            part[:] = np.resize(dynamic[name].numpy(), len(part))
     inputs = signature.inputs(Arrays(dense, ids, lengths.ravel(), weights))
     places = {name: place for place, name in enumerate(signature.describe())}
     axes = {places[name]: axis for axis, name in enumerate(["dense", "ids"]) if name in places}

@@ -129,7 +129,8 @@ def race_event_loader(logs: Logs, rows: int, rounds: int) -> Report:
     objective = objective_for(asked)
     recipe = parse_recipe(objective.defaults(asked, prepared, None) | asked.given(), "the recipe")
     spec = describe_model(objective, recipe, prepared.encoder, None)
-    model, size = make_model(recipe, spec, torch.device("cpu")), recipe.training.batch_size or 1
+    model = make_model(recipe, spec, prepared.encoder, torch.device("cpu"))
+    size = recipe.training.batch_size or 1
     trainer = Trainer(spec.with_loss(model), make_optimizers(recipe, model), [], device="cpu")
     batches = _endless(prepared.train, size)
     held = list(islice(batches, _BATCHES))

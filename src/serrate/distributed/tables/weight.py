@@ -21,6 +21,7 @@ _OF_THE_WHOLE = {
     "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", "_cdist_forward",
     "_euclidean_dist", "rmatmul", "index", "index_select",
 }  # fmt: skip
+_UNGUARDED = {"detach", "data", "grad", "shape", "size"}  # These give ordinary values.
 
 
 class Part(Tensor):
@@ -97,11 +98,7 @@ def _on_parts(name: str, work: Callable[[], Any], kind: type[Tensor], operands: 
     if name in _OF_THE_WHOLE:
         raise _needs_the_whole(name)
     result = work()
-    if (
-        name in ("detach", "data", "grad", "shape", "size")
-        or name.startswith("new_")
-        or name.endswith("_like")
-    ):
+    if name in _UNGUARDED or name.startswith("new_") or name.endswith("_like"):
         return result
 
     def kept(tensor: Tensor) -> Tensor:
