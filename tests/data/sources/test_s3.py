@@ -40,12 +40,14 @@ def store(tmp_path_factory):
     line = "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -s3"
     line += " -s3.ip.bind=127.0.0.1 -s3.config=s3.json -s3.port.iceberg=0 -master.raftHashicorp"
     line += " -master.volumeSizeLimitMB=8 -volume.minFreeSpace=0"
+    line += " -s3.localSocket=s3.sock -filer.localSocket=filer.sock"
     line = [*line.split(), *(f"-{flag}={port}" for flag, port in ports.items())]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", KEY)
         patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        patch.setenv("AWS_REGION", "us-east-1")
         patch.setenv("AWS_ENDPOINT_URL", endpoint)
         patch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
         server = subprocess.Popen(line, cwd=folder, stdout=log, stderr=log)
