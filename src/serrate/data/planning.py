@@ -41,7 +41,7 @@ def plan_schema(
         raise SerrateError(f"Column {schema.weight!r} cannot be both label and weight.")
 
     used = _choose_columns(plan, sources, labels, schema.weight)
-    head = read_head(sources, [*labels, *used])
+    head = read_head(sources, [*labels, *used], together=data.rules > 1)
     if not head:
         raise SerrateError(f"{sources[0].name} has no rows. Check the step that wrote it.")
     schema.labels = _plan_labels(plan, sources, head, labels)

@@ -63,7 +63,7 @@ class Scan:
         skipped, rows = Skipped(), 0
         counts = np.zeros((2, len(self._encoder.keys)), np.int64)
         for chunk, (arrays, targets) in parse_all(
-            self._sources, self._names, self._encode, self._reading, self._keep
+            self._sources, self._names, self._encode, self._reading, self._keep, together=True
         ):
             skipped, rows = skipped + chunk.skipped, rows + len(chunk)
             counts += arrays.occurrences(UNKNOWN) if len(chunk) else 0

@@ -220,3 +220,18 @@ def test_a_file_of_items_is_not_more_data(label, order, log, as_csv, save, fit):
     files = [save(as_csv(log)), save("item_id,brand,weight\n1,a,2\n2,b,3\n", "items.csv")]
     with pytest.raises(SerrateError, match=r"items\.csv.*--items"):
         fit(files[::order], label=label)
+
+
+def test_small_files_are_parsed_together_yet_a_bad_cell_is_placed(
+    log, as_csv, save, fit, learnt, tmp_path
+):
+    plain = [row | {"country": "France"} if at % 40 < 20 else row for at, row in enumerate(log)]
+    for at in range(0, len(log), 10):
+        save(as_csv(plain[at : at + 10]), f"log/{at}.csv")
+    assert learnt(tmp_path / "log")[0] == learnt(plain)[0]
+    save(as_csv([plain[50], plain[51] | {"price": "?!"}, *plain[51:60]]), "log/50.csv")
+    with pytest.raises(SerrateError, match=r"50\.csv, line 3, column 'price'"):
+        fit(tmp_path / "log", label="clicked", numeric="price")
+    rows, notes = learnt(tmp_path / "log", numeric="price", skip_bad_rows=True)
+    assert rows == learnt(plain, numeric="price")[0]
+    assert "Skipped 1 bad row(s)" in notes and "50.csv, line 3" in notes

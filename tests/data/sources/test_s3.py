@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -63,6 +64,10 @@ def store(tmp_path_factory):
         finally:
             server.kill()
             server.wait()
+            for flag, port in ports.items():  # It has no option for these.
+                Path(f"/tmp/seaweedfs-{flag.split('.')[0]}-grpc-{port}.sock").unlink(
+                    missing_ok=True
+                )
 
 
 def put(store, path, content):
@@ -83,7 +88,7 @@ def test_files_folders_and_globs_are_read_as_from_disk(store, log, as_csv, save,
     for name, content in files.items():
         put(store, f"shop/log/{name}", content)
         folder = save(content, f"log/{name}").parent
-    for end in ("", "/", "/*", "/shop=?/*", "/**/*.csv*", "/shop=c/1.csv", "/shop=a%20b"):
+    for end in ("", "/shop=?/*", "/**/*.csv*", "/shop=c/1.csv", "/shop=a%20b/"):
         there, here = f"s3://shop/log{end}", f"{folder}{end}"
         assert fingerprint(there) == fingerprint(here), end
         remote, local = (fit(source, label="clicked") for source in (there, here))

@@ -39,7 +39,7 @@ class Holdout:
         if not self.order or self.start is not None:
             return
         times, seen, step = np.empty(0), 0, 1
-        for _, more in parse_all(sources, [self.order.column], self.times, reading):
+        for _, more in parse_all(sources, [self.order.column], self.times, reading, together=True):
             times, seen = np.append(times, more[-seen % step :: step]), seen + len(more)
             while len(times) > _SAMPLED_TIMES:
                 times, step = times[::2], 2 * step

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Piece(NamedTuple):
     """A chunk's rows, parsed."""
 
     parsed: Parsed
+    validates: bool  # Whether they are of the validation data.
     times: Floats | None  # If the data is split by them.
     skipped: Skipped
 
@@ -47,14 +49,20 @@ class Piece(NamedTuple):
             arrays[f"{at}.text"], arrays[f"{at}.offsets"] = tally.texts(1 + np.arange(tally.size))
         for at, items in enumerate(parsed.bags):
             arrays[f"{at}.lengths"], arrays[f"{at}.weights"] = items[1:]
-        facts = [len(parsed.ids), len(parsed.bags), list(parsed.arrays), asdict(self.skipped)]
+        facts = [
+            len(parsed.ids),
+            len(parsed.bags),
+            list(parsed.arrays),
+            self.validates,
+            asdict(self.skipped),
+        ]
         arrays["facts"] = np.frombuffer(json.dumps(facts).encode(), np.uint8)
         save_file({n: np.ascontiguousarray(a) for n, a in arrays.items() if a is not None}, path)
 
     @classmethod
     def load(cls, path: Path) -> "Piece":
         arrays: dict[str, Any] = load_file(path)
-        ids, bags, names, skipped = json.loads(arrays["facts"].tobytes())
+        ids, bags, names, validates, skipped = json.loads(arrays["facts"].tobytes())
 
         def values(at: int) -> Values:
             offsets = np.append(0, arrays[f"{at}.offsets"])  # Code 0 is the empty text.
@@ -75,10 +83,14 @@ class Piece(NamedTuple):
             {name: arrays[f"array {name}"] for name in names},
             Targets._make(map(arrays.get, Targets._fields)),
         )
-        return cls(parsed, arrays.get("times"), Skipped(**skipped))
+        return cls(parsed, validates, arrays.get("times"), Skipped(**skipped))
 
 
-PieceJobs = Iterator[Callable[[], Piece]]
+PieceJobs = Iterator[Callable[[], list[Piece]]]
+
+
+def _load(path: Path) -> list[Piece]:
+    return [Piece.load(path)]
 
 
 class Shelf:
@@ -95,7 +107,7 @@ class Shelf:
         if not self._claim(file):
             with FileLock(pieces.with_suffix(".lock")):
                 if pieces.exists():
-                    return (partial(Piece.load, path) for path in sorted(pieces.iterdir()))
+                    return (partial(_load, path) for path in sorted(pieces.iterdir()))
         return jobs
 
     def discard(self, files: range) -> None:
@@ -112,7 +124,7 @@ class Shelf:
                 if self._claim(file):
                     with atomic(pieces) as draft:
                         draft.mkdir()
-                        for at, piece in enumerate(in_order(files[file])):
+                        for at, piece in enumerate(chain.from_iterable(in_order(files[file]))):
                             piece.save(draft / f"{at:09}")
 
     def _claim(self, file: int) -> bool:

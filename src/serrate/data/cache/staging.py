@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from serrate.data.features.vocabulary import Ints, Tally, hashed_rows
 from serrate.data.parsing import Parsed, Parser
 from serrate.data.schema import Schema
 from serrate.data.settings import Reading
-from serrate.data.sources.source import Source, parse_each
+from serrate.data.sources.source import Source, parse_runs
 from serrate.data.sources.threads import in_order
 from serrate.data.targets import LABEL_SUMS, label_sums
 from serrate.data.values.chunks import Chunk, Skipped
@@ -62,21 +63,21 @@ class Pass:
         return Shelf(self.folder / "pieces")
 
     def files(self) -> list[PieceJobs]:
-        """The jobs of each source. One that lacks a column fails here."""
+        """The jobs of each source, or run of small ones. One that lacks a column fails here."""
         parser, order = Parser(self.schema), self.holdout.order
         names = [*self.schema.targets(), *self.schema.inputs()]
 
-        def parse(timed: bool, chunk: Chunk) -> tuple[Parsed, Floats | None]:
-            return parser.parse(chunk, labelled=True), self.holdout.times(chunk) if timed else None
+        def parse(validates: bool, chunk: Chunk) -> tuple[Parsed, bool, Floats | None]:
+            times = self.holdout.times(chunk) if order and not validates else None
+            return parser.parse(chunk, labelled=True), validates, times
 
-        def piece(job: Callable[[], tuple[Chunk, tuple[Parsed, Floats | None]]]) -> Piece:
-            chunk, result = job()
-            return Piece(*result, chunk.skipped)
+        def pieces(job: Callable[[], list[tuple[Chunk, Any]]]) -> list[Piece]:
+            return [Piece._make((*result, chunk.skipped)) for chunk, result in job()]
 
         also = [order.column] if order else []
-        files = parse_each(self.train, names, partial(parse, bool(order)), self.reading, also)
-        files += parse_each(self.valid, names, partial(parse, False), self.reading)
-        return [(partial(piece, job) for job in jobs) for jobs in files]
+        files = parse_runs(self.train, names, partial(parse, False), self.reading, also, True)
+        files += parse_runs(self.valid, names, partial(parse, True), self.reading, (), True)
+        return [(partial(pieces, job) for job in jobs) for jobs in files]
 
 
 class Stage:
@@ -110,15 +111,15 @@ class Stage:
             self._restore(self._journal.facts)
         work.holdout.find_start(work.train, work.reading)
 
-        def jobs() -> Iterator[Callable[[], Piece | None]]:
+        def jobs() -> Iterator[Callable[[], Sequence[Piece | None]]]:
             for file in range(self.files, len(files)):
                 yield from work.shelf.take(file, files[file])
-                yield lambda: None
+                yield lambda: [None]
 
         marked, when = self.files, time.monotonic()
         with ThreadPoolExecutor(1) as scribe:  # It writes one chunk while the next is counted.
             writing = scribe.submit(lambda: None)
-            for piece in in_order(jobs()):
+            for piece in chain.from_iterable(in_order(jobs())):
                 if piece:
                     write = self._count(piece.parsed, self._held(piece))
                     self.skipped += piece.skipped
@@ -135,7 +136,7 @@ class Stage:
 
     def _held(self, piece: Piece) -> Mask:
         holdout, rows = self._work.holdout, piece.parsed.numbers.shape[1]
-        if self.files >= len(self._work.train):
+        if piece.validates:
             self.valid_rows += rows
             return np.ones(rows, np.bool_)
         if piece.times is None:

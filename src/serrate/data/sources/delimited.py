@@ -15,7 +15,13 @@ from serrate.data.sources.margins import find_margins, may_have_margins
 from serrate.data.sources.plain_text import split_plain
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs
-from serrate.data.sources.textfiles import Block, as_bytes, end_of_lines, read_blocks
+from serrate.data.sources.textfiles import (
+    Block,
+    as_bytes,
+    compression_of,
+    end_of_lines,
+    read_blocks,
+)
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
 from serrate.data.values.keys import Bytes, kernel
@@ -29,6 +35,7 @@ class Delimited:
         self.name, self._path, self._reading = str(path), path, reading
         self._dialect = sniffer.sniff(path)
         self.empty = self._dialect.empty
+        self.text_bytes = None if compression_of(path.path) else path.size
         self._named = [at for at, name in enumerate(self._dialect.names) if name]
         self.columns = [self._dialect.names[at] for at in self._named]
         self.headerless, self.open_ended = not self._dialect.header, self._dialect.open_ended

@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ class Sniffer:
         if self._reading.rules > 1 and not self._reading.separator:
             _refuse_sparse_lines(path, lines)
         known = self._known.get(lines[0]) or self._known.get("")
-        if known and not any("\\" in line for line in lines):  # Which might be an escape.
+        if known and "\\" not in "".join(lines):  # Which might be an escape.
             rows, ends = _split(lines, known.separator, self._quote, None)
             if set(map(len, rows)) == {len(known.names)} and len(known.names) > 1:
                 return self._lay_out(path, rows, ends, known.separator, None, known.header or None)
@@ -121,7 +121,7 @@ class Sniffer:
                 top = _below_title(rows, top) if named is None else named
             if (header := reading.header) is None:
                 header = named is not None or _is_header(rows[top:])
-        body = [row for row in rows[top + header :] if _filled(row)]
+        body = list(filter(_filled, rows[top + header :]))
         names = _name_columns(rows[top] if header else None, body)
         check_width(str(path), len(names))
         if len(names) == 1 and not reading.separator and _UNSPLIT.search(rows[top][0]):
@@ -250,7 +250,7 @@ def _filled(row: Iterable[str]) -> bool:
 
 
 def _usual_width(rows: Rows) -> int:
-    widths = Counter(len(row) for row in rows if _filled(row))
+    widths = Counter(map(len, filter(_filled, rows)))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
@@ -310,10 +310,12 @@ def _is_number(cell: str) -> bool:
 
 
 def _name_columns(header: list[str] | None, body: Rows) -> list[str]:
-    width = _usual_width(body)
     if header is None:
-        return [f"c{at}" for at in range(width)]
+        return [f"c{at}" for at in range(_usual_width(body))]
     names = [cell.strip() for cell in header]
+    if all(names) and set(map(len, body)) == {len(names)}:
+        return names
+    width = _usual_width(body)
     used = _used_columns(body, width)
     if body and not any(names[width:]) and all(at < len(names) for at in used):
         names = (names + [""] * width)[:width]  # Only one of the two ends in a separator.
@@ -322,8 +324,12 @@ def _name_columns(header: list[str] | None, body: Rows) -> list[str]:
 
 def _notation(body: Rows, separator: str, reading: Reading) -> Notation:
     """Settle 1.234 and 1,234 by the numbers, such as 1.5 or 0,25, that can mean only one thing."""
-    cells = {cell.strip() for row in body for cell in row if len(cell) < 40}
-    seen = [mark for mark, form in _DECIMAL.items() if any(map(form.fullmatch, cells))]
+    cells = set(chain.from_iterable(body))
+    seen = [
+        mark
+        for mark, form in _DECIMAL.items()
+        if any(form.fullmatch(cell.strip()) for cell in cells if mark in cell and len(cell) < 40)
+    ]
     semicolons = separator.startswith(";")
     if not reading.decimal and "." in seen and (semicolons or "," in seen):
         # The points may be those of a version or a month: they settle only their own column.
@@ -335,7 +341,11 @@ def _notation(body: Rows, separator: str, reading: Reading) -> Notation:
         return Notation.of(reading.decimal or seen[0], reading.date_format)
     if semicolons or seen == [","]:
         return Notation("decimal" if "." in seen else None, "decimal", reading.date_format)
-    if not seen and any(map(_may_group_by_points, zip(*body, strict=False))):
+    if (
+        not seen
+        and "." in "".join(cells)
+        and any(map(_may_group_by_points, zip(*body, strict=False)))
+    ):
         return Notation(None, None, reading.date_format)
     return Notation.of(None, reading.date_format)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from serrate.errors import SerrateError
+from serrate.errors import FileError, SerrateError
 
 # From a Delta table, an Arrow dataset or scanner, an Iceberg scan or a lazy Polars frame.
 _STEPS_TO_A_STREAM = (
@@ -96,6 +96,8 @@ def reaching(place: object) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and error.errno and "://" not in str(place):
+            raise SerrateError(FileError.of(error, error.filename or place, "read")) from None
         raise SerrateError(
             f"{place} cannot be read ({error}). Check the path, and your right to read it."
         ) from None

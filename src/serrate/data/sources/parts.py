@@ -21,6 +21,7 @@ class Part:
         self.headerless, self.own = reader.headerless, reader.columns
         self.partition = {k: v for k, v in partition.items() if not find_column(k, self.own)}
         self.absent: list[str] = []
+        self.text_bytes: int | None = getattr(reader, "text_bytes", None)
 
     @property
     def columns(self) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import pyarrow as pa
 
 from serrate.data.limits import MAX_COLUMNS
+from serrate.data.sources.batching import merged, runs
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.threads import in_order
 from serrate.data.values.chunks import Chunk, find_column, locate
@@ -71,21 +72,37 @@ def _jobs_of_each(
     ]
 
 
-def parse_each(
+def parse_runs(
     sources: Sequence[Source],
     names: Iterable[str],
     parse: Callable[[Chunk], T],
     reading: Reading,
     also: Sequence[str] = (),
-) -> list[Iterator[Callable[[], tuple[Chunk, T]]]]:
-    """For each source, the jobs that read a chunk and give it with its result."""
+    together: bool = False,
+) -> list[Iterator[Callable[[], list[tuple[Chunk, T]]]]]:
+    """For each source, the jobs that read chunks and give each with its result.
 
-    dated = with_date_forms(sources, reading)
+    If `together`, a run of small files counts as one source, whose chunks may have no place.
+    """
+    dated, each = with_date_forms(sources, reading), _jobs_of_each(sources, names, also)
 
-    def work(job: Callable[[], Chunk]) -> tuple[Chunk, T]:
-        return dated(job()).attempt(parse, reading.skip_bad_rows)
+    def work(job: Callable[[], Chunk]) -> list[tuple[Chunk, T]]:
+        return [dated(job()).attempt(parse, reading.skip_bad_rows)]
 
-    return [(partial(work, job) for job in jobs) for jobs in _jobs_of_each(sources, names, also)]
+    def work_together(run: list[int]) -> list[tuple[Chunk, T]]:
+        results = []
+        for whole, parts in merged([job() for at in run for job in each[at]]):
+            try:
+                results.append(dated(whole).attempt(parse, skip_bad_rows=False))
+            except SerrateError:  # The parts can say where.
+                results += (dated(part).attempt(parse, reading.skip_bad_rows) for part in parts)
+        return results
+
+    together &= reading.rules > 1  # Sums of floats depend on where the chunks end.
+    return [
+        iter([partial(work_together, run)]) if run[1:] else (partial(work, j) for j in each[run[0]])
+        for run in (runs(sources) if together else ([at] for at in range(len(sources))))
+    ]
 
 
 def parse_all(
@@ -94,9 +111,11 @@ def parse_all(
     parse: Callable[[Chunk], T],
     reading: Reading,
     also: Sequence[str] = (),
+    together: bool = False,
 ) -> Iterator[tuple[Chunk, T]]:
     """Read and parse on several threads, and give each chunk with its result, in order."""
-    return in_order(chain.from_iterable(parse_each(sources, names, parse, reading, also)))
+    jobs = chain.from_iterable(parse_runs(sources, names, parse, reading, also, together))
+    return chain.from_iterable(in_order(jobs))
 
 
 def date_form(sources: Sequence[Source], name: str) -> str | None:
@@ -115,16 +134,20 @@ def with_date_forms(sources: Sequence[Source], reading: Reading) -> Callable[[Ch
     return lambda chunk: replace(chunk, settle=partial(settle, chunk.place))
 
 
-def read_head(sources: Sequence[Source], names: Sequence[str]) -> list[Chunk]:
+def read_head(
+    sources: Sequence[Source], names: Sequence[str], together: bool = False
+) -> list[Chunk]:
     """The first rows, from which roles are inferred, however the data is cut into files."""
-    chunks, wanted = [], HEAD_ROWS
-    for job in find_jobs(sources, names):
-        if len(chunk := job()):
+    chunks, wanted, each = [], HEAD_ROWS, _jobs_of_each(sources, names, ())
+    for run in runs(sources):
+        read: Iterable[Chunk] = (job() for at in run for job in each[at])
+        if together and run[1:]:
+            read = (whole for whole, _ in merged(list(read)))
+        for chunk in filter(len, read):
             columns = {name: chunk.array(name)[:wanted] for name in chunk.columns}
             chunks.append(replace(chunk, columns=columns, positions=chunk.positions[:wanted]))
-            wanted -= len(chunks[-1])
-        if not wanted:
-            break
+            if not (wanted := wanted - len(chunks[-1])):
+                return chunks
     return chunks
 
 

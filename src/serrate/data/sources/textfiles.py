@@ -1,6 +1,7 @@
 """Text files, plain or compressed, as blocks of whole rows."""
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
@@ -26,12 +27,12 @@ class Block(NamedTuple):
 
 
 def compression_of(path: str | PurePath) -> str | None:
-    return COMPRESSIONS.get(PurePath(path).suffix.lower())
+    return COMPRESSIONS.get(os.path.splitext(path)[1].lower())
 
 
 def suffix_of(path: str | PurePath) -> str:
     """The suffix that names a file's format: `.csv` for `log.CSV.gz`."""
-    return PurePath(PurePath(path).stem if compression_of(path) else path).suffix.lower()
+    return os.path.splitext(os.path.splitext(path)[0] if compression_of(path) else path)[1].lower()
 
 
 def end_of_lines(data: bytearray) -> int:
