@@ -45,7 +45,9 @@ def test_a_stream_is_learnt_and_scored_as_its_table(kind, log, fit, contents):
     assert contents(streamed.train) == contents(whole.train)
     assert contents(streamed.valid) == contents(whole.valid)
     dense = [arrays.dense for arrays, _, _ in Scan(whole.encoder, STREAMS[kind](table)).arrays()]
-    np.testing.assert_equal(np.concatenate(dense), whole.encoder.encode_arrays(table).dense)
+    np.testing.assert_equal(
+        np.concatenate(dense), whole.encoder.encode_arrays(STREAMS[kind](table)).dense
+    )
 
 
 def test_a_stream_has_the_digest_of_its_table(log):
@@ -55,6 +57,8 @@ def test_a_stream_has_the_digest_of_its_table(log):
 
 def test_a_stream_is_never_whole_in_memory_and_leaves_no_file(fit, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "serrate-stream-killed").mkdir()
+    (tmp_path / "serrate-stream-killed/batches").touch()
     rows, held = np.arange(20_000), []
 
     def batches():

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from filelock import FileLock
 
 from serrate.data.sources.files import File, Stream, reaching
 from serrate.data.sources.paths import Input, expand
@@ -39,12 +40,14 @@ def _of_file(file: File) -> str:
         return hashlib.sha256(b"".join(part() for part in parts)).hexdigest()
     name, stamp = str(file) if file.filesystem else os.path.realpath(file.path), file.stamp() + " "
     note = cache_home() / "digests" / hashlib.sha256(os.fsencode(name)).hexdigest()
-    with suppress(OSError, UnicodeError):
-        if (known := note.read_text()).startswith(stamp):
-            return known.removeprefix(stamp)
-    digest = hashlib.sha256(b"".join(in_order(parts))).hexdigest()
-    with suppress(OSError), atomic(note) as draft:  # The note only saves time.
-        draft.write_text(stamp + digest)
+    with ExitStack() as held:
+        with suppress(OSError, UnicodeError):
+            held.enter_context(FileLock(note.with_suffix(".lock")))  # One rank reads for all.
+            if (known := note.read_text()).startswith(stamp):
+                return known.removeprefix(stamp)
+        digest = hashlib.sha256(b"".join(in_order(parts))).hexdigest()
+        with suppress(OSError), atomic(note) as draft:  # The note only saves time.
+            draft.write_text(stamp + digest)
     return digest
 
 

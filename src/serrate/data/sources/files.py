@@ -1,26 +1,22 @@
 """One file, here or in an object store, and one Arrow stream."""
 
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
+from serrate.data.values.frames import as_stream, is_frame
 from serrate.errors import FileError, SerrateError
+from serrate.storage import lock_folder
 
-# From a Delta table, an Arrow dataset or scanner, an Iceberg scan or a lazy Polars frame.
-_STEPS_TO_A_STREAM = (
-    "to_pyarrow_dataset",
-    "scanner",
-    "to_reader",
-    "to_arrow_batch_reader",
-    "collect_batches",
-)
+_STREAM_FOLDER = "serrate-stream-"
 
 
 @dataclass(frozen=True)
@@ -55,15 +51,16 @@ class Stream:
     """Batches that may come only once, kept in a temporary file for as long as this object."""
 
     def __init__(self, source: Any) -> None:
-        for step in _STEPS_TO_A_STREAM:
-            if hasattr(type(source), step) and not hasattr(source, "__arrow_c_stream__"):
-                source = getattr(source, step)()
-        descriptor, self._path = tempfile.mkstemp(".arrows", "serrate-")
-        os.close(descriptor)
-        weakref.finalize(self, Path(self._path).unlink, missing_ok=True)
+        for left in Path(tempfile.gettempdir()).glob(f"{_STREAM_FOLDER}*/batches"):
+            with suppress(SerrateError, OSError), lock_folder(left.parent):  # Its owner was killed.
+                shutil.rmtree(left.parent)
+        weakref.finalize(self, (held := ExitStack()).close)
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=_STREAM_FOLDER)))
+        held.enter_context(lock_folder(folder))
+        self._path = str(folder / "batches")
         try:
             with (
-                pa.RecordBatchReader.from_stream(source) as reader,
+                pa.RecordBatchReader.from_stream(as_stream(source)) as reader,
                 pa.ipc.new_stream(self._path, reader.schema) as writer,
             ):
                 self.schema, self.num_rows = reader.schema, 0
@@ -79,11 +76,10 @@ class Stream:
     @classmethod
     def of(cls, source: Any) -> Self | None:
         """None for what is no stream, and for a frame that is in memory already."""
-        kind = type(source)
-        if any(hasattr(kind, name) for name in ("num_rows", "iloc", "n_chunks")):
-            return None
-        steps = "__arrow_c_stream__", *_STEPS_TO_A_STREAM
-        return cls(source) if any(hasattr(kind, step) for step in steps) else None
+        in_memory = any(hasattr(type(source), name) for name in ("num_rows", "iloc", "n_chunks"))
+        return (
+            None if in_memory or isinstance(source, list) or not is_frame(source) else cls(source)
+        )
 
     def to_batches(self, max_chunksize: int) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(self._path) as file:

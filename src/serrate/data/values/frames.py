@@ -8,12 +8,23 @@ import pyarrow as pa
 
 from serrate.data.values.cells import BadCell, text_of
 
+# From a Delta table, an Arrow dataset or scanner, an Iceberg scan or a lazy Polars frame.
+_STEPS = "to_pyarrow_dataset", "scanner", "to_reader", "to_arrow_batch_reader", "collect_batches"
+
 
 def is_frame(value: object) -> bool:
-    """Whether this is a table in memory: Arrow's, pandas', Polars', or a list of dicts."""
+    """Whether this is a table: Arrow's, pandas' or Polars', a stream, or a list of dicts."""
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], Mapping)
-    return hasattr(value, "__arrow_c_stream__")
+    return hasattr(value, "__arrow_c_stream__") or any(hasattr(type(value), s) for s in _STEPS)
+
+
+def as_stream(frame: Any) -> Any:
+    """What has `__arrow_c_stream__`."""
+    for step in _STEPS:
+        if hasattr(type(frame), step) and not hasattr(frame, "__arrow_c_stream__"):
+            frame = getattr(frame, step)()
+    return frame
 
 
 def as_arrow(frame: Any) -> pa.Table:
@@ -23,7 +34,7 @@ def as_arrow(frame: Any) -> pa.Table:
     elif hasattr(frame, "iloc"):  # pandas would bring its index along, and fail on mixed columns.
         names, columns = list(frame.columns), [_from_pandas(series) for _, series in frame.items()]
     else:
-        return pa.table(frame)
+        return pa.table(as_stream(frame))
     return pa.table(columns, names=[str(name) for name in names])
 
 
