@@ -87,9 +87,6 @@ def finish(days, monkeypatch):
         prepared = prepare(days, data=DataSettings(**settings), features=features, cache=cache)
         assert [path for path in cache.glob("data/*") if path.is_dir()] == [prepared.folder]
         files = {path.name: path.read_bytes() for path in prepared.folder.iterdir()}
-        for name in ("train.rows", "valid.rows"):  # But for the padding between their fields.
-            rows = getattr(prepared, name[:5])._rows
-            files[name] = [rows[field].tobytes() for field in rows.dtype.names]
         return files, len(parsed), prepared.folder.name
 
     return run

@@ -90,6 +90,8 @@ class DatasetWriter:
         if end > len(self._buffer):
             self._buffer = np.resize(self._buffer, end + _HUGE_PAGE)
         rows = self._buffer[self._waiting : end].view(self._record)
+        if sum(self._record[field].itemsize for field in self._record.names or ()) < rows.itemsize:
+            rows.view(np.uint8).fill(0)  # Or stale bytes would pad the fields.
         rows["codes"], rows["numbers"] = codes.T[order], parsed.numbers.T[order]
         targets = zip(("labels", "weight", "group"), parsed.targets, strict=True)
         for field, values in (*targets, *((f"array {n}", a) for n, a in parsed.arrays.items())):

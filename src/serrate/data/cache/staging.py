@@ -39,6 +39,7 @@ Mask = NDArray[np.bool_]
 
 _UNIQUE_ROWS = 500_000  # A column with no repeat in this many is a row id: counting it stops.
 _MARK_SECONDS = 0.05  # Files that are finished quicker than this share a mark.
+_PLAIN: dict[type, Callable[[Any], Any]] = {int: int, set: list, np.ndarray: np.ndarray.tolist}
 
 
 @dataclass
@@ -149,18 +150,13 @@ class Stage:
     def _mark(self, files: range) -> Callable[[], None]:
         """The job that marks the pass as it is now. Of the tallies it keeps just the new texts:
         their counts follow from the rows."""
-        plain: dict[Any, Callable[[Any], Any]] = {
-            int: int,
-            set: list,
-            np.ndarray: np.ndarray.tolist,
+        counts = {
+            name: _PLAIN[type(value)](value)
+            for name, value in vars(self).items()
+            if name[0] != "_" and type(value) in _PLAIN
         }
-        public = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        counts = {name: plain[type(v)](v) for name, v in public.items() if type(v) in plain}
-        facts = {
-            "counts": counts,
-            "skipped": asdict(self.skipped),
-            "start": self._work.holdout.start,
-        }
+        start = self._work.holdout.start
+        facts = {"counts": counts, "skipped": asdict(self.skipped), "start": start}
         texts = {}
         for at, (table, tally) in enumerate(self.tallies.items()):
             texts[at] = tally.texts(1 + np.arange(self._marked[table], tally.size))
