@@ -1,6 +1,11 @@
 """Each private name of torch's does what Serrate relies on, and stands in one file."""
 
+import ast
+import re
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +14,46 @@ from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 from serrate import torch_private
+
+FILE = Path(torch_private.__file__)
+
+
+def test_there_are_fifteen_at_most():
+    body = ast.parse(FILE.read_text("utf-8")).body
+    defined = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    defined += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
+    defined += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
+    offered = {name for name in defined if name[0] != "_"} - {"Subclass"}
+    assert len(offered | set(torch_private.__all__)) <= 15
+
+
+def test_no_other_file_names_a_private_part_of_torch():
+    trees = {file: ast.parse(file.read_text("utf-8")) for file in FILE.parent.rglob("*.py")}
+    del trees[FILE]
+    nodes = [(file, node) for file, tree in trees.items() for node in ast.walk(tree)]
+    # Any private attribute that Serrate does not define is taken for torch's, but Python's own.
+    ours = {"_asdict", "_exit", "_fields", "_make", "_replace"}
+    for _, node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            ours.add(getattr(node, "attr", None) or getattr(node, "id", None))
+    torchs = {name for kind in (torch.Tensor, torch.nn.Linear(1, 1)) for name in dir(kind)}
+    torchs.remove("_values")  # The jagged types have their own.
+    found = set()
+    for file, node in nodes:
+        names = []
+        if isinstance(node, ast.Attribute) and (node.attr in torchs or node.attr not in ours):
+            names = [node.attr]
+        elif isinstance(node, ast.ClassDef):
+            names = torchs & {getattr(method, "name", "") for method in node.body}
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [f"{getattr(node, 'module', '')}.{a.name}".lstrip(".") for a in node.names]
+            names = [
+                part for path in paths if path.startswith("torch.") for part in path.split(".")
+            ]
+        found |= {(file.name, name) for name in names if re.match("_[A-Za-z]", name)}
+    assert not found
 
 
 def test_a_registered_class_is_mapped_as_a_tree():
@@ -31,12 +76,6 @@ def test_an_edit_through_a_view_changes_the_version():
     before = torch_private.version_of(tensor)
     tensor[:1].add_(1)
     assert torch_private.version_of(tensor) == before + 1
-
-
-def test_a_false_fact_about_sizes_raises():
-    torch_private.check_sizes(True)
-    with pytest.raises(RuntimeError):
-        torch_private.check_sizes(False)
 
 
 def test_a_wrapper_subclass_has_a_shape_and_is_handed_each_operator():
@@ -76,43 +115,27 @@ def test_a_tensor_without_memory_can_refuse_its_address():
         hollow.data_ptr()
 
 
-def test_backward_knows_which_inputs_it_was_asked_for():
-    leaves, reached = [torch.ones(1, requires_grad=True) for _ in range(2)], []
-    total = leaves[0] + leaves[1]
-    nodes = [node for node, _ in total.grad_fn.next_functions]
-    total.register_hook(lambda _: reached.extend(map(torch_private.will_run, nodes)))
-    total.backward(inputs=leaves[1:])
-    assert reached == [False, True]
-
-
-def test_a_tensors_hook_is_seen_until_it_is_removed():
-    tensor = torch.ones(1, requires_grad=True)
-    with tensor.register_hook(print):
-        assert torch_private.backward_hooks_of(tensor)
-    assert not torch_private.backward_hooks_of(tensor)
-
-
-def test_there_is_a_compile_context_only_while_the_compiler_runs():
-    seen = []
-
-    def backend(graph, inputs):
-        seen.append(torch_private.compile_context())
-        return graph
-
-    torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
-    assert seen[0] and not torch_private.compile_context()
+def test_setting_data_is_announced_only_for_a_wrapper_subclass():
+    code = """
+import torch
+from serrate.torch_private import before_data_is_set, wrapper_subclass
+class Hollow(torch.Tensor):
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+before_data_is_set(lambda *pair: print(*(type(tensor).__name__ for tensor in pair)))
+target = torch.zeros(1)
+target.data = torch.zeros(2)
+target.data = wrapper_subclass(Hollow, torch.Size([3]), target)
+print(len(target))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", code]).split() == b"Tensor Hollow 3".split()
+    )
 
 
 def test_the_unscale_operator_multiplies_in_place_and_finds_infinity():
     gradient, found = torch.tensor([4, torch.inf]), torch.zeros(1)
     torch_private.UNSCALE([gradient], found, torch.tensor(0.5))
     assert (gradient[0], found) == (2, 1)
-
-
-def test_an_operator_declares_what_it_writes_and_views():
-    aten, aliased = torch.ops.aten, torch_private.aliased_arguments
-    assert aliased(aten.add.out, "ab", {"out": "c"}) == ["c"]
-    assert aliased(aten.view.default, "ab", {}) == aliased(aten.add_.Tensor, "ab", {}) == ["a"]
 
 
 @pytest.mark.parametrize(("itself", "dtype"), [(True, torch.float32), (False, torch.float16)])
@@ -129,15 +152,6 @@ def test_transforms_and_dispatch_modes_intercept_operators():
     assert torch.func.vmap(lambda x: x * intercepted())(torch.ones(1)) == 1
     with FlopCounterMode(display=False):
         assert intercepted()
-
-
-def test_a_change_of_type_is_dispatched_as_to_copy():
-    class Named(torch.Tensor):
-        @classmethod
-        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-            return torch.tensor([op.overloadpacket is torch_private.to_copy], dtype=kwargs["dtype"])
-
-    assert torch_private.wrapper_subclass(Named, torch.Size([1]), torch.zeros(1)).half() == 1
 
 
 def test_inductor_offers_what_the_aoti_format_calls():

@@ -1,4 +1,4 @@
-"""Which axis of each input is the batch. This module needs only the standard library."""
+"""Which axis of each input is the batch. Importing this takes only the standard library."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,14 @@ __all__ = ["find_batch_size_dim"]
 
 Shape = tuple[int, ...]
 _Candidate = TypeVar("_Candidate")
+
+
+def check_sizes(fact: Any) -> None:
+    """Assert a fact about sizes that the graph being exported may then rely on."""
+    from torch.fx.experimental.symbolic_shapes import expect_true
+
+    if not expect_true(fact):
+        raise AssertionError(f"sizes do not agree: {fact}")
 
 
 def find_batch_size_dim(

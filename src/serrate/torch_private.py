@@ -3,7 +3,7 @@
 Add a name only where torch has no public way to do the job.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, Self, TypeVar
@@ -21,26 +21,11 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 # How often a tensor has been edited in place. One made under `inference_mode` keeps no count.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 
-# Asserts a fact about sizes that a traced graph may then rely on.
-check_sizes: Callable[[Any], None] = torch._check
-
 # Makes code that takes a wrapper subclass's address raise, where it would get a null pointer.
 refuse_address: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 
-# Whether the backward pass under way reaches a node. It raises for a leaf of `autograd.grad`.
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
-
-# What `register_hook` has put on a tensor; empty or None if nothing.
-backward_hooks_of: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
-
-# True while the compiler inspects real tensors, which `torch.compiler.is_compiling` need not be.
-compile_context: Callable[[], Any] = torch._guards.CompileContext.try_get
-
 # The operator with which `GradScaler` unscales a list of gradients.
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-
-# The operator that `Tensor.to` reaches `__torch_dispatch__` as.
-to_copy: Any = torch.ops.aten._to_copy
 
 
 def inductor() -> Any:
@@ -52,7 +37,24 @@ def inductor() -> Any:
 
 def wrapper_subclass(cls: type[Subclass], shape: torch.Size, like: Tensor) -> Subclass:
     """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    # Keywords would cost a third more, for each table at each step.
+    return Tensor._make_wrapper_subclass(
+        cls, shape, None, None, None, like.dtype, torch.strided, like.device
+    )
+
+
+def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> None:
+    """Have `target.data = source` call this first, if either is a wrapper subclass.
+
+    The assignment copies a wrapper's null pointer, and runs no operator but this check of types.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        callback(target, source)
+        return Tensor.__torch_function__(check.decompose, (), (target, source))
+
+    torch.library.impl(check.name(), "PythonTLSSnapshot", kernel)
 
 
 _own_hooks = attrgetter(
@@ -63,13 +65,6 @@ _own_hooks = attrgetter(
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module would run a hook, of its own or of all modules."""
     return bool(_has_any_global_hook() or any(_own_hooks(module)))
-
-
-def aliased_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments of a call that its operator writes to, or returns a view of."""
-    declared = op._schema.arguments
-    given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
-    return [given.get(argument.name) for argument in declared if argument.alias_info is not None]
 
 
 class SelfConverting(nn.Module):

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from serrate import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, SerrateError
-from serrate.optim import SGD
+from serrate.embedding.gradient import RowGradient
+from serrate.optim import SGD, Adam, RowWiseAdagrad
 from serrate.testing import PlainBags, Workload, assert_same_weights
 
 LOAD = Workload(2, 50, 4, 8, 2, poisson=True)
@@ -118,6 +119,25 @@ def move_midway(model, optimizer):
     model.to("cpu").float()
 
 
+def lend_the_data(model, optimizer):
+    loss_of(model).backward()
+    (one, other), outside = model.parameters(), torch.empty(0)
+    dense = nn.Parameter(torch.zeros(50, 4))
+    dense.grad = torch.zeros(50, 4)
+    dense.grad.data, outside.data = one.grad.data, other.grad
+    outside.mul_(2)
+    loss_of(model).backward()
+    return dense.grad.clone(), outside.tolist()
+
+
+def keep_a_view_across_steps(model, optimizer):
+    loss_of(model).backward()
+    flat = first(model).grad.view(-1)
+    optimizer.zero_grad(set_to_none=False)
+    loss_of(model, REQUESTS[1]).backward()
+    return flat.clone()
+
+
 def read(model, optimizer):
     loss_of(model).backward()
     gradient = first(model).grad
@@ -130,7 +150,7 @@ def read(model, optimizer):
         clip_norm, clip_largest, clip_values, zero_between, accumulate_long, scale_the_loss,
         penalize_the_weight, edit_through_views, replace_the_gradient, hook_the_gradient,
         ask_autograd, leave_one_table_out, move_midway, read, reach_for_the_memory,
-        edit_cell_by_cell,
+        edit_cell_by_cell, lend_the_data, keep_a_view_across_steps,
     ],
 )  # fmt: skip
 def test_acts_as_an_ordinary_gradient(action):
@@ -164,6 +184,59 @@ def test_clipping_builds_nothing_of_the_tables_size():
     assert first(tables).grad.contents.dense is None
     assert rows.tolist() == REQUESTS[0]["f0"].values().unique().tolist()
     assert values.shape == (len(rows), 4)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("apart", [False, True])
+def test_sparse_gradients_and_rows_add_to_a_lookups_at_the_cost_of_their_rows(order, apart):
+    class Rows(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return torch.zeros(())
+
+        @staticmethod
+        def backward(ctx, _):
+            return RowGradient.from_rows(weight, torch.tensor([9, -1, 9]), torch.ones(3, 4))
+
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 4, "t")])
+    optimizer, weight = SGD(tables.parameters()), first(tables)
+    features = KeyedJaggedTensor(["t"], torch.tensor([1, 9]), lengths=torch.tensor([2]))
+    uses = [
+        lambda: nn.functional.embedding(torch.tensor([3, 1]), weight, sparse=True).sum(),
+        lambda: tables(features).values().sum(),
+        lambda: Rows.apply(weight),
+        lambda: tables(features).values().sum(),
+    ]
+    losses = [use() for use in uses[::order]]
+    for loss in losses if apart else [sum(losses)]:
+        loss.backward()
+    rows, values = weight.grad.rows_and_values()
+    assert (rows.tolist(), values[:, 0].tolist()) == ([1, 3, 9], [3, 1, 4])
+    optimizer.step()
+    assert weight.grad.contents.dense is None
+
+
+def test_second_derivatives_and_meta_gradients():
+    tables = EmbeddingBagCollection([EmbeddingBagConfig(1, 1, "t", init_fn=nn.init.ones_)])
+    optimizer, ((name, weight),) = SGD(tables.parameters(), lr=1), tables.named_parameters()
+    features = KeyedJaggedTensor(["t"], torch.tensor([0]), lengths=torch.tensor([1]))
+
+    def square(weight):
+        return torch.func.functional_call(tables, {name: weight}, features).values().square().sum()
+
+    assert torch.autograd.functional.hessian(square, weight).item() == 2
+    (inner,) = torch.autograd.grad(square(weight), weight, create_graph=True)
+    square(weight - 0.1 * inner).backward()
+    optimizer.step()
+    assert weight.item() == pytest.approx(1 - 1.28)
+
+
+@pytest.mark.parametrize("edit", [torch.Tensor.t_, lambda g: g.resize_(2, 2), torch.Tensor.set_])
+def test_its_shape_and_memory_cannot_be_changed(edit):
+    tables = EmbeddingBagCollection(LOAD.configs())
+    clip_norm(tables, SGD(tables.parameters()))
+    with pytest.raises(SerrateError, match="to_dense"):
+        edit(first(tables).grad)
 
 
 def test_ownership_ends_with_the_optimizer_and_is_not_copied():
@@ -211,10 +284,39 @@ def _step_under_ddp(rank, folder):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(tables, plain)
+    _step_under_fully_shard(rank)
     dist.destroy_process_group()
 
 
-def test_all_reduce_and_distributed_data_parallel_average_it(tmp_path):
+def _step_under_fully_shard(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tables, self.top = EmbeddingBagCollection(LOAD.configs()), nn.Linear(8, 3)
+
+        def forward(self, features):
+            return self.top(self.tables(features).values()).sin().sum()
+
+    torch.manual_seed(0)
+    sharded = Model()
+    whole, mesh = copy.deepcopy(sharded), dist.init_device_mesh("cpu", (2,))
+    fully_shard(sharded, mesh=mesh)
+    ours, theirs = Adam(sharded.parameters(), 0.1), torch.optim.Adam(whole.parameters(), 0.1)
+    for requests in (REQUESTS[:2], REQUESTS[1:]):
+        sharded(requests[rank]).backward()
+        (sum(map(whole, requests)) / 2).backward()
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    for one, other in zip(sharded.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(one.full_tensor(), other.detach(), rtol=0, atol=1e-4)
+    with pytest.raises(SerrateError, match=r"serrate\.shard"):
+        RowWiseAdagrad(sharded.parameters())
+
+
+def test_all_reduce_distributed_data_parallel_and_fully_shard_average_it(tmp_path):
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path]) for rank in (0, 1)]
     assert [rank.wait(600) for rank in ranks] == [0, 0]
 

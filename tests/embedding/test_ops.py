@@ -1,11 +1,18 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from serrate import EmbeddingBagCollection, EmbeddingCollection, SerrateError, quantize
-from serrate.optim import RowWiseAdagrad
+from serrate import (
+    EmbeddingBagCollection,
+    EmbeddingCollection,
+    KeyedJaggedTensor,
+    SerrateError,
+    quantize,
+)
+from serrate.optim import SGD, RowWiseAdagrad
 from serrate.testing import Workload, assert_same_weights
 
 
@@ -53,6 +60,42 @@ def test_compiled_steps_equal_eager_ones(kind, backend):
     assert not torch.equal(
         *(state["bags.embedding_bags.t0.weight"] for state in (start, model.state_dict()))
     )
+
+
+def test_a_compiled_gradient_goes_through_autograd():
+    """Each use is made of the same graph. Table t1 is looked up twice, and t2 has a penalty too."""
+    load = Workload(3, 50, 4, 8, 2, poisson=True)
+    (one,) = load.requests(1)
+    alone = KeyedJaggedTensor(["f1"], torch.tensor([4, 2]), lengths=torch.tensor([2]))
+
+    def loss_of(tables, second, gain):
+        pooled = tables(one).values().sin().sum() + second(alone).values().cos().sum()
+        return pooled * gain + tables.embedding_bags["t2"].weight.square().sum()
+
+    def uses(run, kind):
+        torch.manual_seed(0)
+        tables, second = (EmbeddingBagCollection(c) for c in (load.configs(), load.configs()[1:2]))
+        second.embedding_bags["t1"].weight = tables.embedding_bags["t1"].weight
+        weights, gain = list(tables.parameters()), torch.ones((), requires_grad=True)
+        optimizer, seen = kind(weights, lr=0.1), []
+        loss = partial(run, tables, second, gain)
+        loss().backward(inputs=[gain])
+        seen += torch.autograd.grad(loss(), weights)
+        assert [weight.grad for weight in weights] == [None] * 3
+        with torch.autograd.graph.save_on_cpu():
+            loss().backward()
+        if kind is SGD:
+            assert [weight.grad.contents.dense for weight in weights[:2]] == [None, None]
+        with weights[0].register_hook(lambda gradient: gradient * 3):
+            loss().backward()
+        optimizer.step()
+        last = loss()
+        del optimizer
+        last.backward()
+        return [tensor.to_dense() for tensor in (*seen, *weights, *(w.grad for w in weights))]
+
+    compiled = torch.compile(loss_of, fullgraph=True)
+    torch.testing.assert_close(uses(compiled, SGD), uses(loss_of, torch.optim.SGD))
 
 
 def test_compiled_quantized_lookups_check_their_ids():

@@ -16,7 +16,7 @@ from serrate.bench.timing import Step, measure
 from serrate.kernels import CACHE_LINE
 from serrate.kernels.caching import cached_jit
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance
-from serrate.kernels.memory import allocate
+from serrate.kernels.memory import addresses, allocate
 
 _BEYOND_CACHES = 1 << 30  # bytes
 
@@ -36,7 +36,7 @@ def random_row_rates(row_bytes: int) -> RowRates:
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     count = threads * ((1 << 24) // max(row_bytes, CACHE_LINE) + 1)
     rows = np.random.default_rng(0).integers(len(buffer) // row_bytes, size=(2, tries + 1, count))
-    first, second = buffer.data_ptr() + rows * row_bytes
+    first, second = addresses(buffer, of=[buffer.dtype])[0] + rows * row_bytes
     numba.set_num_threads(threads)
     read = _fastest(lambda call: _touch(first[call], row_bytes, False, threads), tries)
     rewrite = _fastest(lambda call: _touch(second[call], row_bytes, True, threads), tries)

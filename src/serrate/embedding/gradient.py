@@ -1,22 +1,27 @@
-"""A table's gradient, kept as the ids and output gradients that it is the sum of."""
+"""A table's gradient, kept as the ids and output gradients that it is the sum of.
+
+Autograd carries it as it would any tensor. What the engine does with one, which is to add it to
+another and to detach it into `.grad`, arrives in `__torch_dispatch__`.
+"""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels import backend_for
-from serrate.kernels.memory import addressable
-from serrate.kernels.request import Piece, Target
+from serrate.kernels import backend_for, reference
+from serrate.kernels.memory import addressable, has_memory, refuse_freed
+from serrate.kernels.request import Piece, Request, Target
 from serrate.kernels.untraced import untraced
 from serrate.torch_private import (
     UNSCALE,
-    aliased_arguments,
-    compile_context,
+    before_data_is_set,
     pytree,
     refuse_address,
     version_of,
@@ -24,6 +29,7 @@ from serrate.torch_private import (
 )
 
 aten = torch.ops.aten
+_DETACH = aten.detach.default
 MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its memory
 
 
@@ -31,9 +37,10 @@ MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its
 class Contents:
     """What a gradient and its aliases (`.data`, `.detach()`) share."""
 
-    pieces: list[Piece]
+    pieces: list[Piece]  # Gradients may share these two lists, so neither is edited in place.
     versions: list[int]  # of each piece's output gradient, when it was handed over
     shard_sum: Callable[[Tensor], Tensor] | None
+    in_flight: bool = False  # whether it is on its way from a backward function to `.grad`
     summed: bool = False  # whether the one piece holds distinct rows and their sums
     dense: Tensor | None = None  # if set, the gradient; `pieces` then only say what was touched
 
@@ -67,10 +74,26 @@ class RowGradient(Tensor):
         return gradient
 
     @staticmethod
+    def of_pieces(weight: Tensor, pieces: list[Piece]) -> "RowGradient":
+        """What a backward function returns for `weight`."""
+        versions = [version_of(piece.gradient) for piece in pieces]
+        return RowGradient.around(weight, Contents(pieces, versions, None, in_flight=True))
+
+    @staticmethod
     def from_rows(weight: Tensor, rows: Tensor, values: Tensor) -> "RowGradient":
-        """A gradient of `values[i]` for row `rows[i]`; rows may repeat, and -1 is passed over."""
-        piece = Piece.from_rows(rows, values)
-        return RowGradient.around(weight, Contents([piece], [version_of(piece.gradient)], None))
+        """A gradient of `values[i]` for row `rows[i]`; rows may repeat, and -1 is passed over.
+
+        A backward function may return it, and it adds to a lookup's at the cost of its rows.
+        """
+        if rows.ndim != 1 or values.shape != (len(rows), *weight.shape[1:]) or weight.ndim != 2:
+            raise SerrateError(
+                f"rows of shape {tuple(rows.shape)} and values of shape {tuple(values.shape)} are"
+                f" no gradient of a table of shape {tuple(weight.shape)}. Give [n] and [n, width]."
+            )
+        if values.requires_grad and torch.is_grad_enabled():
+            raise SerrateError("rows cannot be differentiated again. Return a dense gradient.")
+        piece = Piece.from_rows(addressable(rows).clone(), addressable(values).detach())
+        return RowGradient.of_pieces(weight, [piece])
 
     def rows_and_values(self) -> tuple[Tensor, Tensor]:
         """The touched rows in rising order, and each one's gradient as float32."""
@@ -81,8 +104,8 @@ class RowGradient(Tensor):
     def pieces(self) -> list[Piece]:
         """The gradient as the kernels take it."""
         contents = self.contents
-        for piece, version in zip(contents.pieces, contents.versions, strict=True):
-            if version_of(piece.gradient) != version:
+        for number, piece in enumerate(contents.pieces):
+            if version_of(piece.gradient) != contents.versions[number]:
                 raise SerrateError(
                     "a gradient passed to backward() was overwritten before step() had used it."
                     " Pass a clone, or step first."
@@ -108,15 +131,18 @@ class RowGradient(Tensor):
             contents.versions = [version_of(contents.pieces[0].gradient)]
         return contents.pieces[0].request.ids, contents.pieces[0].gradient
 
-    def accumulate(self, piece: Piece) -> None:
-        contents = self.contents
-        if contents.dense is not None:
-            contents.dense += dense_gradient(self, [piece])
-        elif len(contents.pieces) >= MOST_PIECES:
+    def accumulate(self, other: "RowGradient") -> None:
+        mine, theirs = self.contents, other.contents
+        if mine.dense is not None or theirs.dense is not None:
+            self._stay_dense()._dense_view().add_(other._dense_view())
+        elif len(mine.pieces) >= MOST_PIECES:
             self.summed()
-        contents.pieces.append(piece)
-        contents.versions.append(version_of(piece.gradient))
-        contents.summed = False
+        pieces, versions = theirs.pieces, theirs.versions
+        if theirs.summed:  # Clipping either would scale those sums in place.
+            pieces = [piece._replace(gradient=piece.gradient.clone()) for piece in pieces]
+            versions = [version_of(piece.gradient) for piece in pieces]
+        mine.pieces, mine.versions = mine.pieces + pieces, mine.versions + versions
+        mine.shard_sum, mine.summed = mine.shard_sum or theirs.shard_sum, False
 
     @untraced
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -136,8 +162,9 @@ class RowGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        value = as_row_gradient(value, self.contents.shard_sum)
         cast(Any, Tensor.data).__set__(self, value)  # takes over the dtype and device
-        self.contents = as_row_gradient(value, self.contents.shard_sum).contents
+        self.contents = value.contents
 
     def share_memory_(self) -> Self:
         return self
@@ -148,8 +175,9 @@ class RowGradient(Tensor):
     _full_storage = _in_full("untyped_storage")
 
     def untyped_storage(self) -> Any:
-        # The compiler asks this of each parameter's gradient, only to see which tensors alias.
-        return super().untyped_storage() if compile_context() else self._full_storage()
+        if torch.compiler.is_compiling():  # It asks only to see which tensors alias.
+            return torch.empty(self.shape, dtype=self.dtype, device="meta").untyped_storage()
+        return self._full_storage()
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
@@ -165,22 +193,13 @@ class RowGradient(Tensor):
         return self.to_dense()
 
     @classmethod
-    @untraced
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if op in _SHORTCUTS and (result := _SHORTCUTS[op](op, *args, **kwargs)) is not None:
-            return result
-        if op is UNSCALE:
-            return _edit_values(op, args[0], *args[1:])
-
-        # What an op writes to or views must last; what it only reads need not.
-        # Collectives, such as all_reduce, do not declare what they write to.
-        lasting = (args, kwargs) if op.namespace == "c10d" else aliased_arguments(op, args, kwargs)
-        pytree.tree_map_only(cls, cls._stay_dense, lasting)
-        args, kwargs = pytree.tree_map_only(cls, cls._dense_view, (args, kwargs))
-        return op(*args, **kwargs)
+        if op is _DETACH and args[0].contents.in_flight and not args[0].requires_grad:
+            args[0].contents.in_flight = False
+            return args[0]  # This is every table's way into `.grad`, so it makes no second tensor.
+        return _dispatch(op, args, kwargs or {})
 
     def _stay_dense(self) -> Self:
         self.contents.dense = self._dense_view()
@@ -190,27 +209,20 @@ class RowGradient(Tensor):
         return self.to_dense() if self.contents.dense is None else self.contents.dense
 
 
-def defer(weight: Tensor, piece: Piece, shard_sum: Callable[[Tensor], Tensor] | None) -> None:
-    """Add `piece` to `weight.grad`."""
-    gradient = weight.grad
-    if gradient is None:
-        contents = Contents([piece], [version_of(piece.gradient)], shard_sum)
-        weight.grad = RowGradient.around(weight, contents)
-    elif isinstance(gradient, RowGradient):
-        gradient.accumulate(piece)
-    else:
-        weight.grad = as_row_gradient(gradient, shard_sum)
-        defer(weight, piece, shard_sum)
-
-
 def as_row_gradient(
     gradient: Tensor, shard_sum: Callable[[Tensor], Tensor] | None = None
 ) -> RowGradient:
-    """Wrap an ordinary gradient, as a penalty on the weight gives. It touches its non-zero rows."""
+    """Wrap another kind of gradient. A dense one, as a penalty gives, touches its non-zero rows."""
     if isinstance(gradient, RowGradient):
-        return gradient
-    dense = addressable(gradient.to_dense()).detach()
-    return RowGradient.around(gradient, Contents([], [], shard_sum, dense=dense))
+        wrapped = gradient
+    elif gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1:
+        sparse = gradient.detach().coalesce()
+        wrapped = RowGradient.from_rows(gradient, sparse.indices()[0], sparse.values().clone())
+    else:
+        dense = addressable(gradient).detach()
+        wrapped = RowGradient.around(gradient, Contents([], [], None, dense=dense))
+    wrapped.contents.shard_sum = shard_sum or wrapped.contents.shard_sum
+    return wrapped
 
 
 def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
@@ -223,6 +235,26 @@ def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
     return dense.index_add_(0, rows.clamp(min=0), values.to(weight.dtype)) if len(dense) else dense
 
 
+def differentiate_plainly(
+    weights: Sequence[Tensor], request: Request, gradient: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """The `wanted` gradients of the id weights and of each table, by torch's own formulas.
+
+    They are dense, and can be batched and differentiated again.
+    """
+    again = torch.is_grad_enabled()
+    refuse_freed(*weights)
+    with torch.enable_grad():  # Through views, so that the weights' own hooks do not run here.
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (request.weights, *weights)]
+        skipped = request.ids.new_zeros(())
+        output = reference.lookup(inputs[1:], request._replace(weights=inputs[0]), skipped)
+    if not output.requires_grad:
+        return [None] * len(wanted)
+    asked = list(compress(inputs, wanted))
+    found = iter(torch.autograd.grad(output, asked, gradient, None, again, allow_unused=True))
+    return [next(found) if want else None for want in wanted]
+
+
 def _sum_rows(weight: Tensor, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor]:
     target = _shape_only(weight, pieces)
     return backend_for(target.weight.device).sum_rows([target])[0]
@@ -232,6 +264,32 @@ def _shape_only(weight: Tensor, pieces: Sequence[Piece]) -> Target:
     # A cached table's weight stays on the host, while its pieces are on the compute device.
     device = pieces[0].gradient.device if pieces else weight.device
     return Target(torch.empty((), device=device).expand(weight.shape), pieces)
+
+
+def _lend_memory(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, RowGradient) and not isinstance(target, RowGradient):
+        cast(Any, Tensor.data).__set__(source, source._stay_dense()._dense_view())
+
+
+before_data_is_set(_lend_memory)
+
+
+@untraced
+def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op in _SHORTCUTS and (result := _SHORTCUTS[op](op, *args, **kwargs)) is not None:
+        return result
+    if op is UNSCALE:
+        return _edit_values(op, args[0], *args[1:])
+    if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+        raise SerrateError(f"a table's gradient has no memory for {op}. Use its to_dense().")
+
+    # What an op writes to or views must last; what it only reads need not. Outside aten, as in
+    # all_reduce, any argument may be written to.
+    first = op.is_view or op.overloadpacket.__name__.endswith("_")
+    lasting = args[: int(first)] if op.namespace == "aten" else args
+    pytree.tree_map_only(RowGradient, RowGradient._stay_dense, (lasting, kwargs))
+    args, kwargs = pytree.tree_map_only(RowGradient, RowGradient._dense_view, (args, kwargs))
+    return op(*args, **kwargs)
 
 
 def _edit_values(op: Any, gradients: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
@@ -250,9 +308,40 @@ def _alias(op: Any, gradient: RowGradient) -> Tensor:
     return RowGradient.around(gradient, gradient.contents)
 
 
+def _add(op: Any, one: Any, other: Any, alpha: float = 1) -> Tensor | None:
+    """The engine's sum of two gradients of one table. Anyone else's is an ordinary tensor."""
+    flying = any(isinstance(g, RowGradient) and g.contents.in_flight for g in (one, other))
+    if not (flying and alpha == 1 and _alike(one, other)):
+        return None
+    total = RowGradient.of_pieces(one, [])
+    for gradient in (one, other):
+        total.accumulate(as_row_gradient(gradient))
+    return total
+
+
+def _add_in_place(op: Any, gradient: Tensor, other: Any, alpha: float = 1) -> Tensor | None:
+    if not (isinstance(gradient, RowGradient) and alpha == 1 and _alike(gradient, other)):
+        return None
+    gradient.accumulate(as_row_gradient(other))
+    return gradient
+
+
+def _alike(*gradients: Any) -> bool:
+    if not all(isinstance(gradient, Tensor) for gradient in gradients):
+        return False
+    known = all(isinstance(g, RowGradient) or g.is_sparse or has_memory(g) for g in gradients)
+    return known and len({(g.shape, g.dtype, g.device, g.requires_grad) for g in gradients}) == 1
+
+
 def _zero(op: Any, gradient: RowGradient) -> Tensor:
     contents = gradient.contents
-    contents.pieces, contents.versions, contents.summed, contents.dense = [], [], False, None
+    contents.pieces, contents.versions, contents.summed = [], [], False
+    if contents.dense is not None:  # It is let go, unless someone still has a view of it.
+        kept, start = weakref.ref(contents.dense.untyped_storage()), contents.dense.storage_offset()
+        contents.dense = None
+        if (storage := kept()) is not None:
+            empty = torch.empty(0, dtype=gradient.dtype, device=gradient.device)
+            contents.dense = empty.set_(storage, start, gradient.shape, gradient.stride()).zero_()
     return gradient
 
 
@@ -289,6 +378,8 @@ def _norm(
 _SHORTCUTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
+    aten.add.Tensor: _add,
+    aten.add_.Tensor: _add_in_place,
     aten.zero_.default: _zero,
     aten.mul_.Tensor: _scale,
     aten.mul_.Scalar: _scale,

@@ -5,19 +5,24 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.nn.utils.parametrize import is_parametrized
 
-from serrate.embedding.gradient import defer, dense_gradient
+from serrate.embedding.gradient import Contents, RowGradient, dense_gradient, differentiate_plainly
 from serrate.embedding.ops import look_up_traced
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
-from serrate.kernels import backend_for
+from serrate.kernels import backend_for, reference
+from serrate.kernels.dispatch import in_forward_mode, is_eager
 from serrate.kernels.faults import check_request
-from serrate.kernels.memory import addressable
+from serrate.kernels.memory import (
+    Unaddressable,
+    addressable,
+    has_memory,
+    is_intercepted,
+    refuse_freed,
+)
 from serrate.kernels.request import Layout, Piece, Request
 from serrate.kernels.untraced import untraced
-from serrate.torch_private import backward_hooks_of, will_run
+from serrate.torch_private import version_of
 
 _INTEGERS = {getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)}
 
@@ -42,7 +47,7 @@ def look_up(
             )
     mapped = any([table.maps for table in tables])  # noqa: C419 (faster)
     compiling = torch.compiler.is_compiling()
-    if compiling and (mapped or any(is_parametrized(table) for table in tables)):
+    if compiling and mapped:
         if torch.compiler.is_exporting():
             raise SerrateError(
                 "tables with dynamic ids or a row cache cannot be traced as they are. Export the"
@@ -56,6 +61,8 @@ def look_up(
     weights = [table.weight for table in tables]
     inputs = weights if id_weights is None else [*weights, id_weights]
     trains = torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in inputs]
+    if not compiling:
+        refuse_freed(ids, offsets, id_weights)
     # Backward and the step come later, and the caller may have reused its buffers by then.
     request = Request(
         layout,
@@ -64,16 +71,36 @@ def look_up(
         None if id_weights is None else _plain(id_weights, torch.float32, trains),
     )
     if compiling:
-        return look_up_traced(tables, request, skipped)
-    kernels: Reads = backend_for(ids.device)
+        return look_up_traced(tables, weights, request, skipped)
+    watched = not is_eager() or in_forward_mode(ids)
     if mapped:
         from serrate.embedding.remapping import RemappedLookup
 
-        kernels = reads = RemappedLookup(tables, weights, request, skipped)
-        request = reads.request
-    else:
-        check_request(weights, request)
-    if not trains:
+        reads = RemappedLookup(tables, weights, request, skipped)
+        return _on_kernels(tables, weights, reads, reads.request, skipped, trains or watched)
+    check_request(weights, request)
+    if not watched:
+        try:
+            return _on_kernels(tables, weights, backend_for(ids.device), request, skipped, trains)
+        except Unaddressable:
+            pass
+    # A dispatch mode or a tensor subclass can take an op. A transform needs torch's own operators.
+    tensors = [tensor for tensor in (*weights, *request[1:]) if tensor is not None]
+    refuse_freed(*tensors)
+    if in_forward_mode(ids) or not all(has_memory(t) or is_intercepted(t) for t in tensors):
+        return reference.lookup(weights, request, skipped)
+    return look_up_traced(tables, weights, request, skipped)
+
+
+def _on_kernels(
+    tables: Sequence[Table],
+    weights: list[Tensor],
+    kernels: "Reads",
+    request: Request,
+    skipped: Tensor | None,
+    recorded: bool,
+) -> Tensor:
+    if not recorded:
         return kernels.lookup(weights, request, skipped)
     output: Tensor = _Lookup.apply((tables, kernels, request, skipped), request.weights, *weights)
     return output
@@ -98,43 +125,57 @@ class Reads(Protocol):
 
 
 class _Lookup(torch.autograd.Function):
+    """One node for all the tables, whose gradients share its request and its output's gradient."""
+
     @staticmethod
     def forward(ctx: Any, call: Any, id_weights: Tensor | None, *weights: Tensor) -> Tensor:
-        ctx.tables, ctx.kernels, request, skipped = call
-        if id_weights is not None:
-            request = request._replace(weights=id_weights.detach())
+        ctx.tables, ctx.kernels, ctx.request, skipped = call
+        ctx.weights = weights
         if ctx.needs_input_grad[1]:
-            # Saved only so that autograd objects to a change. Evictions allow for this lookup.
-            fixed = [t for t in ctx.tables if not (t.maps and t.maps[0].resets_rows)]
-            ctx.save_for_backward(*(table.weight for table in fixed))
-        ctx.request, ctx.weights = request, weights
-        output: Tensor = ctx.kernels.lookup(weights, request, skipped)
+            # A map has its own way to its rows. An eviction writes them, but allows for a lookup.
+            pairs = list(zip(ctx.tables, weights, strict=True))
+            ctx.save_for_backward(*(None if table.maps else weight for table, weight in pairs))
+            ctx.cached = [(w, version_of(w)) for t, w in pairs if t.maps and not t.id_map]
+        output: Tensor = ctx.kernels.lookup(weights, ctx.request, skipped)
         return output
 
     @staticmethod
     @untraced
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        request, gradient = ctx.request, addressable(gradient)
-        needs = ctx.needs_input_grad
-        results: list[Tensor | None] = [None] * len(needs)
-        if needs[1]:
-            _ = ctx.saved_tensors
-            results[1] = ctx.kernels.id_weight_gradient(ctx.weights, request, gradient)
+        tables, weights, request = ctx.tables, ctx.weights, ctx.request
+        weighs, *needs = ctx.needs_input_grad[1:]
+        if weighs:
+            if any(version_of(weight) != version for weight, version in ctx.cached):
+                raise RuntimeError(
+                    "a table needed for the gradient of its ids' weights has been modified by an"
+                    " inplace operation. Call backward() before changing it."
+                )
+            held = zip(tables, weights, ctx.saved_tensors, strict=True)
+            weights = [weight if table.maps else addressable(kept) for table, weight, kept in held]
         if finish := getattr(ctx.kernels, "finish", None):
             finish()
-        edges = ctx.next_functions[-len(ctx.weights) :]
-        for index, (table, weight) in enumerate(zip(ctx.tables, ctx.weights, strict=True)):
-            if not needs[2 + index]:
-                continue
-            try:
-                if not will_run(edges[index][0]):
-                    continue  # backward(inputs=...) left this table out
-                wanted_now = not table.owned or not weight.is_leaf or backward_hooks_of(weight)
-            except RuntimeError:  # torch.autograd.grad() wants it returned, and `.grad` untouched
-                wanted_now = True
-            if wanted_now:
-                results[2 + index] = dense_gradient(weight, [Piece(request, gradient, index)])
+        gradient = addressable(gradient)
+        plain = is_eager() and has_memory(gradient) and not in_forward_mode(gradient)
+        if torch.is_grad_enabled() or not plain:
+            return None, *differentiate_plainly(weights, request, gradient, [weighs, *needs])
+
+        gradient = gradient.detach()  # Whoever holds the tensor itself may point it elsewhere.
+        if request.weights is not None:
+            request = request._replace(weights=request.weights.detach())
+        found: list[Tensor | None] = [None, None]
+        if weighs:
+            found[1] = ctx.kernels.id_weight_gradient(weights, request, gradient)
+        versions = [version_of(gradient)]
+        for index, (table, weight, needed) in enumerate(
+            zip(tables, ctx.weights, needs, strict=True)
+        ):
+            pieces = [Piece(request, gradient, index)]
+            if not needed:
+                found.append(None)
+            elif table.owned and weight.is_leaf:
+                found.append(
+                    RowGradient.around(weight, Contents(pieces, versions, table.shard_sum, True))
+                )
             else:
-                defer(weight, Piece(request, gradient, index), table.shard_sum)
-        return tuple(results)
+                found.append(dense_gradient(weight, pieces))
+        return tuple(found)

@@ -8,30 +8,29 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from serrate.embedding.gradient import defer, dense_gradient
-from serrate.embedding.table import Table, live_tables
+from serrate.embedding.gradient import RowGradient, dense_gradient, differentiate_plainly
+from serrate.embedding.table import Table
 from serrate.kernels import backend_for
 from serrate.kernels.faults import check_request
+from serrate.kernels.memory import addressable, is_intercepted
 from serrate.kernels.request import Layout, Piece, Request, Slot
 
 _BETWEEN_NAMES = "\x1f"
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # A replayed graph would skip the ops' work in Python.
-
-# The compiler drops an op whose result nobody uses, and deferring a gradient has no result.
-# So it yields the gradient of this leaf, which every traced lookup takes as an input.
-with torch.inference_mode(False):
-    _ANCHOR = torch.zeros(1, device="cpu", requires_grad=True)
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
-def look_up_traced(tables: Sequence[Table], request: Request, skipped: Tensor | None) -> Tensor:
+def look_up_traced(
+    tables: Sequence[Table], weights: list[Tensor], request: Request, skipped: Tensor | None
+) -> Tensor:
     layout = request.layout
     numbers = [*layout.widths, *layout.bits]
     for slot in layout.slots:
         numbers += [slot.table, slot.first, slot.bags, int(slot.mean), slot.start, slot.stride]
     output, count = _lookup(
-        [table.weight for table in tables],
+        weights,
         request.ids,
         request.offsets,
         request.weights,
@@ -39,8 +38,7 @@ def look_up_traced(tables: Sequence[Table], request: Request, skipped: Tensor | 
         list(layout.shape),
         _BETWEEN_NAMES.join(layout.table_names + layout.feature_names),
         skipped is not None,
-        [int(table.owned) for table in tables],
-        _ANCHOR if any(table.owned and table.weight.requires_grad for table in tables) else None,
+        [t.owned and type(w) is nn.Parameter for t, w in zip(tables, weights, strict=True)],
     )
     if skipped is not None:
         skipped += count
@@ -67,8 +65,7 @@ def _lookup(
     shape: list[int],
     names: str,
     skip: bool,
-    owned: list[int],
-    anchor: Tensor | None,
+    as_rows: list[bool],
 ) -> tuple[Tensor, Tensor]:
     layout = _layout(len(tables), tuple(numbers), tuple(shape), names)
     request, count = Request(layout, ids, offsets, id_weights), ids.new_zeros(())
@@ -83,69 +80,126 @@ def _(
     return ids.new_empty(shape, dtype=torch.float32), ids.new_empty(())
 
 
-@torch.library.custom_op("serrate::lookup_backward", mutates_args=(), tags=_TAGS)
-def _lookup_backward(
-    tables: list[Tensor],
+@torch.library.custom_op("serrate::id_weight_gradient", mutates_args=(), tags=_TAGS)
+def _id_weight_gradient(
+    tables: list[Tensor], ids: Tensor, offsets: Tensor | None, numbers: list[int], gradient: Tensor
+) -> Tensor:
+    layout = _layout(len(tables), tuple(numbers), tuple(gradient.shape), "")
+    request = Request(layout, ids, offsets, None)
+    return backend_for(ids.device).id_weight_gradient(tables, request, addressable(gradient))
+
+
+@_id_weight_gradient.register_fake
+def _(tables: Any, ids: Tensor, *_: Any) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("serrate::record", mutates_args=(), tags=_TAGS)
+def _record(
+    gradient: Tensor,
     ids: Tensor,
     offsets: Tensor | None,
     id_weights: Tensor | None,
     numbers: list[int],
-    gradient: Tensor,
-    deferred: list[int],
-    dense: list[int],
-    weighs: bool,
-) -> list[Tensor]:
-    """Gives the gradients of the anchor, the id weights, and the tables listed in `dense`."""
-    layout = _layout(len(tables), tuple(numbers), tuple(gradient.shape), "")
+    table_count: int,
+) -> Tensor:
+    """A token that carries what one lookup owes its tables, as only tensors pass between ops."""
+    layout = _layout(table_count, tuple(numbers), tuple(gradient.shape), "")
     # Compiled code reuses its buffers, so whatever outlives this call is copied.
     offsets, id_weights = (None if t is None else t.clone() for t in (offsets, id_weights))
-    request = Request(layout, ids.clone(), offsets, id_weights)
-    gradient = gradient.clone(memory_format=torch.contiguous_format)
-    # The tensors that reach an op may be aliases of the parameters.
-    owned = {t.weight.data_ptr(): t for t in live_tables() if t.owned and not t.maps}
-    for index in deferred:
-        if table := owned.get(tables[index].data_ptr()):
-            defer(table.weight, Piece(request, gradient, index), table.shard_sum)
-    backend = backend_for(ids.device)
-    return [
-        torch.zeros(1, device="cpu"),
-        backend.id_weight_gradient(tables, request, gradient) if weighs else gradient.new_empty(0),
-        *(dense_gradient(tables[index], [Piece(request, gradient, index)]) for index in dense),
-    ]
+    request, token = Request(layout, ids.clone(), offsets, id_weights), gradient.new_empty(1)
+    vars(token)["owed"] = request, gradient.clone(memory_format=torch.contiguous_format)
+    return token
 
 
-@_lookup_backward.register_fake
-def _(tables: list[Tensor], ids: Tensor, *rest: Any) -> list[Tensor]:
-    *_, gradient, _, dense, weighs = rest
+@_record.register_fake
+def _(gradient: Tensor, *_: Any) -> Tensor:
+    return gradient.new_empty(1)
+
+
+@torch.library.custom_op("serrate::table_gradients", mutates_args=(), tags=_TAGS)
+def _table_gradients(
+    records: list[Tensor], places: list[int], forms: list[int], as_rows: list[bool]
+) -> list[Tensor]:
+    """For each table in turn, `places` has its index in each record, and `forms` its `_form`."""
+    owed, place = [vars(token)["owed"] for token in records], iter(places)
+    gradients = []
+    for like, lazy in zip(_shaped(tuple(forms), records[0].device), as_rows, strict=True):
+        pieces = [Piece(request, gradient, next(place)) for request, gradient in owed]
+        gradients.append((RowGradient.of_pieces if lazy else dense_gradient)(like, pieces))
+    return gradients
+
+
+@_table_gradients.register_fake
+def _(records: list[Tensor], places: Any, forms: list[int], as_rows: Any) -> list[Tensor]:
+    starts = range(0, len(forms), 3)
+    return [records[0].new_empty(forms[i : i + 2], dtype=_DTYPES[forms[i + 2]]) for i in starts]
+
+
+def _form(table: Tensor) -> list[int]:
+    """Handed the table itself, the graph would keep it, and object to a step before backward."""
+    return [*table.shape, _DTYPES.index(table.dtype)]
+
+
+@lru_cache(maxsize=256)
+def _shaped(forms: tuple[int, ...], device: torch.device) -> list[Tensor]:
     return [
-        torch.empty(1, device="cpu"),
-        gradient.new_empty(ids.shape if weighs else 0),
-        *(torch.empty_like(tables[index]) for index in dense),
+        torch.empty((), dtype=_DTYPES[forms[i + 2]], device=device).expand(forms[i : i + 2])
+        for i in range(0, len(forms), 3)
     ]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tables, ids, offsets, id_weights, ctx.numbers, ctx.shape, _, _, owned, anchor = inputs
-    training = [index for index, table in enumerate(tables) if table.requires_grad]
-    ctx.deferred = [index for index in training if owned[index]]
-    ctx.dense = [index for index in training if not owned[index]]
-    ctx.weighs = id_weights is not None and id_weights.requires_grad
-    ctx.anchored = anchor is not None
-    ctx.save_for_backward(ids, offsets, id_weights, *tables)
+    ctx.tables, *ctx.features, ctx.numbers, _, _, _, ctx.as_rows = inputs
+    # As much as eager code saves, since a checkpoint may run one way and recompute the other.
+    if (id_weights := ctx.features[2]) is not None and id_weights.requires_grad:
+        ctx.save_for_backward(*ctx.tables)
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> tuple[Any, ...]:
-    ids, offsets, id_weights, *tables = ctx.saved_tensors
-    of_anchor, of_weights, *of_dense = _lookup_backward(
-        tables, ids, offsets, id_weights, ctx.numbers, gradient, ctx.deferred, ctx.dense, ctx.weighs
-    )
-    of_tables = dict(zip(ctx.dense, of_dense, strict=True))
-    return (
-        [of_tables.get(index) for index in range(len(tables))],
-        *(None, None, of_weights if ctx.weighs else None),
-        *(None,) * 5,
-        of_anchor if ctx.anchored else None,
-    )
+    (ids, offsets, id_weights), saved = ctx.features, list(ctx.saved_tensors)
+    tables, numbers, needs = saved or ctx.tables, ctx.numbers, ctx.needs_input_grad
+    if torch.is_grad_enabled():
+        layout = _layout(len(tables), tuple(numbers), tuple(gradient.shape), "")
+        request, wanted = Request(layout, ids, offsets, id_weights), [needs[3], *needs[0]]
+        of_weights, *found = differentiate_plainly(tables, request, gradient, wanted)
+    else:
+        of_weights = _id_weight_gradient(tables, ids, offsets, numbers, gradient) if saved else None
+        found = [None] * len(tables)
+        places = [place for place, needed in enumerate(needs[0]) if needed]
+        if places:
+            record = _record(gradient, ids, offsets, id_weights, numbers, len(tables))
+            forms = [number for place in places for number in _form(tables[place])]
+            as_rows = [ctx.as_rows[place] for place in places]
+            gradients = _table_gradients([record], places, forms, as_rows)
+            for place, lazy, own in zip(places, as_rows, gradients, strict=True):
+                tracing = lazy and is_intercepted(table := ctx.tables[place])
+                found[place] = _withheld(table, own, record, place) if tracing else own
+    return found, None, None, of_weights, *(None,) * 5
+
+
+def _withheld(table: Tensor, alone: Tensor, record: Tensor, place: int) -> Tensor | None:
+    """While the compiler traces a backward pass, keep a `RowGradient` out of the engine's sums.
+
+    Generated code takes it for a dense tensor, and so may only return it. The engine gets zeros,
+    and a hook on the traced table sees to the sum. None of this happens when the graph runs.
+    """
+    owed = vars(table).setdefault("owed", [])
+    owed.append((record, place))
+    if len(owed) > 1:
+        return None
+    zeros = record.new_zeros((), dtype=table.dtype).expand(table.shape)
+
+    def total(others: Tensor) -> Tensor:
+        handle.remove()
+        records, places = map(list, zip(*vars(table).pop("owed"), strict=True))
+        if others is zeros and len(records) == 1:
+            return alone
+        summed: Tensor = _table_gradients(records, places, _form(table), [others is zeros])[0]
+        return summed if others is zeros else others + summed
+
+    handle = table.register_hook(total)
+    return zeros
 
 
 _lookup.register_autograd(_differentiate, setup_context=_remember)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from serrate.torch_private import check_sizes
+from serrate.shapes import check_sizes
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

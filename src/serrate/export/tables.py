@@ -16,9 +16,9 @@ from serrate.errors import SerrateError
 from serrate.export.loop_free import bag_of_each_value, sum_bags
 from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
+from serrate.shapes import check_sizes
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
 from serrate.sparse.keyed import position_of
-from serrate.torch_private import check_sizes
 
 STACKED_BYTES = 128 << 20  # A larger table stands alone, and so is not copied.
 

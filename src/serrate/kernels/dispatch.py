@@ -18,12 +18,12 @@ def runs_on_kernels(uses: float, *tensors: Tensor) -> bool:
     """Whether to run work that makes `uses` multiply-adds of each value of the first tensor."""
     first = tensors[0]
     return (
-        _is_eager()
+        is_eager()
         and _is_plain(first)
         and first.shape[0] >= _LEAST_ROWS
         and first.numel() * uses >= _LEAST_WORK
         and all(map(_is_plain, tensors[1:]))
-        and not _in_forward_mode(first)
+        and not in_forward_mode(first)
         and {"avx2", "fma"} <= processor_features()
     )
 
@@ -32,9 +32,9 @@ def differentiates_on_kernels(*tensors: Tensor) -> bool:
     """Not if this backward pass is itself to be differentiated, mapped or traced."""
     return (
         not torch.is_grad_enabled()
-        and _is_eager()
+        and is_eager()
         and all(_is_plain(tensor) and tensor.dtype == torch.float32 for tensor in tensors)
-        and not _in_forward_mode(tensors[0])
+        and not in_forward_mode(tensors[0])
     )
 
 
@@ -69,14 +69,14 @@ def processor_features() -> frozenset[str]:
     return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))
 
 
-def _is_eager() -> bool:
+def is_eager() -> bool:
     """Whether nothing is recording or transforming torch's operations. Exporting is compiling."""
     if torch.compiler.is_compiling() or operators_are_intercepted():
         return False
     return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _in_forward_mode(tensor: Tensor) -> bool:
+def in_forward_mode(tensor: Tensor) -> bool:
     """Within a dual level the primal is a view, even of a tensor that has no tangent."""
     return forward_ad.unpack_dual(tensor).primal is not tensor
 

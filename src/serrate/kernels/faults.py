@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels.memory import FLOATS
 from serrate.kernels.request import Request, id_range
 
 _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
-_FLOATS = {torch.float32, torch.float16, torch.bfloat16}
 
 
 def check_request(tables: Sequence[Tensor], request: Request) -> None:
@@ -39,7 +39,7 @@ def check_request(tables: Sequence[Tensor], request: Request) -> None:
             raise SerrateError(
                 f"table {name!r} is on {table.device}, and the features on {device}. {fix}."
             )
-        typed = table.dtype is torch.uint8 if bits else table.dtype in _FLOATS
+        typed = table.dtype is torch.uint8 if bits else table.dtype in FLOATS
         shape = table.shape
         if not typed or len(shape) != 2 or shape[1] != columns or not table.is_contiguous():
             raise SerrateError(

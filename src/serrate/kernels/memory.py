@@ -1,50 +1,145 @@
-"""Memory for kernels: allocating it, and taking its address."""
+"""Memory for kernels: allocating it, and the one gate through which its address reaches them."""
 
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from serrate.errors import SerrateError
 from serrate.kernels import CACHE_LINE
 
 HUGE = 4 << 20  # from this size up, NumPy asks Linux for huge pages
 _SMALLEST, _LARGEST = 1 << 15, 1 << 24  # values in a block worth keeping
 _KEPT = 1 << 24  # values kept in the free blocks of each size
 _CPU = torch.device("cpu")
+_PLAIN = {Tensor, torch.nn.Parameter}
+
+FLOAT32, INT64 = frozenset([torch.float32]), frozenset([torch.int64])
+FLOATS = FLOAT32 | {torch.float16, torch.bfloat16}
+ROW_TYPES = FLOATS | {torch.uint8}
 
 _free: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
 _lent: dict[int, tuple[NDArray[np.float32], object]] = {}  # by the id of the view's weak reference
 
 
-def addresses(*tensors: Tensor | None) -> list[int]:
+class Unaddressable(SerrateError):
+    """No kernel may take this tensor's address. A caller that has a plain path takes that."""
+
+
+def addresses(
+    *tensors: Tensor | None,
+    of: Collection[torch.dtype] = FLOAT32 | INT64,
+    on: torch.device | None = None,
+    strided: bool = False,
+) -> list[int]:
     """The way by which a tensor's address reaches a kernel; 0 for None.
 
-    The caller keeps the tensors alive until the kernel has run.
+    Each must have memory, be of one of the types `of`, lie on the device `on` (by default the CPU),
+    and be contiguous, unless the kernel is told its strides. The caller checks that their shapes
+    agree, and keeps them alive until the kernel has run.
     """
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    found = []
+    for tensor in tensors:
+        if tensor is None:
+            found.append(0)
+        elif (
+            tensor.dtype in of
+            and (tensor.is_cpu if on is None else tensor.device == on)
+            and (address := _address(tensor, strided)) is not None
+        ):
+            found.append(address)
+        else:
+            refuse_freed(tensor)
+            raise Unaddressable(
+                f"a kernel needs an ordinary{'' if strided else ', contiguous'} tensor of"
+                f" {' or '.join(sorted(map(str, of)))} on {on or _CPU}, but got a"
+                f" {type(tensor).__name__} of {tensor.dtype} and shape {tuple(tensor.shape)} on"
+                f" {tensor.device}. Convert it, or copy it into a new tensor."
+            )
+    return found
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its values lie in memory, as they read.
+
+    Those of a sparse, batched, fake or distributed tensor do not, nor those of a negative view or
+    of the zeros that are the gradient of `sgn`.
+    """
+    return _address(tensor, True) is not None
 
 
 def plain_floats(tensor: Tensor) -> bool:
     """Whether a kernel may take its address as that of float32 values, side by side."""
-    return tensor.dtype is torch.float32 and tensor.is_contiguous()
+    return tensor.dtype is torch.float32 and _address(tensor, False) is not None
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """A batched or sparse tensor has none, nor do the zeros that are the gradient of `sgn`."""
-    try:
-        return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
-    except RuntimeError:
+def addressable(tensor: Tensor) -> Tensor:
+    """Contiguous, and in memory if a copy can make it so."""
+    if _address(tensor, False) is not None:
+        return tensor
+    refuse_freed(tensor)
+    return tensor.to_dense().clone(memory_format=torch.contiguous_format)
+
+
+def is_intercepted(tensor: Tensor) -> bool:
+    """Whether its class runs every operator itself, as fake and distributed tensors do.
+
+    One that only watches them, over memory of its own, says so with `plain_memory = True`.
+    """
+    kind = type(tensor)
+    if kind in _PLAIN or getattr(kind, "plain_memory", False):
         return False
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def addressable(gradient: Tensor) -> Tensor:
-    """Contiguous, and in memory."""
-    return (gradient if has_memory(gradient) else gradient.clone()).contiguous()
+def refuse_freed(*tensors: Tensor | None) -> None:
+    """Raise if one's storage has been shrunk under it. torch's own operators would crash."""
+    for tensor in tensors:
+        if tensor is None or has_memory(tensor) or tensor.is_meta or is_intercepted(tensor):
+            continue
+        try:
+            storage, needed = tensor.untyped_storage(), _end(tensor)
+        except RuntimeError:  # It is of a kind that has no storage.
+            continue
+        # The zeros that `sgn` gives have no memory either, but cannot be resized.
+        if storage.nbytes() < needed and storage.resizable():
+            raise SerrateError(
+                f"a tensor of shape {tuple(tensor.shape)} has only {storage.nbytes()} bytes of"
+                " storage, as after untyped_storage().resize_(). Give it its memory back."
+            )
+
+
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether two of them may share memory, and so cannot be written in one launch."""
+    spans = sorted([(at := t.data_ptr(), at + t.nbytes) for t in tensors if not is_intercepted(t)])
+    return any([start < end for (_, end), (start, _) in pairwise(spans)])  # noqa: C419 (faster)
+
+
+def _address(tensor: Tensor, strided: bool) -> int | None:
+    try:
+        if (type(tensor) not in _PLAIN and is_intercepted(tensor)) or tensor.is_neg():
+            return None
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        start, size = storage.data_ptr(), storage.nbytes()
+        if tensor.is_contiguous():
+            fits = (start and address + tensor.nbytes <= start + size) or not tensor.nbytes
+        else:
+            fits = strided and start and _end(tensor) <= size
+    except RuntimeError:  # It has no storage, or no strides.
+        return None
+    return address if fits else None
+
+
+def _end(tensor: Tensor) -> int:
+    """How many bytes of its storage it needs."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.numel() and (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from serrate.kernels.memory import FLOAT32, FLOATS, INT64, addresses
+
 Reader = TypeVar("Reader", bound=Any)  # has the `first` and `bags` of a slot
 
 
@@ -76,6 +78,11 @@ class Request(NamedTuple):
     offsets: Tensor | None  # int64; without them, id `p` alone is bag `p`
     weights: Tensor | None  # float32, one an id
 
+    def addresses(self, on: torch.device | None = None) -> list[int]:
+        """Those of the ids, the offsets and the weights."""
+        integers = addresses(self.ids, self.offsets, of=INT64, on=on)
+        return integers + addresses(self.weights, of=FLOAT32, on=on)
+
     def on_host(self) -> "Request":
         """The ids and offsets alone."""
         offsets = None if self.offsets is None else self.offsets.cpu()
@@ -126,6 +133,13 @@ class Layer(NamedTuple):
 
 # Turns a column shard's per-row sums, [rows, 1], into the whole rows'.
 RowSum = Callable[[Tensor], Tensor]
+
+
+def addresses_of(targets: Sequence[Target], on: torch.device | None = None) -> list[list[int]]:
+    """Those of all the weights, the first moments, the second moments and the row ids."""
+    weights, _, firsts, seconds, _, row_ids = zip(*targets, strict=True) if targets else [()] * 6
+    columns = (weights, FLOATS), (firsts, FLOAT32), (seconds, FLOAT32), (row_ids, INT64)
+    return [addresses(*column, of=dtypes, on=on) for column, dtypes in columns]
 
 
 def without_overlap(readers: Iterable[Reader]) -> list[list[Reader]]:

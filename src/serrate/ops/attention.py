@@ -11,7 +11,7 @@ from serrate.errors import SerrateError
 from serrate.kernels.reference.attention import Attention, scores, weights
 from serrate.ops.calling import kernels, opaque, widened
 from serrate.ops.layout import Jagged, pack, place_in_row, row_of_each, unpack
-from serrate.torch_private import check_sizes
+from serrate.shapes import check_sizes
 
 
 def softmax_attention(

@@ -2,23 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from inspect import unwrap
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from serrate.embedding.gradient import as_row_gradient
+from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table, live_tables
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for
-from serrate.kernels.memory import addressable, allocate, plain_floats
+from serrate.kernels.memory import addressable, allocate, is_intercepted, overlap
 from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
 from serrate.kernels.untraced import untraced
+
+Update = TypeVar("Update", Target, Dense)
 
 # torch wraps these so that the first call imports its compiler, which takes seconds.
 _add_param_group = unwrap(Optimizer.add_param_group)
@@ -79,6 +81,17 @@ class RowOptimizer(Optimizer):
         self._step()
         return loss
 
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """torch wraps each class's `step`, so hooks would run again in a `super().step()`."""
+        watched = Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return (watched if type(self).step is step else func)(self, *args, **kwargs)
+
+        return step
+
     def state_of(self, parameter: Tensor) -> dict[str, Any]:
         """`self.state[parameter]`, starting it at zero if need be."""
         state: dict[str, Any] = self.state[parameter]
@@ -86,7 +99,7 @@ class RowOptimizer(Optimizer):
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             table = self._tables.get(parameter)
             moments = {  # All or none, as a cached table's may find the disk full.
-                name: allocate(shape, dtype, parameter.device).zero_()
+                name: _zeros_like(parameter, dtype)
                 if table is None
                 else table.zero_state(shape, dtype)
                 for name, shape in self._moment_shapes(parameter).items()
@@ -131,9 +144,17 @@ class RowOptimizer(Optimizer):
     def _claim(self, parameters: Sequence[Tensor]) -> None:
         wanted = set(parameters)
         for table in live_tables():
-            if table.weight in wanted:
+            if table.weight not in wanted:
+                continue
+            if not is_intercepted(table.weight):
                 table.claim(self)
                 self._tables[table.weight] = table
+            elif any(_needs_whole_rows(self.rule, g["max_norm"]) for g in self.param_groups):
+                raise SerrateError(
+                    f"table {table.config.name!r} is a {type(table.weight).__name__}, as after"
+                    f" fully_shard, and this {type(self).__name__} needs its rows. Shard tables"
+                    " with serrate.shard, or use SGD, Adagrad or Adam without max_norm."
+                )
 
     @untraced
     def _step(self) -> None:
@@ -145,42 +166,49 @@ class RowOptimizer(Optimizer):
                     _step_tables(device, pairs, self.rule, _settings(group, step))
                 for (device, step), entries in dense.items():
                     rule = RULES[self.rule].dense
-                    backend_for(device).update_dense(entries, rule, _settings(group, step))
+                    for launch in _launches(entries):
+                        backend_for(device).update_dense(launch, rule, _settings(group, step))
                 torch.autograd.graph.increment_version([parameter for parameter, _ in changed])
                 for _, state in changed:
                     state["step"] += 1
 
     def _plan(self, group: dict[str, Any]) -> _Plan:
-        """Check the group's step. Kernels take addresses, and trust all to fit."""
+        """Check the group's step. Kernels trust the shapes to agree."""
         tables, dense, changed = plan = _Plan(defaultdict(list), defaultdict(list), [])
         of_tables, of_others = self._moments(True), self._moments(False)
+        counts: dict[int, int] = {}  # A parameter that is listed twice takes two steps.
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None or not parameter.requires_grad:
                 continue
             state = self.state[parameter] or self.state_of(parameter)
             table, shape, device = self._tables.get(parameter), parameter.shape, parameter.device
-            weight = parameter
+            weight, runs_on = parameter, device
             for row_map in () if table is None else table.maps:
                 weight = row_map.begin_step(weight, state)
+                runs_on = weight.device
             if gradient.shape != shape:
                 raise _misfit(parameter, "a gradient", gradient)
             for name, dimensions in of_others if table is None else of_tables:
                 moment = state[name]
-                fits = moment.shape == (shape[:dimensions] if dimensions else shape)
-                if not fits or moment.device != device or (table and not plain_floats(moment)):
+                fits = moment.shape == ((shape[0],) if dimensions else shape)
+                if table is not None:
+                    fits = fits and moment.dtype is torch.float32 and moment.is_contiguous()
+                if not fits or moment.device != device:
                     raise _misfit(parameter, "optimizer state", moment)
             first, second = state.get(self.first_name), state.get(self.second_name)
-            step = state["step"] + 1
+            step = counts[id(state)] = counts.get(id(state), state["step"]) + 1
             changed.append((parameter, state))
             if table is None:
                 dense[device, step].append(
                     Dense(parameter, addressable(gradient.to_dense()), first, second)
                 )
                 continue
+            if type(gradient) is not RowGradient:  # Once zeroed, it again costs only its rows.
+                gradient = parameter.grad = as_row_gradient(gradient, table.shard_sum)
             seed = (state.get("seed", table.seed) << 31) + step
-            target = Target(weight, as_row_gradient(gradient).pieces(), first, second, seed)
-            tables[weight.device, step].append((table, target))
+            target = Target(weight, gradient.pieces(), first, second, seed)
+            tables[runs_on, step].append((table, target))
         return plan
 
     @classmethod
@@ -225,7 +253,7 @@ def _step_tables(
             for listener in table.listeners:
                 listener(rows)
 
-    whole_rows = RULES[rule].second == "row" or RULES[rule].norms or settings.max_norm
+    whole_rows = _needs_whole_rows(rule, settings.max_norm)
     together = []
     for table, target in pairs:
         for row_map in table.maps:
@@ -236,7 +264,24 @@ def _step_tables(
             ((rows, values),) = backend.sum_rows([target])
             rows, values = rows[rows >= 0], values[rows >= 0]
             update_rows(target, rows, values, rule, settings, table.row_sum, table.row_width)
-    backend.update(together, rule, settings)
+    for launch in _launches(together):
+        backend.update(launch, rule, settings)
+
+
+def _launches(updates: list[Update]) -> list[list[Update]]:
+    """Parameters on the same memory are stepped one after another, as torch steps them."""
+    shared = overlap([update.weight for update in updates])
+    return [[update] for update in updates] if shared else [updates]
+
+
+def _needs_whole_rows(rule: str, max_norm: float | None) -> bool:
+    return bool(RULES[rule].second == "row" or RULES[rule].norms or max_norm)
+
+
+def _zeros_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_intercepted(parameter):  # A distributed parameter's state is distributed like it.
+        return torch.zeros_like(parameter, dtype=dtype)
+    return allocate(parameter.shape, dtype, parameter.device).zero_()
 
 
 def _misfit(parameter: Tensor, what: str, found: Tensor) -> SerrateError:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from serrate.kernels.memory import addresses, has_memory
 from serrate.torch_private import pytree
 
 Device = torch.device | str | int
@@ -100,13 +101,14 @@ def cloned(part: Any) -> Any:
     Called on a loading thread, torch would start a second team of OpenMP threads, which slows the
     training thread's team by a tenth.
     """
-    plain = type(part) is Tensor and part.is_cpu and part.layout == torch.strided
-    if not plain or torch.compiler.is_compiling() or part.is_nested or part.is_quantized:
+    plain = type(part) is Tensor and part.is_cpu and not torch.compiler.is_compiling()
+    if not plain or part.is_nested or part.is_quantized or part.requires_grad or part.is_conj():
         return part.clone()
-    if part.requires_grad or part.is_conj() or part.is_neg() or not part.is_contiguous():
+    if not has_memory(part) or not part.is_contiguous():
         return part.clone()
     copy = torch.empty_like(part)
-    ctypes.memmove(copy.data_ptr(), part.data_ptr(), part.nbytes)
+    target, source = addresses(copy, part, of=[part.dtype])
+    ctypes.memmove(target, source, part.nbytes)
     return copy
 
 

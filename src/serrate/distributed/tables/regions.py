@@ -9,7 +9,7 @@ from torch import Tensor
 
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
-from serrate.torch_private import to_copy, wrapper_subclass
+from serrate.torch_private import wrapper_subclass
 
 
 class Region(NamedTuple):
@@ -47,6 +47,16 @@ class Region(NamedTuple):
         return tuple(slice(a - o, a - o + n) for a, n, o in zip(*self, origin, strict=True))
 
 
+def _converted(name: str) -> Any:
+    """A method such as `to`, run on the shard's own values."""
+
+    def method(self: "TensorShard", *args: Any, **kwargs: Any) -> Tensor:
+        local = getattr(self.local, name)(*args, **kwargs)
+        return self if local is self.local else TensorShard(local, self.region, self.shape)
+
+    return method
+
+
 class TensorShard(Tensor):
     """A tensor of the whole table's shape, of which this rank holds `local`, at `region`.
 
@@ -71,6 +81,9 @@ class TensorShard(Tensor):
     def __deepcopy__(self, memo: object) -> "TensorShard":
         return TensorShard(self.local.clone(), self.region, self.shape)
 
+    to, cpu, cuda, type_as = map(_converted, ("to", "cpu", "cuda", "type_as"))
+    double, float, half, bfloat16 = map(_converted, ("double", "float", "half", "bfloat16"))
+
     def full_tensor(self) -> Tensor:
         """Assemble the whole tensor on every rank, all of which must call this."""
         whole = self.local.new_empty(self.shape)
@@ -85,7 +98,7 @@ class TensorShard(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         aten, shard = torch.ops.aten, args[0]
-        if func.overloadpacket in (aten.detach, aten.clone, to_copy, aten.empty_like):
+        if func.overloadpacket in (aten.detach, aten.clone, aten.empty_like):
             return cls(func(shard.local, *args[1:], **(kwargs or {})), shard.region, shard.shape)
         if func is aten.new_empty.default and tuple(args[1]) == shard.shape:  # for async_save
             local = func(shard.local, shard.local.shape, **(kwargs or {}))

@@ -19,6 +19,7 @@ from serrate.embedding.cache.backing import Backing, ScratchFile
 from serrate.kernels.cpu.launcher import address
 from serrate.kernels.cpu.maps.index import zeroed
 from serrate.kernels.cpu.maps.rows import Logged, Records, Swap, reads, swap_rows
+from serrate.kernels.memory import addresses
 
 LARGEST_SEGMENT = 32 << 20
 CHUNK = 1 << 16  # rows handled at a time
@@ -90,5 +91,5 @@ class RowLog:
         if backing not in self._columns:
             return Logged()
         arrays = address(self._where), address(self._live), address(targets)
-        memory = self.file.bytes.data_ptr(), self._window.data_ptr()
+        memory = addresses(self.file.bytes, self._window, of=[torch.uint8])
         return Logged(*arrays, *memory, self._start, self._size, self._columns[backing])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from serrate.embedding.dynamic.id_map import IdMap
-from serrate.embedding.gradient import RowGradient
+from serrate.embedding.gradient import RowGradient, as_row_gradient
 from serrate.embedding.table import Table
 from serrate.kernels.cpu.maps.index import Moves
 from serrate.kernels.cpu.maps.rows import Fill, Records, can_fill, fill_rows, renumbered
@@ -86,6 +86,8 @@ def _release(table: Table, rows: Tensor, pending: Sequence[PendingLookup]) -> No
         listener(rows)
     gradient: Tensor | None = table.weight.grad
     owing = [(r.request, t) for r in pending for t, other in enumerate(r.tables) if other is table]
+    if gradient is not None and gradient.is_sparse:
+        gradient = table.weight.grad = as_row_gradient(gradient, table.shard_sum)
     if isinstance(gradient, RowGradient):
         contents = gradient.contents
         owing += [(piece.request, piece.table) for piece in contents.pieces]

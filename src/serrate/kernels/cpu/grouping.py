@@ -6,27 +6,31 @@ the runs to the job's `finish` kernel. A row's gradients are added in the order 
 
 from __future__ import annotations
 
-import math
-import struct
-from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
-from torch import Tensor
 
+from serrate.kernels.caching import cached_jit
 from serrate.kernels.cpu.formats import load, store
-from serrate.kernels.cpu.launcher import compiled, job_type, launch, record_type, thread_count
+from serrate.kernels.cpu.launcher import (
+    address,
+    compiled,
+    job_type,
+    launch,
+    record_type,
+    thread_count,
+)
 from serrate.kernels.intrinsics import call, pointer, prefetch, record
-from serrate.kernels.memory import addresses
-from serrate.kernels.request import Layout, Request, Target
+from serrate.kernels.memory import FLOAT32, addresses
+from serrate.kernels.request import Layout, Target
 
 _SIZES = job_type("rows width sources sources_end id_count bag_count finish")
 JOB = np.dtype([*_SIZES.descr, ("arguments", "i8", 6)])  # `finish` gives these their meaning.
-_pack = struct.Struct(f"{JOB.itemsize // 8}q").pack
 SOURCE = record_type("first bags mean start stride gradient ids offsets weights")
 SOURCE_BYTES = SOURCE.itemsize
 # What `finish` is handed. Run `r` is row `rows[r]`, and its occurrences end at `ends[r]`.
@@ -37,74 +41,106 @@ DIGIT_BITS = 11  # at the most: 2,048 counters stay in the first-level cache
 FIXED_SCRATCH = 256 + 2 * 8 * 2**DIGIT_BITS
 PACK_FROM = 4  # reads of each gradient row, from which copying them side by side pays
 OVERHEAD = 32  # an id costs about as much to sort as this many values cost to move
-Slots = list[list[tuple[int, "array[int]"]]]
 
 
 class Grouping:
     """Some targets' jobs, waiting for their `finish` kernels.
 
-    Plain lists build them: each NumPy call would cost as much as several tables do here.
+    With hundreds of small tables, Python's work on each would outlast the kernels'. So it only
+    lists the pieces, and compiled code writes the jobs.
     """
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        self.sources = sources = array("q")
-        # For each target: its shape, where its sources lie, and how many ids and bags they hold.
-        self.sizes: list[tuple[int, int, int, int, int, int]] = []
-        described: dict[tuple[int, int], tuple[Slots, array[int], list[int]]] = {}
-        start = 0
-        for target in targets:
-            ids = bags = 0
+        owed: list[int] = []  # for each piece: its target, its lookup, and its table in that
+        lookups: dict[tuple[int, int], tuple[int, NDArray[np.int64]]] = {}
+        words: list[
+            int
+        ] = []  # for each lookup: the address of its slots, then a SOURCE's last four
+        for number, target in enumerate(targets):
             for request, gradient, table in target.pieces:
-                key = id(request), id(gradient)
-                if key not in described:
-                    described[key] = _describe(request, gradient)
-                slots, tensors, bounds = described[key]
-                for at, words in slots[table]:
-                    sources += words
-                    sources += tensors
-                    ids, bags = ids + bounds[at + 1] - bounds[at], bags + words[1]
-            (rows, width), end = target.weight.shape, len(sources) * 8
-            self.sizes.append((rows, width, start, end, ids, bags))
-            start = end
+                if (key := (id(request), id(gradient))) not in lookups:
+                    lookups[key] = len(words), (slots := _slots_by_table(request.layout))
+                    words += address(slots), *addresses(gradient, of=FLOAT32), *request.addresses()
+                owed += number, lookups[key][0], table
+        self.jobs = np.zeros(len(targets), JOB)
+        shapes = [target.weight.shape for target in targets]
+        self.widths = [shape[1] for shape in shapes]
+        self._words = self.jobs.view(np.int64).reshape(len(targets), JOB.itemsize // 8)
+        self._words[:, 2], self._words[:, 3] = [shape[0] for shape in shapes], self.widths
+        self._sources, self._cost = _list_sources(
+            self._words, np.array(owed, np.int64), np.array(words, np.int64)
+        )
 
-    def run(self, finishes: Sequence[tuple[int, ...]], split: bool) -> None:
-        """Launch, given each target's `finish` and `arguments`.
+    def run(self, finishes: Sequence[Sequence[int]], split: bool) -> None:
+        """Launch, given a list of every target's `finish`, and one for each of its `arguments`.
 
         With `split`, threads share the rows of a large table.
         """
-        costs = [ids * (width + OVERHEAD) for _, width, _, _, ids, _ in self.sizes]
-        total, kernel, base = sum(costs), compiled(_group), self.sources.buffer_info()[0]
-        threads = thread_count(total) if split else 1
-        # Every part reads all of its table's ids, so tables are split only as balance needs.
-        share = total / (3 * threads) if threads > 1 else math.inf
-        queue: list[tuple[int, int, bytes]] = []
-        scratch = 0
-        for sizes, cost, finish in zip(self.sizes, costs, finishes, strict=True):
-            rows, width, start, end, ids, bags = sizes
-            parts = 1 if cost < share else min(round(cost / share), 2 * threads)
-            needed = ids * 36 + bags * (12 + width * 4 * (ids >= PACK_FROM * parts * bags))
-            if needed > scratch:
-                scratch = needed
-            job = _pack(kernel, parts, rows, width, base + start, base + end, ids, bags, *finish)
-            queue.append(((cost // parts).bit_length(), len(queue), job))
-        # The largest go first. Among tables of a size the last does, as its rows are still cached.
-        packed = b"".join([job for _, _, job in sorted(queue, reverse=True)])
-        launch(np.frombuffer(bytearray(packed), JOB), total, FIXED_SCRATCH + scratch + 256)
-
-
-def _describe(request: Request, gradient: Tensor) -> tuple[Slots, array[int], list[int]]:
-    """Each table's slots, the addresses that end a SOURCE, and where slots' ids start and end."""
-    layout, ids, offsets, weights = request
-    slots, bags = _slots_and_bounds(layout)
-    bounds = bags if offsets is None else offsets.numpy()[bags]
-    return slots, array("q", addresses(gradient, ids, offsets, weights)), bounds.tolist()
+        self._words[:, 8 : 8 + len(finishes)] = np.array(finishes, np.int64).T
+        threads = thread_count(self._cost) if split else 1
+        queue = np.empty_like(self._words)
+        scratch = _share_out(self._words, queue, compiled(_group), self._cost, threads)
+        launch(queue, self._cost, FIXED_SCRATCH + scratch + 256)
 
 
 @lru_cache(maxsize=256)
-def _slots_and_bounds(layout: Layout) -> tuple[Slots, NDArray[np.int64]]:
-    """Each slot's place among the bounds, with the words that start its SOURCE; and the bounds."""
-    slots = [[(2 * i, array("q", layout.slots[i][1:])) for i in own] for own in layout.slots_of]
-    return slots, np.array([(s.first, s.first + s.bags) for s in layout.slots], np.int64).ravel()
+def _slots_by_table(layout: Layout) -> NDArray[np.int64]:
+    """Where each table's slots start in this array, and end; then each as a SOURCE's first five."""
+    starts = accumulate((5 * len(own) for own in layout.slots_of), initial=len(layout.widths) + 1)
+    slots = (word for own in layout.slots_of for slot in own for word in layout.slots[slot][1:])
+    return np.array([*starts, *slots], np.int64)
+
+
+@cached_jit()
+def _list_sources(jobs: Any, owed: Any, lookups: Any) -> tuple[Any, int]:
+    """Give each job its sources, and count their ids and bags. Returns them, and the whole cost."""
+    count = cost = 0
+    for piece in range(0, len(owed), 3):
+        slots, table = pointer(lookups[owed[piece + 1]], np.int64), owed[piece + 2]
+        count += (slots[table + 1] - slots[table]) // 5
+    sources = np.empty(count * SOURCE_BYTES, np.uint8)
+    end = np.int64(sources.ctypes.data)
+    for piece in range(0, len(owed), 3):
+        job, lookup = record(np.int64(jobs[owed[piece]].ctypes.data), JOB), owed[piece + 1]
+        slots, table = pointer(lookups[lookup], np.int64), owed[piece + 2]
+        if not job.sources:
+            job.sources = end
+        for slot in range(slots[table], slots[table + 1], 5):
+            for word in range(9):
+                pointer(end, np.int64)[word] = (
+                    slots[slot + word] if word < 5 else lookups[lookup + word - 4]
+                )
+            source = record(end, SOURCE)
+            offsets, ids = pointer(source.offsets, np.int64), source.bags
+            if source.offsets:
+                ids = offsets[source.first + source.bags] - offsets[source.first]
+            job.id_count, job.bag_count = job.id_count + ids, job.bag_count + source.bags
+            cost, end = cost + ids * (job.width + OVERHEAD), end + SOURCE_BYTES
+        job.sources_end = end
+    return sources, cost
+
+
+@cached_jit()
+def _share_out(jobs: Any, queue: Any, kernel: int, total: int, threads: int) -> int:
+    """Split the jobs into parts, and copy them into `queue`. Returns the scratch that one needs."""
+    sizes, scratch, filled = np.empty(len(jobs), np.int64), 0, 0
+    for number in range(len(jobs)):
+        job = record(np.int64(jobs[number].ctypes.data), JOB)
+        ids, bags, cost = job.id_count, job.bag_count, job.id_count * (job.width + OVERHEAD)
+        # Every part reads all of its table's ids, so tables are split only as balance needs.
+        shares = cost * 3 * threads / total if threads > 1 else 0.0
+        job.kernel, job.parts = kernel, min(max(round(shares), 1), 2 * threads)
+        packs = ids >= PACK_FROM * job.parts * bags
+        scratch = max(scratch, ids * 36 + bags * (12 + job.width * 4 * packs))
+        sizes[number] = _bit_length(cost // job.parts)
+    # The largest go first. Among tables of a size the last does, as its rows are still cached.
+    for size in range(_bit_length(total), -1, -1):
+        for number in range(len(jobs) - 1, -1, -1):
+            if sizes[number] == size:
+                for word in range(jobs.shape[1]):
+                    queue[filled, word] = jobs[number, word]
+                filled += 1
+    return scratch
 
 
 @register_jitable

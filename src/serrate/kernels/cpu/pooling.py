@@ -17,9 +17,9 @@ from serrate.kernels.cpu import formats
 from serrate.kernels.cpu.formats import in_order, load, load_as, scale_and_bias, store, zeros_as
 from serrate.kernels.cpu.launcher import compile_kernel, job_type, launch, thread_count
 from serrate.kernels.cpu.vectors import WIDEST, dot
-from serrate.kernels.faults import check_ids, check_offsets
+from serrate.kernels.faults import check_ids, check_offsets, check_request
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
-from serrate.kernels.memory import addresses, new_floats
+from serrate.kernels.memory import FLOAT32, ROW_TYPES, addresses, new_floats
 from serrate.kernels.request import Layout, Request, row_bytes, without_overlap
 
 _FIXED = ("first", "bags", "mean", "start", "stride", "table", "rows")  # the slot's, then more
@@ -31,6 +31,7 @@ LEAST_BAGS = 32  # in one part of a slot, if there are slots enough to share out
 
 def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
     layout, ids, offsets, _ = request
+    places = addresses(*tables, of=ROW_TYPES), request.addresses()
     if layout.widest > WIDEST:
         return reference.lookup(tables, request, skipped)
     if offsets is not None:
@@ -38,7 +39,7 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
         if bounds[0] != 0 or bounds[-1] != ids.numel():
             check_offsets(request)
     output = new_floats(*layout.shape)
-    faults = _run(_pool_kernel, tables, request, output, output)
+    faults = _run(_pool_kernel, tables, request, *places, output, output)
     if faults >= BROKEN:
         check_offsets(request)
     if faults and skipped is not None:
@@ -50,12 +51,14 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
 
 
 def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Tensor) -> Tensor:
+    check_request(tables, request)  # They may have been replaced since the lookup.
+    places = addresses(*tables, of=ROW_TYPES), request.addresses()
     if request.layout.widest > WIDEST:
         return reference.id_weight_gradient(tables, request, gradient)
     # Slots that read the same ids would race, so each further reader goes in a later launch.
     result = gradient.new_zeros(len(request.ids))
     for layout in _without_shared_ids(request.layout):
-        _run(_weigh_kernel, tables, request._replace(layout=layout), gradient, result)
+        _run(_weigh_kernel, tables, request._replace(layout=layout), *places, gradient, result)
     return result
 
 
@@ -63,15 +66,16 @@ def _run(
     kernel: Callable[[int, int], int],
     tables: Sequence[Tensor],
     request: Request,
+    of_tables: list[int],
+    of_request: list[int],
     output: Tensor,
     result: Tensor,
 ) -> int:
-    layout, ids, offsets, weights = request
-    count = ids.numel()
+    layout, count = request.layout, request.ids.numel()
     size = output.numel() + count * layout.widest
     kinds = tuple([(table.dtype, table.shape[0]) for table in tables])
-    words = _template(kernel, layout, kinds, thread_count(size), *addresses(*tables)).copy()
-    words[:, -len(_GATHERED) :] = count, *addresses(ids, offsets, weights, output, result)
+    words = _template(kernel, layout, kinds, thread_count(size), *of_tables).copy()
+    words[:, -len(_GATHERED) :] = count, *of_request, *addresses(output, result, of=FLOAT32)
     return launch(words, size)
 
 

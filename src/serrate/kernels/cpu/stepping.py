@@ -15,8 +15,8 @@ from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
 from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
 from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
-from serrate.kernels.memory import addresses, plain_floats
-from serrate.kernels.request import Target
+from serrate.kernels.memory import FLOAT32, Unaddressable, addresses
+from serrate.kernels.request import Target, addresses_of
 from serrate.kernels.rules import RULES, Dense, Settings
 
 for _function in {rule.change for rule in RULES.values()} | {rules.adam_direction, rules.trusted}:
@@ -30,20 +30,15 @@ FLUSH = 2.0**-60
 
 
 def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
-    grouping, numbers = Grouping(targets), array("d", settings)
-    widths, shared = [sizes[1] for sizes in grouping.sizes], numbers.buffer_info()[0]
-    if max(widths, default=0) > WIDEST:
+    grouping, numbers, stored = Grouping(targets), array("d", settings), addresses_of(targets)
+    if max(grouping.widths, default=0) > WIDEST:
         return reference.update(targets, rule, settings)
-    finishes = [
-        (
-            _step_kernel(rule, width, FORMS[weight.dtype]),
-            *addresses(weight, first, second, row_ids),
-            seed,
-            shared,
-        )
-        for (weight, _, first, second, seed, row_ids), width in zip(targets, widths, strict=True)
+    kernels = [
+        _step_kernel(rule, width, target.weight.dtype)
+        for target, width in zip(targets, grouping.widths, strict=True)
     ]
-    return grouping.run(finishes, split=True)
+    seeds, shared = [target.seed for target in targets], [numbers.buffer_info()[0]] * len(targets)
+    return grouping.run([kernels, *stored, seeds, shared], split=True)
 
 
 def touched_rows(targets: Sequence[Target]) -> list[Tensor]:
@@ -58,16 +53,20 @@ def sum_rows(targets: Sequence[Target]) -> list[tuple[Tensor, Tensor]]:
 
 
 def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> None:
+    if RULES[rule].norms:
+        reference.update_dense(parameters, rule, settings)
+        return
     numbers = np.array(settings, np.float64)
     jobs, others, size = [], [], 0
     for parameter in parameters:
-        plain = (t is None or plain_floats(t) for t in parameter)
-        if RULES[rule].norms or not all(plain):
+        try:
+            places = addresses(*parameter, of=FLOAT32)
+        except Unaddressable:
             others.append(parameter)
         else:
             count = parameter.weight.numel()
             header = _dense_kernel(rule), -(-count // DENSE_PART)
-            jobs.append((*header, count, *addresses(*parameter), address(numbers)))
+            jobs.append((*header, count, *places, address(numbers)))
             size += count
     launch(np.array(jobs, DENSE_JOB), size)
     for parameter in others:
@@ -76,16 +75,14 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
 
 def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor, Tensor]]:
     grouping, found = Grouping(targets), np.zeros(len(targets), np.int64)
-    results: list[tuple[Tensor, Tensor]] = []
-    finishes, counts = [], address(found)
-    for (size, *_, ids, _), width in zip(grouping.sizes, widths, strict=True):
-        rows = torch.empty(min(ids, size), dtype=torch.int64, device="cpu")
-        sums = rows.new_empty((len(rows), width), dtype=torch.float32)
-        arguments = *addresses(rows, sums), counts + 8 * len(results), 0, 0, 0
-        finishes.append((_collect_kernel(width), *arguments))
-        results.append((rows, sums))
-    grouping.run(finishes, split=False)
-    return [(rows[:n], sums[:n]) for (rows, sums), n in zip(results, found.tolist(), strict=True)]
+    most = np.minimum(grouping.jobs["id_count"], grouping.jobs["rows"]).tolist()
+    rows = [torch.empty(count, dtype=torch.int64, device="cpu") for count in most]
+    sums = [
+        r.new_empty((len(r), w), dtype=torch.float32) for r, w in zip(rows, widths, strict=True)
+    ]
+    kernels, counts = list(map(_collect_kernel, widths)), address(found) + 8 * np.arange(len(found))
+    grouping.run([kernels, addresses(*rows), addresses(*sums), counts.tolist()], split=False)
+    return [(r[:n], s[:n]) for r, s, n in zip(rows, sums, found.tolist(), strict=True)]
 
 
 @register_jitable(inline="always")
@@ -120,8 +117,8 @@ def _collect_kernel(width: int) -> int:
 
 
 @cache
-def _step_kernel(rule: str, width: int, form: int) -> int:
-    change, has_first, second, *_ = RULES[rule]
+def _step_kernel(rule: str, width: int, dtype: torch.dtype) -> int:
+    (change, has_first, second, *_), form = RULES[rule], FORMS[dtype]
     size, has_second = width * float_bytes(form), second is not None
     second_width = width if second == "element" else 1
     first_size, second_size = width * 4, second_width * 4

@@ -10,15 +10,17 @@ from torch import Tensor
 from serrate.kernels.cuda.reads import list_reads, split_key
 from serrate.kernels.cuda.records import tile, unpack, upload
 from serrate.kernels.cuda.rows import DTYPES, multiple, pointers, read_rows, tile_for, vector_for
-from serrate.kernels.memory import addresses
+from serrate.kernels.faults import check_request
+from serrate.kernels.memory import ROW_TYPES, addresses
 from serrate.kernels.request import Piece, Request
 
 
 def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Tensor) -> Tensor:
+    check_request(tables, request)  # They may have been replaced since the lookup.
     layout, count = request.layout, request.ids.shape[0]
     unweighted = request._replace(weights=None)
     kinds = [(table.dtype, bits) for table, bits in zip(tables, layout.bits, strict=True)]
-    starts = addresses(*tables)
+    starts = addresses(*tables, of=ROW_TYPES, on=gradient.device)
     records = [*zip(starts, layout.widths, map(kinds.index, kinds), strict=True), (0, 0, -1)]
     rows, columns, warps = tile_for(min(max(layout.widths), 128))
     with torch.cuda.device_of(gradient):

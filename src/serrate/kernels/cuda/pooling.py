@@ -13,7 +13,7 @@ from torch import Tensor
 from serrate.kernels.cuda.faults import check_offsets, culprit, faults_on, note
 from serrate.kernels.cuda.records import find, unpack, upload
 from serrate.kernels.cuda.rows import DTYPES, multiple, read_rows, tile_for, vector_for
-from serrate.kernels.memory import addresses
+from serrate.kernels.memory import ROW_TYPES, addresses
 from serrate.kernels.request import Layout, Request, Slot
 
 _WIDEST = 128  # wider rows are split between programs
@@ -32,10 +32,12 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
     faults = faults_on(ids.device)
     output = ids.new_empty(layout.shape, dtype=torch.float32)
     kinds = tuple([(table.dtype, table.shape[0]) for table in tables])
+    request.addresses(ids.device)  # Triton takes these itself, and checks less.
+    starts = addresses(*tables, of=ROW_TYPES, on=ids.device)
     with torch.cuda.device_of(ids):
         if offsets is not None:
             check_offsets(offsets, ids.shape[0], faults)
-        for programs, slots, constants in _plan(layout, kinds, *addresses(*tables)):
+        for programs, slots, constants in _plan(layout, kinds, *starts):
             _pool[(programs,)](
                 upload(slots, ids.device), len(slots), ids, ids.shape[0], offsets, weights,
                 output, skipped, faults, maxnreg=_REGISTERS, **constants,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from serrate.kernels.cuda.records import find, tile, unpack, upload
 from serrate.kernels.cuda.rows import vector_for
-from serrate.kernels.memory import addresses
+from serrate.kernels.memory import FLOAT32, addresses
 from serrate.kernels.request import Piece, Request, without_overlap
 
 _TILE = 256
@@ -61,7 +61,7 @@ def list_reads(
             for index in request.layout.slots_of[table]:
                 _, first, bags, mean, start, stride = request.layout.slots[index]
                 if bags:
-                    at = addresses(gradient)[0] + 4 * start
+                    at = addresses(gradient, of=FLOAT32, on=device)[0] + 4 * start
                     own.append(Source(first, bags, int(mean), number << shift, size, at, stride))
                     sources.append(own[-1])
         vectors.append(vector_for([s.gradient for s in own], [s.stride for s in own]))

@@ -17,7 +17,7 @@ from torch import Tensor
 from serrate.kernels.cuda.reads import list_reads, split_key
 from serrate.kernels.cuda.records import tile, unpack, upload
 from serrate.kernels.cuda.rows import multiple, pointers, tile_for, vector_for
-from serrate.kernels.memory import addresses
+from serrate.kernels.memory import FLOATS, addresses
 from serrate.kernels.request import Target
 
 _FAN_BITS = tl.constexpr(5)
@@ -69,7 +69,8 @@ def groups(targets: Sequence[Target], reads: Sorted) -> Iterator[Group]:
     runs, kinds = reads.runs, []
     for target, vector in zip(targets, reads.vectors, strict=True):
         width = target.weight.shape[1]
-        stored = addresses(target.weight, target.first, target.second)
+        tensors = target.weight, target.first, target.second  # For sums, the weight is a shape.
+        stored = addresses(*tensors, of=FLOATS, on=runs.keys.device, strided=True)
         vector = min(vector, vector_for(stored, [width]))
         kinds.append((target.weight.dtype, tile_for(width), vector))
     records = [

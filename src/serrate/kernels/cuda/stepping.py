@@ -17,7 +17,7 @@ from serrate.kernels.cuda.records import tile, unpack, upload
 from serrate.kernels.cuda.rows import DTYPES, multiple, pointers, round_stochastically
 from serrate.kernels.cuda.runs import find_runs, groups, sort_reads, sum_runs
 from serrate.kernels.memory import addresses
-from serrate.kernels.request import Target
+from serrate.kernels.request import Target, addresses_of
 from serrate.kernels.rules import RULES, Settings
 
 
@@ -30,7 +30,11 @@ def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
         if not (reads := sort_reads(targets)):
             return
         formula = Formula(RULES[rule], settings)
-        tables = upload(map(_record, targets), weight.device)
+        # Without a seed, which changes at each step, the records are uploaded only once.
+        seeds = [0 if target.weight.dtype == torch.float32 else target.seed for target in targets]
+        tables = upload(
+            zip(*addresses_of(targets, weight.device), seeds, strict=True), weight.device
+        )
         for group in groups(targets, reads):
             _step[group.grid](
                 tables, faults, tuple(formula.numbers), "\n".join(formula.lines),
@@ -62,7 +66,7 @@ def sum_rows(targets: Sequence[Target]) -> list[tuple[Tensor, Tensor]]:
             keys, numbers = reads.runs.keys, reads.runs.numbers
             lowest = torch.arange(len(targets), dtype=keys.dtype, device=device) << reads.shift
             first_runs = numbers[torch.searchsorted(keys, lowest)] - 1
-            outputs = upload([tuple(addresses(*result)) for result in results], device)
+            outputs = upload([tuple(addresses(*result, on=device)) for result in results], device)
             for group in groups(targets, reads):
                 _write_sums[group.grid](outputs, first_runs, **group.arguments)
     return results
@@ -78,12 +82,6 @@ def _padding(target: Target) -> tuple[Tensor, Tensor]:
     size, width = target.weight.shape
     rows = torch.full((min(most, size),), -1, dtype=torch.int64, device=target.weight.device)
     return rows, rows.new_zeros((len(rows), width), dtype=torch.float32)
-
-
-def _record(target: Target) -> tuple[int, ...]:
-    # Without a seed, which changes at each step, the record is uploaded only once.
-    seed = 0 if target.weight.dtype == torch.float32 else target.seed
-    return (*addresses(target.weight, target.first, target.second, target.row_ids), seed)
 
 
 @triton.jit(do_not_specialize=["kind", "shift", "count"])

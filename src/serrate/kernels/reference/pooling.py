@@ -23,13 +23,17 @@ class Reads(NamedTuple):
 
 
 def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -> Tensor:
+    """Unlike the other back ends', it can be differentiated, any number of times."""
     layout = request.layout
     check_offsets(request)
     if skipped is None:
         check_ids([len(table) for table in tables], request)
-    output = request.ids.new_zeros(layout.shape, dtype=torch.float32)
+    # Under `vmap`, this zero is batched if any input is.
+    inputs = [tensor for tensor in (*tables, request.weights) if tensor is not None]
+    zero = sum((t.new_zeros((), dtype=torch.float32) for t in inputs), request.ids.new_zeros(()))
+    output = zero.new_zeros(layout.shape, dtype=torch.float32)
     for slot in layout.slots:
-        table, width = tables[slot.table].detach(), layout.widths[slot.table]
+        table, width = tables[slot.table], layout.widths[slot.table]
         reads = _reads(request, slot, len(table))
         rows = decode_rows(table[reads.rows], width, layout.bits[slot.table])
         _window(output, slot, width).index_add_(0, reads.bags, rows * reads.factors[:, None])

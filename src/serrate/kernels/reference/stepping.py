@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from serrate.kernels.memory import is_intercepted, refuse_freed
 from serrate.kernels.reference.pooling import sum_rows
 from serrate.kernels.reference.rows import round_stochastically
 from serrate.kernels.request import RowSum, Target
@@ -30,6 +31,7 @@ def update_rows(
     def mean_square(values: Tensor) -> Tensor:
         return row_sum(values.square().sum(1, keepdim=True)) / row_width
 
+    refuse_freed(target.weight, target.first, target.second)
     weight = target.weight.detach()
     moments = [s if s is None or s.ndim == 2 else s[:, None] for s in (target.first, target.second)]
     w = weight[rows].float()
@@ -47,8 +49,11 @@ def update_rows(
 
 
 def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> None:
-    # Joined, many parameters cost an accelerator few launches. Norms need each one apart.
-    apart = RULES[rule].norms or len({p.weight.dtype for p in parameters}) > 1
+    refuse_freed(*(tensor for parameter in parameters for tensor in parameter))
+    # Joined, many parameters cost an accelerator few launches. Norms need each one apart, and a
+    # distributed tensor has to keep its shape.
+    kinds = {(p.weight.dtype, is_intercepted(p.weight) and id(p)) for p in parameters}
+    apart = RULES[rule].norms or len(kinds) != 1
     for joined in [[p] for p in parameters] if apart else [parameters]:
         weights, gradients, firsts, seconds = zip(*joined, strict=True)
         w = _join(weights)
@@ -61,7 +66,9 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
 
 def _split_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
     sizes, dtype = [tensor.numel() for tensor in tensors], tensors[0].dtype
-    if all(tensor.is_contiguous() and tensor.dtype == dtype for tensor in tensors):
+    if len(tensors) == 1:
+        tensors[0].copy_(flat)
+    elif all(tensor.is_contiguous() and tensor.dtype == dtype for tensor in tensors):
         torch.split_with_sizes_copy(flat.to(dtype), sizes, out=[t.view(-1) for t in tensors])
     else:
         for tensor, part in zip(tensors, flat.split(sizes), strict=True):
@@ -69,7 +76,7 @@ def _split_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
 
 
 def _join(tensors: Sequence[Tensor]) -> Tensor:
-    flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+    flat = (tensors[0] if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])).detach()
     return flat.to(torch.promote_types(flat.dtype, torch.float32))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from serrate.embedding.table import Table
-from serrate.kernels.memory import allocate
+from serrate.kernels.memory import addresses, allocate
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
 
@@ -108,6 +108,7 @@ class MovingAverage(Hook):
             if table.cache is not None:  # The same kernel, so that a cache changes no rounding.
                 weight, places = table.read_rows(rows), torch.arange(len(rows), device="cpu")
             tensors = weight.detach(), places, average, clock, rows
+            addresses(*tensors, of=[torch.float32, torch.float64, torch.int64])  # checks them
             catch_up(*[tensor.numpy() for tensor in tensors], self.clock)
         else:
             rows = rows.to(average.device)

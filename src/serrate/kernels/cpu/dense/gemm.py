@@ -28,7 +28,7 @@ from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
 from serrate.kernels.cpu.launcher import Job, job, job_type
 from serrate.kernels.cpu.simd import HAS_BF16_DOT, VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
-from serrate.kernels.memory import addresses, new_floats
+from serrate.kernels.memory import FLOAT32, addresses, new_floats
 
 ROWS, COLUMNS = 256, 512  # at most, in a part: its sums stay in the second-level cache
 # Scratch holds a panel of the right matrix, and then these.
@@ -63,7 +63,7 @@ def gemm_job(
     out = new_floats(rows, columns)
     parts, part_rows, part_columns = _partition(rows, columns, block, torch.get_num_threads())
     return job(
-        _multiply, parts, *addresses(left, right, bias, out),
+        _multiply, parts, *addresses(left, right, bias, out, of=FLOAT32, strided=True),
         4 * left_row, 4 * left_step, 4 * right_step, 4 * right_column,
         rows, columns, depth, part_rows, part_columns, relu, bf16 and HAS_BF16_DOT,
     ), out  # fmt: skip

@@ -20,7 +20,7 @@ from serrate.kernels.cpu.maps.buckets import IDS_A_BUCKET, MAP
 from serrate.kernels.cpu.maps.eviction import MOST_USE, ONCE, TICKS
 from serrate.kernels.cpu.pooling import BROKEN
 from serrate.kernels.faults import check_offsets
-from serrate.kernels.memory import addresses
+from serrate.kernels.memory import INT64, addresses
 from serrate.kernels.request import Layout, Request, Slot
 
 COST = 16  # an id takes about as long to map as this many values take to move
@@ -46,13 +46,15 @@ class Index:
     """
 
     def __init__(self, entries: Tensor, clock: Tensor, by_count: bool = False) -> None:
+        places = addresses(entries, clock, of=INT64)
         capacity, uses = len(entries), entries.numpy()[:, 1]
         self.entries, self.clock = entries, clock
         self._buckets = zeroed((capacity // IDS_A_BUCKET + 1, 16), torch.int32)
         self._pairs = np.empty((2, capacity + 1, 2), np.int64)  # Only an eighth is often touched.
         self._record = np.zeros(1, MAP)
         self.address = address(self._record)
-        self._record[["entries", "buckets", "clock"]] = (*addresses(entries, self._buckets, clock),)
+        places += addresses(self._buckets, of=[torch.int32])
+        self._record[["entries", "clock", "buckets"]] = tuple(places)
         self._set(
             capacity=capacity,
             bucket_count=len(self._buckets),
@@ -115,6 +117,7 @@ class Translation:
         layout, ids, offsets, _ = self.asked = request if request.ids.is_cpu else request.on_host()
         self._indexes, self._admits = indexes, np.array(admits, bool)
         self.rows = torch.empty_like(ids)
+        places = addresses(ids, offsets, self.rows, of=INT64)
         self._bounds = None if offsets is None else offsets.numpy()
         if self._bounds is not None and (self._bounds[0] != 0 or self._bounds[-1] != len(ids)):
             check_offsets(self.asked)
@@ -122,7 +125,7 @@ class Translation:
         maps = [0 if index is None else index.address for index in indexes]
         self._searches = words = template.copy()
         words[:, 4:7] = np.array([maps, limits, ~self._admits], np.int64).T[table_of]
-        words[:, 7:] = len(ids), *addresses(ids, offsets, self.rows)
+        words[:, 7:] = len(ids), *places
         self.outside = launch(words, len(ids) * COST)
         if self.outside >= BROKEN:
             check_offsets(self.asked)

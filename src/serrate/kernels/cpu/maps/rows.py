@@ -90,7 +90,10 @@ def swap_rows(swaps: Sequence[Swap], alone: bool = False) -> int:
     It gives the number of rows that are new to a log.
     """
     fields = [
-        (*_span(records), cache.stride(0) * cache.itemsize, *addresses(cache, backing), since, *log)
+        (
+            *(*_span(records), cache.stride(0) * cache.itemsize),
+            *(*addresses(cache, backing, of=[cache.dtype]), since, *log),
+        )
         for records, cache, backing, since, log in swaps
     ]
     return _launch(compiled(_swap), _SWAP, fields, alone)
