@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow lint peers gpu-check
+.PHONY: demo test test-slow test-gradients lint peers gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/serrate demo
@@ -15,6 +15,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# Random uses of torch, on our tables and on torch's. SEEDS=START:END chooses others.
+SEEDS ?= 0:20000
+test-gradients: $(VENV)/.dev
+	SERRATE_SEEDS=$(SEEDS) $(BIN)/pytest -m slow -s tests/embedding/test_like_torch.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
