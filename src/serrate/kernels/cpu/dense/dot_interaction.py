@@ -50,7 +50,8 @@ def _run(kernel: Kernel, *tensors: Tensor) -> None:
     square = transpose + 4 * padded * side
     end, places = square + 4 * count * side, _places(count, side)
     sizes = samples, count, width, padded, side, len(places), transpose, square, end
-    run([job(kernel, math.ceil(samples / SAMPLES), *addresses(*tensors, places), *sizes)], end)
+    found = addresses(*tensors) + addresses(places, of=[torch.int32])
+    run([job(kernel, math.ceil(samples / SAMPLES), *found, *sizes)], end)
 
 
 @cache
