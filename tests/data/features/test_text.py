@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from serrate import Predictor
-from serrate.data import DataSettings, Encoder
+from serrate.data import DataSettings, Encoder, prepare
 from serrate.data.features import text
 from serrate.errors import SerrateError
 from serrate.workflow import train
@@ -124,3 +124,15 @@ def test_a_model_from_the_hub_or_a_folder_scores_titles_that_it_never_saw(tmp_pa
     encoder = fit(rows, label="y", text="title", text_model=str(tmp_path / "copy")).encoder
     found = encoder.schema.features[0].parse_records([{"title": title} for title in new])
     np.testing.assert_allclose(found, text._load(model)[0].encode(new), atol=1e-5)
+
+
+def test_a_side_tables_known_items_need_no_text_model(encoded, monkeypatch, tmp_path):
+    events = pa.table({"item": [0, 1, 2, 3] * 10, "y": TABLE["y"]})
+    items, data = pa.table({"item": range(4), "title": TITLES}), {"text": "title", "item": "item"}
+    folder = prepare(events, data=DataSettings(label="y", **data), items=items).folder
+    expected = Encoder.load(folder).encode_arrays(items).dense.tolist()
+    restart()
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    monkeypatch.setenv("SERRATE_CACHE", str(tmp_path / "elsewhere"))
+    for rows in (events[:4], events[:4].to_pylist()):
+        assert Encoder.load(folder).encode_arrays(rows).dense.tolist() == expected
