@@ -71,7 +71,7 @@ def test_lists_in_parquet_and_in_text_are_alike(save, fit, contents, tmp_path):
 def test_an_ordered_list_shares_a_table_and_keeps_its_last_items(fit, contents):
     rows = pa.table({"item": list("aaaab"), "seen": ["c b a", "", "b", "a", "a"]})
     seen = {"table": "item", "ordered": True, "max_length": 2, "separator": " "}
-    prepared = fit(rows, features={"seen": seen})
+    prepared = fit(rows, features={"seen": seen}, min_count=1)
     assert [(t.name, t.features) for t in prepared.encoder.tables] == [("item", ("item", "seen"))]
     assert prepared.encoder.sparse[1].ordered
     _, values, lengths, *_ = contents(prepared.train)

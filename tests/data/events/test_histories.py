@@ -4,7 +4,9 @@ import pyarrow.compute as pc
 import pytest
 
 from serrate.data import DataSettings, FeatureSettings, prepare
+from serrate.data.events.reading import Update, with_events
 from serrate.data.scan import Scan
+from serrate.data.settings import Reading
 from serrate.errors import SerrateError
 
 
@@ -133,3 +135,24 @@ def test_an_item_earns_no_row_by_standing_in_a_list(rules, earned):
     features = {"seen": FeatureSettings(role="list", table="item")}
     texts = prepare(pa.table(rows), data=data, features=features).encoder.vocabularies["item"]
     assert set(texts.cells().to_arrow().to_pylist()) == earned
+
+
+def test_given_histories_replace_the_stored_ones_and_need_no_labels(fit):
+    encoder, row = fit(history_labels=True).encoder, {"user": 3, "item": "i1"}
+    log = [{"user": "3", "item": f"i{at}", "ts": 1_700_000_009 - at} for at in range(3)]
+    update = Update.read(encoder, {"history": log}, None, None)
+    fresh = update.apply(encoder)
+    assert lists_of(fresh, fresh.encode_arrays([row]), "history") == [["i2", "i1", "i0"]]
+    assert lists_of(fresh, fresh.encode_arrays([row]), "history.positives") == [[]]
+    assert update.notes == ["3 events of the histories have no 'clicked'."]
+    for rows, added in (([row], 0), ([{**row, "ts": None}, log[0]], 1)):
+        more = with_events(encoder, rows, Reading()).context.histories
+        assert len(more) == len(encoder.context.histories) + added
+
+
+def test_the_times_are_read_in_the_form_that_a_recipe_gives(fit):
+    days = ["02/01/2024", "01/02/2024", "03/01/2024"] * 4
+    log = [{"user": 1, "item": "a", "ts": day, "clicked": at % 2} for at, day in enumerate(days)]
+    features = {"ts": FeatureSettings(format="%d/%m/%Y")}
+    context = fit(log, users=None, items=None, features=features).encoder.context
+    assert [row["history.count"] for row in context.fill(log[:3])] == [0, 8, 4]

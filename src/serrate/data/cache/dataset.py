@@ -85,7 +85,8 @@ class DatasetWriter:
     ) -> None:
         """Append rows, with codes for their texts: [C, B], and in lists. The `held` validate."""
         assert parsed.targets is not None
-        order = np.argsort(held, kind="stable")
+        shuffled = (held[:-1] > held[1:]).any()  # Not in a log that is split by time.
+        order: Any = np.argsort(held, kind="stable") if shuffled else slice(None)
         end = self._waiting + len(held) * self._record.itemsize
         if end > len(self._buffer):
             self._buffer = np.resize(self._buffer, end + _HUGE_PAGE)

@@ -53,7 +53,7 @@ class Context:
     histories: Histories | None = None
     name: str = "history"  # Of the list of earlier items. The other columns' names start with it.
     label: str | None = None  # The one that the histories keep, if any.
-    by_row: Collection[str] = ()  # Columns for which it gives the table's row, and not the value.
+    staged: Collection[str] = ()  # The columns to give in the forms that suit the cache.
 
     @cached_property
     def columns(self) -> dict[str, pa.Array]:
@@ -114,24 +114,23 @@ class Context:
 
     def join(self, chunk: Chunk, names: Collection[str], unmatched: Counter[str]) -> Chunk:
         """Add the named columns, and count the rows that a table or the histories do not know."""
-        keys = {name: chunk.read(name, values_of_ids).keys for name in self.needed}
+        ids = {name: chunk.read(name, values_of_ids) for name in self.needed}
+        keys = {name: values.keys for name, values in ids.items()}
         timed = self.clock and self.clock.column in chunk.columns
         times = self.clock.read(chunk) if self.clock and timed else np.full(len(chunk), np.nan)
         found = {self.clock.column: pa.nulls(len(chunk))} if self.clock else {}
         for side, table in self.tables.items():
             if wanted := [name for name in table.columns if name in names]:
-                places = table.find(keys[self.key_of(side)], times)
-                rows = pa.array(places, mask=places < 0)
-                found |= {
-                    n: rows if n in self.by_row else table.columns[n].take(rows) for n in wanted
-                }
-                unmatched[side] += rows.null_count
+                rows = table.find(keys[self.key_of(side)], times)
+                found |= {name: table.take(name, rows, name in self.staged) for name in wanted}
+                unmatched[side] += int(np.count_nonzero(rows < 0))
         if any(name in names for name in self.derived):
             spans, numbers = self._recall(keys, times)
             found |= dict.fromkeys(self.spans, pa.FixedSizeListArray.from_arrays(spans.ravel(), 2))
             found |= {name: pa.array(column) for name, column in numbers.items()}
             unmatched["history"] += int(np.count_nonzero(spans[:, 0] == spans[:, 1]))
         chunk.columns |= {name: column for name, column in found.items() if name in names}
+        chunk.columns |= {name: values for name, values in ids.items() if name in self.staged}
         return chunk
 
     def fill(self, records: Sequence[Any]) -> Sequence[Any]:

@@ -29,7 +29,7 @@ from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
 from serrate.data.sources import Source, open_sources, unite
 from serrate.data.sources.source import date_form, read_head, title_of
-from serrate.data.survey import checking_roles
+from serrate.data.survey import Features, checking_roles
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, find_column, fold, locate
 from serrate.data.values.columns import as_texts
@@ -43,7 +43,7 @@ def plan_events(
     valid: Sequence[Source],
     tables: Mapping[str, Any],
     data: DataSettings,
-    features: Mapping[str, FeatureSettings],
+    features: Features,
     base: Encoder | None,
 ) -> tuple[Schema, Plan, Context | None]:
     """Plan the sources with their side `tables` joined on, and read the histories.
@@ -53,9 +53,11 @@ def plan_events(
     """
     if base:
         return _continue(sources, valid, tables, data, base)
+    if data.history_labels and not (data.user and data.item and data.time and data.history_length):
+        raise SerrateError("history_labels needs histories. Give --user, --item and --time.")
     if not (tables or data.user or data.item or data.time):
         return *plan_schema(sources, data, features), None
-    context, raws = _open(sources, tables, data)
+    context, raws = _open(sources, tables, data, features)
     features = _with_roles(context, data, features)
     schema, plan = plan_schema(joined(sources, context, data), data, features)
     if context.clock and not context.clock.dated and context.clock.column in plan.left_out:
@@ -84,7 +86,7 @@ def _continue(
 
 
 def _open(
-    events: Sequence[Source], tables: Mapping[str, Any], data: DataSettings
+    events: Sequence[Source], tables: Mapping[str, Any], data: DataSettings, features: Features
 ) -> tuple[Context, dict[str, RawTable]]:
     given = {"user": data.user, "item": data.item, "time": data.time}
     first = events[0]
@@ -95,7 +97,7 @@ def _open(
     }
     if len(set(keys.values())) < len(keys):
         raise SerrateError("--user, --item and --time name the same column. Give each its own.")
-    clock = _plan_clock(events, keys.pop("time"), data) if data.time else None
+    clock = _plan_clock(events, keys.pop("time"), data, features) if data.time else None
     opened, own = {}, {}
     for side, files in tables.items():
         if not (key := keys.get(SIDES[side])):
@@ -118,21 +120,30 @@ def _open(
     return Context(keys, clock, {side: raw.as_written() for side, raw in raws.items()}), raws
 
 
-def _plan_clock(events: Sequence[Source], name: str, data: DataSettings) -> Clock:
+def _plan_clock(
+    events: Sequence[Source], name: str, data: DataSettings, features: Features
+) -> Clock:
     parts = [chunk.columns[name] for chunk in read_head(events, [name])]
     if not parts:
         raise SerrateError(f"{events[0].name} has no rows. Check the step that wrote it.")
-    sample = Sample(name, parts, None, data.date_format, settle=partial(date_form, events, name))
+    own = features.get(_section_of(name, features)) or FeatureSettings()
+    form = own.format or data.date_format
+    sample = Sample(name, parts, None, form, settle=partial(date_form, events, name))
     guess = Timestamp.by_type(sample) or guess_role(sample)
     if guess.role != Timestamp.role:
         guess = Timestamp.assume(sample)
-        if not (guess.settings or sample.nested or sample.numbers is None):
+        told = own.format or own.role == Timestamp.role
+        if not (told or guess.settings or sample.nested or sample.numbers is None):
             return Clock(name, dated=False)
-    return Clock(name, True, guess.settings.get("format"))
+    return Clock(name, True, own.format or guess.settings.get("format"))
+
+
+def _section_of(column: str, features: Features) -> str:
+    return next((name for name in features if find_column(name, [column])), column)
 
 
 def _with_roles(
-    context: Context, data: DataSettings, features: Mapping[str, FeatureSettings]
+    context: Context, data: DataSettings, features: Features
 ) -> dict[str, FeatureSettings]:
     """Ids are categories whatever they look like. A number that only orders events is no feature:
     later rows would always lie outside what training saw. The user's own choices come first."""
@@ -141,7 +152,7 @@ def _with_roles(
         roles[context.clock.column] = Timestamp.role if context.clock.dated else "ignore"
     features, listed = dict(features), [n for role in LISTED_ROLES for n in getattr(data, role)]
     for column, role in roles.items():
-        name = next((name for name in features if find_column(name, [column])), column)
+        name = _section_of(column, features)
         own = features.get(name)
         if not find_column(column, listed) and not (own and (own.role or role == "ignore")):
             features[name] = (own or FeatureSettings()).model_copy(update={"role": role})
@@ -157,7 +168,7 @@ def _plan_history(context: Context, schema: Schema, plan: Plan, data: DataSettin
         context,
         histories=Histories(nobody, nobody.ids, nobody.codes, np.empty(0, np.float32)),
         name=next(name for name in names if name not in taken),
-        label=label and label.name,
+        label=label.name if label else None,
     )
     for item in (f for f in schema.of(Category) if f.name == context.keys["item"]):
         for name in context.spans[: 2 if label and label.kind == "binary" else 1]:
@@ -182,7 +193,7 @@ def _read_log(
         if log.rows and log.unmatched[side] == log.rows:
             raise _no_match(events, context.key_of(side), side, raw)
     plan.notes += log.notes()
-    context = _with_stand_ins(context, schema, events)
+    context = _for_staging(context, schema, events)
     if (earlier := context.histories) is None:
         return context
     return replace(context, histories=earlier.followed_by(histories) if earlier else histories)
@@ -205,8 +216,8 @@ class _StandIn(ArrayFeature):
         self.vector.fit(replace(observed, sample=vectors_at(self.column, rows[:, 0])), plan)
 
 
-def _with_stand_ins(context: Context, schema: Schema, events: Sequence[Source]) -> Context:
-    """For each stored vector that no file of events overrides."""
+def _for_staging(context: Context, schema: Schema, events: Sequence[Source]) -> Context:
+    """Also puts a stand-in for each stored vector that no file of events overrides."""
     stored = dict(context.columns)
     for source in events:
         stored = {n: stored[n] for n in context.lacking(source.columns, source.name) if n in stored}
@@ -214,7 +225,7 @@ def _with_stand_ins(context: Context, schema: Schema, events: Sequence[Source]) 
         _StandIn(f.name, 1, f, stored[f.name]) if isinstance(f, Vector) and f.name in stored else f
         for f in schema.features
     ]
-    return replace(context, by_row=[feature.name for feature in schema.of(_StandIn)])
+    return replace(context, staged=[f.name for f in (*schema.of(_StandIn), *schema.of(Category))])
 
 
 def with_context(encoder: Encoder, context: Context) -> Encoder:
@@ -223,7 +234,7 @@ def with_context(encoder: Encoder, context: Context) -> Encoder:
     schema = replace(encoder.schema, features=features)
     used = [*schema.inputs(), *schema.targets()]
     tables = {side: table.keeping(used) for side, table in context.tables.items()}
-    return Encoder(schema, encoder.vocabularies, replace(context, tables=tables, by_row=()))
+    return Encoder(schema, encoder.vocabularies, replace(context, tables=tables, staged=()))
 
 
 def _first_keys(events: Sequence[Source], key: str) -> list[tuple[Chunk, pa.Array]]:

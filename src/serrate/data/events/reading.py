@@ -82,8 +82,8 @@ def describe_scored(context: Context, sources: Sequence[Joined], rows: int) -> I
     unmatched = sum((job for source in sources for job in source.unmatched), Counter[str]())
     yield from describe_unmatched(context, unmatched, rows)
     if count := unmatched["history"]:
-        yield f"{count:,} of {rows:,} rows have no earlier event. Fresh ones go in --history."
-    for source in [source for source in sources if not source.timed][:1] if context.clock else ():
+        yield f"{count:,} of {rows:,} rows have no earlier event in the histories."
+    if context.clock and (source := next((s for s in sources if not s.timed), None)):
         yield (
             f"{source.name} has no column {context.clock.column!r}, so its rows are taken to come"
             " after all the events."
@@ -240,8 +240,8 @@ class Log:
                     columns[key] = ids[key].add(chunk.columns[name], keys[name])
                 whole = (columns["user"] >= 0) & (columns["item"] >= 0)
                 self.unmatched["anonymous"] += len(chunk) - int(np.count_nonzero(whole))
-                for name, column in columns.items():
-                    parts[name].append(column if whole.all() else column[whole])
+                for name, part in columns.items():
+                    parts[name].append(part if whole.all() else part[whole])
 
         def column(name: str, dtype: type) -> Any:
             return np.concatenate([np.empty(0, dtype), *parts.pop(name, ())])
@@ -264,22 +264,15 @@ class Log:
         times = _times(chunk, context.clock) if context.clock else np.zeros(len(chunk))
         columns: dict[str, Any] = {"times": times}
         if label:
-            columns["values"] = _known_labels(chunk, label)
+            columns["values"] = values = np.full(len(chunk), np.nan, np.float32)
+            if label.name in chunk.columns:  # Those of fresh events may not be known yet.
+                read = partial(as_labels, label=label, notation=chunk.notation)
+                values[:] = chunk.read(label.name, read)
         unmatched = {
             side: int((table.find(keys[context.key_of(side)].keys, times) < 0).sum())
             for side, table in context.tables.items()
         }
         return keys, columns, Counter(unmatched)
-
-
-def _known_labels(chunk: Chunk, label: Label) -> NDArray[np.float32]:
-    """NaN where a label is empty, or the file has none: it may not be known yet."""
-    values = np.full(len(chunk), np.nan, np.float32)
-    if label.name in chunk.columns:
-        known = chunk.read(label.name, values_of_ids).keys != 0
-        read = partial(as_labels, label=label, notation=chunk.notation)
-        _, values[known] = chunk.select(known).attempt(lambda c: c.read(label.name, read), False)
-    return values
 
 
 def read_histories(
@@ -302,12 +295,15 @@ def read_rows(context: Context, side: str, files: Any, reading: Reading) -> RawT
 
 
 def with_events(encoder: Encoder, events: Any, reading: Reading) -> Encoder:
-    """An encoder whose histories hold these events too."""
-    if not (encoder.context and (stored := encoder.context.histories) is not None):
+    """An encoder whose histories also hold those of these rows that have a time."""
+    context = encoder.context
+    if not (context and context.clock) or context.histories is None:
         return encoder
-    more = Update.read(encoder, {"history": events}, reading, None).histories
-    assert more is not None
-    return Update({}, stored.followed_by(more), []).apply(encoder)
+    reading = reading.model_copy(update={"skip_bad_rows": True})  # Their scan will name any.
+    sources = open_sources(events, reading, context.needed)
+    timed = [source for source in sources if find_column(context.clock.column, source.columns)]
+    more, _ = read_histories(replace(context, tables={}), encoder.schema, timed, reading)
+    return Update({}, context.histories.followed_by(more), []).apply(encoder)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from serrate.data.events.timeline import State, Timeline, load_texts, store_texts
+from serrate.data.events.timeline import State, Timeline, load_texts, store_texts, values_of_ids
 from serrate.data.features.vocabulary import Ints
-from serrate.data.values.columns import Floats, Singles
-from serrate.data.values.keys import Keys
+from serrate.data.values.columns import Column, Floats, Singles, Values
+from serrate.data.values.keys import Bytes, Cells, Keys, Longs
 
 ALWAYS = -np.inf  # The time of a row in a table that has no times.
 
@@ -38,6 +38,31 @@ class SideTable:
         return np.where(
             places < 0, np.int32(-1), self.timeline.sorted.rows.take(places, mode="clip")
         )
+
+    def take(self, name: str, rows: Ints, staged: bool) -> Column:
+        """A column's cells, which are null for row -1.
+
+        On the way to the cache, a category comes with its key, and a vector as its row's number.
+        """
+        column = self.columns[name]
+        if staged and pa.types.is_large_string(column.type):
+            data, cells = self._hashed(name)
+            starts, ends, keys = cells.take(rows, axis=0).T.copy()
+            return Values(Cells(data, starts, ends), keys.view(np.uint64))
+        places = pa.array(rows, mask=rows < 0)
+        return places if staged else column.take(places)
+
+    @cached_property
+    def _hashed(self) -> Callable[[str], tuple[Bytes, Longs]]:
+        """A column's bytes, with the start, end and key of each text and then of an empty one."""
+        columns = self.columns
+
+        def hashed(name: str) -> tuple[Bytes, Longs]:
+            cells, keys = values_of_ids(columns[name])
+            rows = np.stack([cells.starts, cells.ends, keys.view(np.int64)], axis=1)
+            return cells.data, np.append(rows, [[0, 0, 0]], axis=0)
+
+        return cache(hashed)
 
     @cached_property
     def record(self) -> Callable[[int], dict[str, Any]]:

@@ -147,7 +147,7 @@ def checked_codes(codes: Ints, ids: Ids, shape: Sequence[int]) -> Ints:
     return codes
 
 
-@cached_jit(nogil=True)  # type: ignore[untyped-decorator]
+@cached_jit(nogil=True)
 def _sort(codes: Ints, times: Floats, ids: int) -> tuple[Ints, Floats, Longs]:
     """A counting sort by id, which leaves nothing more to do where a log is in order of time."""
     offsets = np.zeros(ids + 2, np.int64)

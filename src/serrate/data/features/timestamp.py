@@ -120,10 +120,10 @@ def _part_of(seconds: Any, part: str | None) -> Any:
     """One part of a moment, or of an array of them. Monday is weekday 0; `time` counts days."""
     if part == "time":
         return seconds / 86400
-    if part == "hour":
-        return seconds // 3600 % 24
-    if part == "weekday":
-        return (seconds // 86400 + 3) % 7
+    if part in ("hour", "weekday"):  # NumPy's floor is many times faster than its // and %.
+        unit, first, period = (3600, 0, 24) if part == "hour" else (86400, 3, 7)
+        count = np.floor(np.floor(seconds) / unit) + first
+        return count - period * np.floor(count / period)
     days = np.asarray(np.nan_to_num(seconds // 86400)).astype(np.int64).astype("datetime64[D]")
     months = days.astype("datetime64[M]")
     count = months.astype(np.int64) % 12 if part == "month" else (days - months).astype(np.int64)

@@ -262,6 +262,7 @@ def _find(slots: Keys, layout: Longs, keys: Keys, tables: Longs, counts: Longs, 
         table = tables[run]
         start, mask = np.uint64(layout[table, 0]), np.uint64(layout[table, 1] - 1)
         for i in range(first, first + counts[run]):
+            prefetch_item(slots, 2 * np.int64(start + (keys[min(i + AHEAD, len(keys) - 1)] & mask)))
             key, slot = keys[i], keys[i] & mask
             if key == 0:
                 out[i] = MISSING

@@ -15,7 +15,7 @@ from serrate.data.values.cells import BLANKS, BadCell, Notation, respell, text_o
 from serrate.data.values.keys import Cells, Keys
 from serrate.data.values.plain_numbers import read_plain_numbers
 
-Column = Any  # An Arrow array, which has no type stubs, or `Cells`.
+Column = Any  # An Arrow array, which has no type stubs, `Cells`, or `Values`.
 Floats = NDArray[np.float64]
 Singles = NDArray[np.float32]
 
@@ -44,6 +44,8 @@ class Values(NamedTuple):
 
     @classmethod
     def of(cls, column: Column, respelled: bool) -> "Values":
+        if isinstance(column, Values):
+            return column
         cells = as_cells(column)
         keys, in_doubt = cells.keys_and_doubt()
         if not (respelled and in_doubt):
@@ -67,14 +69,14 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def as_array(column: Column) -> pa.Array:
-    if isinstance(column, Cells):
-        return column.to_arrow()
+    if isinstance(column, Cells | Values):
+        return as_cells(column).to_arrow()
     return column.cast(_without_views(column.type)) if "_view" in str(column.type) else column
 
 
 def as_cells(column: Column) -> Cells:
-    if isinstance(column, Cells):
-        return column
+    if isinstance(column, Cells | Values):
+        return column if isinstance(column, Cells) else column.cells
     if pa.types.is_signed_integer(column.type):
         return Cells.from_integers(column)
     return Cells.from_arrow(as_texts(column))
