@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from serrate.data.limits import MAX_TABLE_ROWS
-from serrate.data.settings import DataSettings, FeatureSettings
+from serrate.data.settings import DataSettings, FeatureSettings, Mask
 from serrate.errors import SerrateError
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -49,6 +49,7 @@ class Table(Section):
     width: int | None = Field(default=None, ge=1, le=MAX_WIDTH)
     pooling: Pooling | None = None
     precision: TablePrecision | None = None
+    weight_decay: float | None = Field(default=None, ge=0)
     sharding: str | None = None
     cache_rows: int | None = Field(default=None, ge=1, le=MAX_TABLE_ROWS)
 
@@ -67,6 +68,7 @@ class Training(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
     ahead: Literal["copy", "ids", "rows", "lookup", "stale_lookup"] = "ids"
     cache_folder: str | None = Field(default=None, min_length=1)
+    masks: list[Mask] = []
 
 
 class Optimizers(Section):

@@ -24,7 +24,7 @@ class Loader:
 
     def __init__(
         self,
-        take: Callable[[Longs], "Batch"],
+        take: Callable[[Longs, int], "Batch"],  # of some rows, in an epoch
         rows: int,
         batch_size: int,
         seed: int | None,
@@ -62,7 +62,7 @@ class Loader:
             for at in range(0, len(rows), size):
                 batch = rows[at : at + size]
                 low, high = (-(-len(batch) * share // ranks) for share in (rank, rank + 1))
-                yield self._take(batch[low:high])
+                yield self._take(batch[low:high], epoch)
 
 
 def permute(positions: Longs, size: int, seed: int, epoch: int) -> Longs:

@@ -189,6 +189,8 @@ def _plan(
                 train.passed_over["rules = 1 reads none"].append(unread)
     allow_absent(valid, optional)
     schema, plan, context = plan_events(train, valid, tables, data, features, base)
+    if schema.weight and schema.weight not in schema.inputs():
+        allow_absent(valid, [schema.weight])
     schema.optional = [name for name in schema.inputs() if find_column(name, optional)]
     plan.notes[:0] = [note for found in (train, valid, *tables.values()) for note in found.notes()]
     align_headerless([*train, *valid], schema.headerless_width, [y.name for y in schema.labels])
@@ -227,7 +229,7 @@ def _build(
         len(trained),
         len(held),
         describe_columns(plan, encoder, sample, held.sample(_DESCRIBED_ROWS)[0] if held else None),
-        [*stage.skipped.notes(), *plan.notes, *warnings],
+        [*stage.skipped.notes(encoder.weight), *plan.notes, *warnings],
     )
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     record = {"summary": asdict(summary), "layout": asdict(writer.layout), "sizes": sizes}

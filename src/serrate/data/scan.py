@@ -47,6 +47,8 @@ class Scan:
         width = encoder.schema.headerless_width
         align_headerless(opened, width, [label.name for label in encoder.labels])
         allow_absent(opened, encoder.schema.optional)
+        if labels and encoder.weight and encoder.weight not in encoder.inputs:
+            allow_absent(opened, [encoder.weight])
         self._passed_over = opened.notes()
         self._sources = joined(opened, encoder.context, self._reading)
         self._names = [*(encoder.schema.targets() if labels else ()), *encoder.schema.inputs()]
@@ -74,7 +76,8 @@ class Scan:
             nothing = pa.array([], pa.string())
             empty = Chunk(dict.fromkeys(self._names, nothing), np.arange(0))
             yield *self._encode(empty), pa.table(dict.fromkeys(self._keep, nothing))
-        self.notes = [*self._passed_over, *skipped.notes(), *self._describe_unknown(*counts)]
+        self.notes = [*self._passed_over, *skipped.notes(self._encoder.weight)]
+        self.notes += self._describe_unknown(*counts)
         if context := self._encoder.context:
             self.notes += describe_scored(context, self._sources, rows)
 

@@ -91,3 +91,14 @@ class FeatureSettings(BaseModel):
     positive: Value | None = None
     task: Literal["binary", "regression"] | None = None
     loss: Literal["squared", "poisson"] | None = None
+
+
+class Mask(BaseModel):
+    """What a share of the training rows, drawn anew in each epoch, shows for some features."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    rate: float = Field(ge=0, le=1)
+    unknown: Names = Field(default=[])  # categories, as a value that was never seen
+    missing: Names = Field(default=[])
+    swapped: Names = Field(default=[])  # numbers, as those of another row

@@ -117,7 +117,9 @@ def read_targets(
             refuse(np.isnan(values[:, at]), _MISSING, label.name)
         if label.kind == "regression":
             _doubt_outliers(label, values[:, at])
-    weights = chunk.read(weight, partial(_as_weights, notation=notation)) if weight else None
+    weights = np.ones(len(chunk), np.float32) if weight else None
+    if weight and weight not in chunk.skipped.absent:
+        weights = chunk.read(weight, partial(_as_weights, notation=notation))
     keys = chunk.read(group, partial(Values.of, respelled=respelled)).keys if group else None
     return Targets(values, weights, None if keys is None else (keys >> 1).astype(np.int64))
 

@@ -113,7 +113,8 @@ class Objective(ABC):
         size, seed = recipe.training.batch_size, recipe.training.seed
         assert size
         share: dict[str, Any] = {"rank": rank, "world_size": world_size}
-        train = prepared.train.loader(size, shuffle=True, seed=seed, **share)
+        masks = recipe.training.masks
+        train = prepared.train.loader(size, shuffle=True, seed=seed, masks=masks, **share)
         if prepared.valid is None:
             return train, None
         size = max(size, _LEAST_EVALUATION_BATCH)

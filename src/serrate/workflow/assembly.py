@@ -79,12 +79,29 @@ def make_model(recipe: Recipe, spec: Spec, encoder: Encoder, device: torch.devic
 
 def make_optimizers(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
     """One for the tables and one for the rest, even where a rank or a model has none of either."""
-    sections = {"tables": recipe.optimizer.tables, "dense": recipe.optimizer.dense}
+    tables, dense = optim.split_parameters(model)
+    groups = {"tables": _groups_by_decay(recipe, model, tables), "dense": [{"params": dense}]}
     optimizers = []
-    for (key, section), group in zip(sections.items(), optim.split_parameters(model), strict=True):
+    for key, own in groups.items():
+        section = getattr(recipe.optimizer, key)
         make = getattr(optim, _optimizer_name(section, f"optimizer.{key}"))
-        optimizers.append(_construct(section, make, f"optimizer.{key}", [{"params": group}]))
+        optimizers.append(_construct(section, make, f"optimizer.{key}", own))
     return optimizers
+
+
+def _groups_by_decay(
+    recipe: Recipe, model: nn.Module, weights: list[nn.Parameter]
+) -> list[dict[str, Any]]:
+    """The tables with the optimizer's own `weight_decay`, then a group for each other one."""
+    names = {
+        m.weight: m.config.name for m in model.modules() if isinstance(m, embedding.table.Table)
+    }
+    decays = sorted({t.weight_decay for t in recipe.tables.values() if t.weight_decay is not None})
+    groups: dict[float | None, dict[str, Any]] = {None: {"params": []}}
+    groups |= {decay: {"params": [], "weight_decay": decay} for decay in decays}
+    for weight in weights:
+        groups[recipe.tables.get(names[weight], Table()).weight_decay]["params"].append(weight)
+    return list(groups.values())
 
 
 def make_hooks(

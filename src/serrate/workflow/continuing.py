@@ -41,7 +41,8 @@ class EarlierRun:
     def inherit(self, recipe: Recipe, trust_code: bool) -> Recipe:
         """Lay `recipe` over the earlier run's. Hooks are not inherited, since they may be code."""
         asked, resolved = self.folder.recipes()
-        former = asked.given() | {key: resolved.given()[key] for key in ("model", "optimizer")}
+        kept = {k: v for k, v in resolved.given().items() if k in ("model", "tables", "optimizer")}
+        former = asked.given() | kept
         former.pop("hooks", None)
         if "lr" in (dense := former["optimizer"]["dense"]) and not self.folder.continued:
             dense["lr"] = float(f"{dense['lr'] * _DENSE_RATE_SHARE:.6g}")

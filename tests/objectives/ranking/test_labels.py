@@ -74,3 +74,16 @@ def test_an_export_predicts_the_same_watch_time(watched, format, tmp_path):
     export_model(run, tmp_path, format)
     scores = Predictor.load(tmp_path, trust_code=True).predict(rows)
     assert scores == pytest.approx(Predictor.load(run).predict(rows), rel=1e-4)
+
+
+def test_rows_without_the_weight_column_weigh_one_and_a_line_says_so(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    rows = pa.table({"x": rng.random(300), "y": rng.integers(2, size=300)})
+    weighted = rows.append_column("w", [rng.random(300)])
+    recipe = {"data": {"label": "y", "weight": "w"}, "training": {"epochs": 1}}
+    results = workflow.train(weighted, tmp_path, valid=rows, recipe=recipe)
+    measured = workflow.evaluate(tmp_path, rows)
+    assert "".join(capsys.readouterr()).count("each has a weight of 1") == 2
+    assert measured == workflow.evaluate(tmp_path, rows.append_column("w", [np.ones(300)]))
+    assert measured == pytest.approx(results["valid"], abs=1e-5)
+    assert measured != workflow.evaluate(tmp_path, weighted)

@@ -10,9 +10,10 @@ is taken. That spares a second pass over the data.
 
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from typing import Any, BinaryIO
@@ -22,12 +23,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.cache.journal import Journal
+from serrate.data.cache.masking import Masking
 from serrate.data.encoder import Encoder
 from serrate.data.features.feature import ArrayFeature, BagFeature, IdFeature, ScalarFeature
 from serrate.data.features.vocabulary import Ints
 from serrate.data.loader import Loader
 from serrate.data.parsing import Parsed
 from serrate.data.schema import Schema
+from serrate.data.settings import Mask
 from serrate.data.targets import Targets
 from serrate.data.values.columns import Singles
 from serrate.data.values.keys import Longs, kernel
@@ -36,6 +39,8 @@ from serrate.kernels.intrinsics import prefetch_item
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
 _READ_AHEAD = 1 << 35  # bytes at most, as a larger set is unlikely to stay in memory
 _SAMPLED_BYTES, _SAMPLED_ROWS, _RUN = 1 << 25, 1 << 16, 16
+
+Edit = Callable[..., None] | None
 
 
 @dataclass(frozen=True)
@@ -187,11 +192,13 @@ class Dataset:
         seed: int = 0,
         rank: int = 0,
         world_size: int = 1,
+        masks: Sequence[Mask] = (),
     ) -> Loader:
         """Batches of this rank's share of every `batch_size` rows."""
+        masking = Masking(masks, self.encoder, seed, len(self), self._numbers_of) if masks else None
 
-        def batch(rows: Longs) -> Any:
-            arrays, targets = self.take(rows)
+        def batch(rows: Longs, epoch: int) -> Any:
+            arrays, targets = self.take(rows, masking and partial(masking.apply, rows, epoch))
             return arrays.to_batch(self.encoder.keys, targets)
 
         if shuffle:  # Pages come in many times faster in order than as a shuffle meets them.
@@ -203,15 +210,18 @@ class Dataset:
         rows = _read_sample(self._path, self._rows.dtype, size)
         return self._finish(rows.take(np.random.default_rng(0).permutation(len(rows))))
 
-    def take(self, positions: Longs) -> tuple[Arrays, Targets]:
-        """Copies of the given rows."""
+    def take(self, positions: Longs, edit: Edit = None) -> tuple[Arrays, Targets]:
+        """Copies of the given rows. `edit` may change them before the encoder assembles them."""
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
             raise IndexError(f"The set has rows 0 to {len(self) - 1}. Ask for no others.")
         rows = np.empty(len(positions), self._rows.dtype)
         _gather(self._rows.view(np.int32), rows.itemsize // 4, positions, rows.view(np.int32))
-        return self._finish(rows)
+        return self._finish(rows, edit)
 
-    def _finish(self, rows: NDArray[np.void]) -> tuple[Arrays, Targets]:
+    def _numbers_of(self, positions: Longs) -> Singles:
+        return self._rows["numbers"][positions].T[self._numbers]
+
+    def _finish(self, rows: NDArray[np.void], edit: Edit = None) -> tuple[Arrays, Targets]:
         schema = self.encoder.schema
         numbers = np.ascontiguousarray(rows["numbers"].T[self._numbers])
         codes = rows["codes"]
@@ -226,7 +236,10 @@ class Dataset:
             rows["weight"][:, 0].copy() if schema.weight else None,
             rows["group"][:, 0].copy() if schema.group else None,
         )
-        return self.encoder.assemble(ids, bags, numbers, _arrays(rows, self._arrays)), targets
+        parts = ids, bags, numbers, _arrays(rows, self._arrays)
+        if edit:
+            edit(*parts)
+        return self.encoder.assemble(*parts), targets
 
     def _map(self, table: str, codes: Ints) -> NDArray[Any]:
         """A hashed table has no map: its codes are its rows."""

@@ -135,17 +135,22 @@ class Number(ScalarFeature):
         sample, rows = observed.sample, observed.rows
         if self.scaling and self.scaling != "none":
             self.knots, self.levels = _fit_scaling(sample, self.scaling)
-        buckets = plan.settings.get(self.column, {}).get("buckets", plan.data["buckets"])
+        buckets = self.buckets(plan)
         crossed = self.name in plan.needed_ids
         few = len(np.unique(sample)) <= min(FEW_VALUES, rows // 20)
         if buckets:
-            self.edges = _fit_edges(sample, buckets)
+            self.edges = fit_edges(sample, buckets)
         elif few and (buckets is None or crossed):
-            self.edges = _fit_edges(sample, FEW_VALUES)
+            self.edges = fit_edges(sample, FEW_VALUES)
         elif crossed:
-            self.edges = _fit_edges(sample, int(np.clip(rows**0.5 / 10, 4, 64)))
+            self.edges = fit_edges(sample, int(np.clip(rows**0.5 / 10, 4, 64)))
         elif not observed.has_gaps:  # With gaps, one bucket tells missing from average.
             self.table = None
+
+    def buckets(self, plan: Plan) -> int | None:
+        """How many were asked for."""
+        asked: int | None = plan.settings.get(self.column, {}).get("buckets", plan.data["buckets"])
+        return asked
 
     def dense(self) -> list[str]:
         return [self.name] if self.scaling else []
@@ -235,7 +240,7 @@ def _fit_scaling(sample: Singles, scaling: Scaling) -> tuple[list[float], list[f
     return [mean - reach, mean + reach], [-_REACH, _REACH]
 
 
-def _fit_edges(sample: Singles, buckets: int) -> list[float]:
+def fit_edges(sample: Singles, buckets: int) -> list[float]:
     """Where each bucket but the first begins, so that they hold about equal shares of the rows.
 
     A value that would fill several, such as the zeros of a count, takes one, and leaves the others

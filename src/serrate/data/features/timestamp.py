@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serrate.data.features.feature import Description, Feature, Observed, Record, Tensors
-from serrate.data.features.number import Number, may_be_serial_days
+from serrate.data.features.number import Number, fit_edges, may_be_serial_days
 from serrate.data.features.plan import Plan, Settings
 from serrate.data.features.sample import MOST, Guess, Sample, commonest, lenient_numbers, share
 from serrate.data.values.cells import DAY_FIRST, MONTH_FIRST, BadCell, moment_of, show
@@ -71,7 +71,8 @@ class Timestamp(Number):
                     f"Column {feature.name!r} is also a part of {name!r}. Rename it."
                 )
             plan.required.update([feature.name] if settings.get("parts") else [])
-            feature.scaling = settings.get("scaling", "quantile") if part == "time" else None
+            usual = "quantile" if plan.data["rules"] < 2 else None
+            feature.scaling = settings.get("scaling", usual) if part == "time" else None
             feature.table = plan.table("buckets", feature.name)
             yield feature
 
@@ -96,8 +97,11 @@ class Timestamp(Number):
     def fit(self, observed: Observed, plan: Plan) -> None:
         if self.part in _PART_VALUES:
             self.edges = [float(value) for value in _PART_VALUES[self.part][1:]]
-        else:
+        elif self.scaling:
             super().fit(observed, plan)
+        else:  # All that is to come falls in the last bucket, so no trend is drawn out past it.
+            usual = int(np.clip(observed.rows**0.5 / 20, 4, 32))
+            self.edges = fit_edges(observed.sample, self.buckets(plan) or usual)
 
     @classmethod
     def from_state(cls, record: Record, tensors: Tensors) -> Self | None:

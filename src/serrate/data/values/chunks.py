@@ -56,11 +56,13 @@ class Skipped:
         columns = sorted({*self.columns, *other.columns})
         return Skipped(*counts, first, absent, doubts=doubts, columns=columns)
 
-    def notes(self) -> list[str]:
+    def notes(self, weight: str | None = None) -> list[str]:
+        """`weight` is the column of sample weights."""
         notes = [f"Skipped {self.bad:,} bad row(s), such as {self.first}"] if self.bad else []
         notes += [f"Warning: {text}" for text in self.doubts]
         notes += [
-            f"Column {name!r} is absent from {rows:,} row(s), first in {file}: it is missing there."
+            f"Column {name!r} is absent from {rows:,} row(s), first in {file}:"
+            f" {'each has a weight of 1' if name == weight else 'it is missing there'}."
             for name, (rows, file) in self.absent.items()
         ]
         return notes + ([f"Passed over {self.blank:,} blank row(s)."] if self.blank else [])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
+from serrate.errors import SerrateError
 from serrate.models.layers import MLP, Fields, Linear, in_turn, join
 from serrate.ops.interaction import factorization
 from serrate.ops.linear import linear
@@ -17,10 +18,14 @@ class DeepFM(nn.Module):
 
     Column k of an id's row is its linear term for output k, which spares a second set of tables.
     The other columns make the pairs' dot products, with weights that start at `pair_weight`.
+    The features in `pairs_only` have no linear term. A history in the item's table should have
+    none, or each user's leaning is learnt into the terms of the items that they met before.
     """
 
     linear_terms: Tensor
     gains: Tensor
+    kept: Tensor
+    _masked = False
 
     def __init__(
         self,
@@ -30,6 +35,7 @@ class DeepFM(nn.Module):
         *,
         layer_sizes: Sequence[int] = (256, 128),
         pair_weight: float = 1.0,
+        pairs_only: Sequence[str] = (),
         dropout: float = 0.0,
         batch_norm: bool = False,
     ) -> None:
@@ -51,9 +57,20 @@ class DeepFM(nn.Module):
         # and hears less from large tables, whose rows are each seen seldom.
         gains = (500 / torch.tensor(self.fields.rows)).sqrt().clamp(0.25, 1)
         self.register_buffer("gains", torch.outer(gains, others).flatten())
+        if pairs_only:
+            names = [
+                name for table in tables.embedding_bag_configs() for name in table.feature_names
+            ]
+            if not set(pairs_only) <= set(names):
+                raise SerrateError(f"pairs_only is {pairs_only!r}. List features from {names}.")
+            whole = torch.tensor([name not in pairs_only for name in names])
+            self.register_buffer("kept", others.maximum(whole.unsqueeze(1)).flatten())
+            self._masked = True
 
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         pooled = self.fields(dense_features, sparse_features)
+        if self._masked:
+            pooled = pooled * self.kept
         logits: Tensor | float = 0.0 if self.linear is None else self.linear(dense_features)
         if self.fields.size:
             scaled, terms = factorization(

@@ -37,7 +37,15 @@ class Ranking(Objective):
     def defaults(
         self, recipe: Recipe, prepared: Prepared, earlier_batch_size: int | None
     ) -> dict[str, Any]:
-        return ranker_defaults(recipe, prepared.train, earlier_batch_size)
+        from serrate.objectives.ranking.cold_start import cold_start_defaults
+        from serrate.recipe import overlay
+
+        defaults = ranker_defaults(recipe, prepared.train, earlier_batch_size)
+        if prepared.encoder.schema.rules < 2 or "masks" in recipe.training.model_fields_set:
+            return defaults
+        # A continued run keeps the earlier one's decays, as its optimizer has their groups.
+        decay = None if earlier_batch_size else defaults["optimizer"]["tables"].get("weight_decay")
+        return overlay(defaults, cold_start_defaults(prepared.train, prepared.valid, decay))
 
     def describe(
         self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None

@@ -57,6 +57,8 @@ def ranker_defaults(
         model |= {"target": encoder.context.keys["item"], "history": lists[-1].name}
     if deepfm and familiar:
         model["pair_weight"] = 2.5
+    if deepfm and (histories := encoder.schema.of(History)):
+        model["pairs_only"] = [history.name for history in histories]
 
     # A few dozen held-out rows pick an epoch almost at random. DeepFM's penalty is enough without.
     fixed_length = rows < (TINY.rows if deepfm else 200)
