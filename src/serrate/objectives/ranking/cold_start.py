@@ -27,7 +27,7 @@ _COLD = 0.05  # How much more often than in training an id is new, before its co
 _SIGHTINGS = 5  # of each id in the sample, on average, without which that test is blind
 _PARTNERS = 16
 _PENALTY = 15  # times the usual one, for each row that a new id has
-_SWAPPED = 0.85
+_SWAPPED, _SWAPPED_COUNTS = 0.85, 0.3
 
 
 def cold_start_defaults(
@@ -56,11 +56,13 @@ def cold_start_defaults(
         # As a title is to a film: new when the id is, and with nothing more to tell.
         twins = [n for n in names if following.get(n, 0) > 0.9 and name in sample.following(n)]
         names = [other for other in names if other not in twins]
-        masks += _masks(encoder, [name, *twins], rate, least)
+        masks.append({"rate": rate, "unknown": [name, *twins]})
         idle.update(twins)
-        if excess >= _COLD and sample.sightings(name) >= _SIGHTINGS:
+        if cold := excess >= _COLD and sample.sightings(name) >= _SIGHTINGS:
             idle.update(other for other in following if not sample.tells(other, name, following))
             factor = max(factor, _PENALTY * excess * len(train) / rows[name])
+        if name == keys.get("user"):
+            masks += _history_masks(encoder, [name, *twins], 2 * rate, cold)
     masks += [{"rate": least, "missing": group} for group in _optional(encoder) if group]
 
     idle = idle - set(keys.values()) if factor else set()
@@ -73,13 +75,16 @@ def cold_start_defaults(
     return {"training": {"masks": masks}} | ({"tables": dict.fromkeys(held, decay)} if held else {})
 
 
-def _masks(encoder: Encoder, ids: list[str], rate: float, least: float) -> list[dict[str, Any]]:
-    """A new user may come with a history, or with none."""
-    context, masks = encoder.context, [{"rate": rate, "unknown": ids}]
-    if context and context.derived and ids[0] == context.keys["user"]:
-        history = [f.name for f in encoder.schema.features if f.name in context.derived]
-        masks.append({"rate": max(rate / 2, least), "unknown": ids, "missing": history})
-    return masks
+def _history_masks(
+    encoder: Encoder, user: list[str], rate: float, cold: bool
+) -> Iterator[dict[str, Any]]:
+    """A new user may come with no history. And a high count names one of a few keen users."""
+    derived = encoder.context.derived if encoder.context else []
+    history = [feature.name for feature in encoder.schema.features if feature.name in derived]
+    if counts := [name for name in history if cold and name.endswith(".count")]:
+        yield {"rate": _SWAPPED_COUNTS, "swapped": counts}
+    if history:
+        yield {"rate": rate, "unknown": user, "missing": history}
 
 
 def _optional(encoder: Encoder) -> Iterator[list[str]]:
