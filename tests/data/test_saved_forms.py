@@ -177,7 +177,8 @@ def test_dates_that_may_be_day_or_month_first_need_the_option(save, fit):
     with pytest.raises(SerrateError, match=r"day first or month first.*--date-format"):
         fit(path, label="y")
     for form, days_apart in (("%d/%m/%Y", 2), ("%m/%d/%Y", 60)):
-        first, second = fit(path, label="y", date_format=form).encoder.schema.numbers[0].knots
+        prepared = fit(path, label="y", date_format=form, features={"day": {"scaling": "quantile"}})
+        first, second = prepared.encoder.schema.numbers[0].knots
         assert second - first == days_apart
 
 
