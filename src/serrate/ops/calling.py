@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from serrate.kernels.dispatch import processor_features
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -45,6 +47,8 @@ def kernels(name: str, tensor: Tensor) -> Any:
 
 
 def _package(name: str, tensor: Tensor) -> str:
+    if tensor.is_cpu and tensor.dtype == torch.float32 and {"avx2", "fma"} <= processor_features():
+        return "cpu.jagged"
     return "reference"
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
-from serrate.kernels.reference.top_k import Search, best, search_block
+from serrate.kernels.reference.top_k import Search, merge, search_block
 from serrate.ops.calling import kernels, opaque, widened
 from serrate.ops.layout import row_of_each, unpack
 from serrate.ops.softmax import check_each, check_vectors
@@ -52,8 +52,8 @@ def top_k(
 
 def merge_top_k(parts: Sequence[TopK], k: int) -> TopK:
     """The result for all items, from those for parts of them, in any order."""
-    ids, order = torch.cat([part.ids for part in parts], 1).sort(stable=True)
-    return TopK(*best(torch.cat([part.scores for part in parts], 1).gather(1, order), ids, k))
+    scores, ids = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return TopK(*merge(scores, ids, k))
 
 
 def check_search(

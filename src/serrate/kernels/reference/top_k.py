@@ -42,6 +42,12 @@ def search_block(call: Search, first: int, end: int | None) -> tuple[Tensor, Ten
     return best(scores[:, :count], ids.expand(scores.shape[0], -1), call.k)
 
 
+def merge(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`best`, for candidates in any order."""
+    ids, order = ids.sort(stable=True)
+    return best(scores.gather(1, order), ids, k)
+
+
 def best(scores: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The highest first, with NaN above all and ties in the order given; then -inf and id -1."""
     scores, order = F.pad(scores, (0, k), value=-torch.inf).sort(stable=True, descending=True)

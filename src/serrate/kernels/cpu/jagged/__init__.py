@@ -1,0 +1,1 @@
+"""Kernels for sequences. Each module does what its namesake in `kernels.reference` does."""

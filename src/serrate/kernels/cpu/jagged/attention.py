@@ -1,0 +1,338 @@
+"""Causal attention within rows. A panel of queries meets its keys a block at a time, in the cache.
+
+Backward works each block's scores out again. A part takes whole rows, one head at a time.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.extending import register_jitable
+from torch import Tensor
+
+from serrate.kernels.cpu.jagged.lanes import LEAST, Lanes, gather, scatter, spread, words
+from serrate.kernels.cpu.jagged.panels import (
+    LANES,
+    ROW,
+    Matrix,
+    fill,
+    finish_softmax,
+    product,
+    softmax_step,
+    start_softmax,
+    transpose,
+    whole_vectors,
+    with_unit_step,
+)
+from serrate.kernels.cpu.launcher import Kernel, compiled, job_type, launch
+from serrate.kernels.cpu.simd import VECTOR, VLEN, WORDS, load, splat, store
+from serrate.kernels.intrinsics import (
+    F32,
+    Builder,
+    Value,
+    call_llvm,
+    llvm_function,
+    pointer,
+    record,
+)
+from serrate.kernels.memory import addressable, addresses, new_floats
+from serrate.kernels.reference.attention import BUCKET_WIDTH, Attention
+
+KEYS = 48  # in a block
+PARTS = 32  # at most. Each sums the biases' gradients apart, so this cannot follow the threads.
+# Scratch: a block's scores, their gradients and their time buckets; two rows about each query, its
+# time, and its row of the time bias; and then panels.
+SCORES, PULLS, BUCKETS, STATE = (block * KEYS * ROW for block in range(4))
+ASKED, TABLES, PANELS = STATE + 2 * ROW, STATE + 4 * ROW, STATE + 5 * ROW
+JOB = job_type(
+    "query key value positions gaps offsets order times query_times edges out totals"
+    " gradient for_query for_key for_value for_positions for_gaps"
+    " query_row query_head key_row key_head value_row value_head"
+    " tasks heads width value_width distances buckets",
+    "scale divisor",
+)
+_DOUBLES, _STEPS = ir.VectorType(ir.DoubleType(), VLEN), WORDS(list(range(VLEN)))
+_MOST_BUCKETS = 290  # hold every gap that a float32 can
+
+
+def forward(call: Attention) -> tuple[Tensor, Tensor]:
+    out, totals = new_floats(*call.value.shape), new_floats(*call.value.shape[:2])
+    _run(_forward, call, out, totals, *[None] * 6)
+    return out, totals
+
+
+def backward(call: Attention, out: Tensor, totals: Tensor, gradient: Tensor) -> list[Tensor]:
+    results, parts = [new_floats(*each.shape) for each in call[:3]], _parts(call)
+    count = len(call.position_bias)
+    for_positions = gradient.new_zeros(parts, count + 2 * VLEN)
+    # A column for each lane, as lanes that share a bucket could not add to it at once.
+    for_gaps = new_floats(parts, *call.time_bias.shape, VLEN)
+    _run(
+        _backward,
+        call,
+        *map(addressable, (out, totals, gradient)),
+        *results,
+        for_positions,
+        for_gaps,
+    )
+    for_positions = for_positions.sum(0)[VLEN:]
+    for_positions[count - 1] += for_positions[count:].sum()
+    return [*results, for_positions[:count].clone(), for_gaps.sum(0).sum(2)]
+
+
+def _parts(call: Attention) -> int:
+    return min((len(call.offsets) - 1) * call.query.shape[1], PARTS)
+
+
+def _run(kernel: Kernel, call: Attention, *results: Tensor | None) -> None:
+    vectors, (count, heads, width) = [with_unit_step(each) for each in call[:3]], call.query.shape
+    # With room at both ends, a vector of distances is one load.
+    bias, value_width = call.position_bias, call.value.shape[2]
+    positions = torch.cat([bias.new_zeros(VLEN), bias, bias[-1:].expand(VLEN)])
+    order = call.offsets.diff().argsort(descending=True, stable=True)
+    tables = positions, addressable(call.time_bias), call.offsets, order
+    times = addressable(call.times), addressable(call.query_times), _edges()
+    fields = (
+        compiled(kernel), _parts(call), *addresses(*vectors, strided=True), *addresses(*tables),
+        *addresses(*times, of=[torch.float64]), *addresses(*results),
+        *(4 * stride for each in vectors for stride in each.stride()[:2]), len(order) * heads,
+        heads, width, value_width, len(bias), call.time_bias.shape[1], call.scale, call.divisor,
+    )  # fmt: skip
+    scratch = PANELS + (2 * width + value_width) * ROW
+    launch(np.array([fields], JOB), 8 * count * heads * width, scratch)
+
+
+@cache
+def _edges() -> Tensor:
+    """The least gap of each bucket."""
+    edges = [math.exp(bucket * BUCKET_WIDTH) for bucket in range(1, _MOST_BUCKETS + 1)]
+    return torch.tensor([0, *edges], dtype=torch.float64, device="cpu")
+
+
+def _forward(address: int, part: int, scratch: int) -> int:
+    job = record(address, JOB)
+    heads, width, share = job.heads, job.value_width, np.float32(1 / job.divisor)
+    sums, out_row = scratch + PANELS + job.width * ROW, 4 * heads * width
+    for task in range(part, job.tasks, job.parts):
+        start, end, head = _task(job, task)
+        for top in range(start, end, LANES):
+            count, first = min(LANES, end - top), start
+            _load_queries(job, head, top, count, scratch)
+            start_softmax(scratch + STATE, sums, width)
+            while first < top + count:
+                keys, skip, lanes = _score(job, head, top, count, first, scratch)
+                for at in range(skip, skip + 4 * lanes, 4 * VLEN):
+                    if job.divisor:
+                        for j in range(keys):
+                            _silu(scratch + at + j * ROW, share)
+                    else:
+                        softmax_step(scratch + at, keys, scratch + STATE + at, sums + at, width)
+                values = job.value + first * job.value_row + head * job.value_head, 4, job.value_row
+                product(values, (scratch + skip, ROW), (sums + skip, ROW), (width, keys, lanes), 1)
+                first += keys
+            place = top * heads + head
+            if not job.divisor:
+                logs = job.totals + 4 * place, 4 * heads
+                finish_softmax(scratch + STATE, sums, width, count, logs)
+            transpose((sums, ROW), width, count, (job.out + 4 * place * width, out_row), width)
+    return 0
+
+
+def _backward(address: int, part: int, scratch: int) -> int:
+    job = record(address, JOB)
+    heads, width, value_width = job.heads, job.width, job.value_width
+    row, value_row = 4 * heads * width, 4 * heads * value_width
+    sums, gradients = scratch + PANELS + width * ROW, scratch + PANELS + 2 * width * ROW
+    for_positions = job.for_positions + 4 * (part * (job.distances + 2 * VLEN))
+    for_gaps = job.for_gaps + 4 * part * 2 * job.buckets * VLEN
+    fill(for_gaps, 2 * job.buckets * VLEN, 0.0)
+    for task in range(part, job.tasks, job.parts):
+        start, end, head = _task(job, task)
+        for_key, for_value = job.for_key + 4 * head * width, job.for_value + 4 * head * value_width
+        for top in range(start, end, LANES):
+            count, first, place = min(LANES, end - top), start, top * heads + head
+            query = _load_queries(job, head, top, count, scratch)
+            gradient = job.gradient + 4 * place * value_width, value_row
+            transpose(gradient, count, value_width, (gradients, ROW), LANES)
+            fill(sums, width * LANES, 0.0)
+            if not job.divisor:
+                _load_softmax(job, place, count, scratch)
+            while first < top + count:
+                keys, skip, lanes = _score(job, head, top, count, first, scratch)
+                values = job.value + first * job.value_row + head * job.value_head, job.value_row, 4
+                pulls, done = (scratch + PULLS + skip, ROW), skip // 4
+                product(values, (gradients + skip, ROW), pulls, (keys, value_width, lanes), 0)
+                for j in range(keys):
+                    for at in range(skip, skip + 4 * lanes, 4 * VLEN):
+                        distance = _position(job, top + at // 4 - first - j)
+                        _pull(job, scratch, j * ROW, at, for_positions + distance, for_gaps)
+                key = job.key + first * job.key_row + head * job.key_head, 4, job.key_row
+                product(key, pulls, (sums + skip, ROW), (width, keys, lanes), 1)
+                # On the diagonal, keys meet their first queries, and so start their sums.
+                add, depth = np.int64(first < top), count - done
+                product(
+                    (pulls[0], ROW, 4), (query[0] + done * query[1], query[1]),
+                    (for_key + first * row, row), (keys, depth, width), add,
+                )  # fmt: skip
+                product(
+                    (scratch + skip, ROW, 4), (gradient[0] + done * value_row, value_row),
+                    (for_value + first * value_row, value_row), (keys, depth, value_width), add,
+                )  # fmt: skip
+                first += keys
+            transpose((sums, ROW), width, count, (job.for_query + 4 * place * width, row), width)
+    return 0
+
+
+@register_jitable(error_model="numpy")
+def _task(job: Any, task: int) -> tuple[int, int, int]:
+    """The start and end of a row, longest first, and a head."""
+    row, offsets = pointer(job.order, np.int64)[task // job.heads], pointer(job.offsets, np.int64)
+    return offsets[row], offsets[row + 1], task % job.heads
+
+
+@register_jitable
+def _load_queries(job: Any, head: int, top: int, count: int, scratch: int) -> Matrix:
+    query = job.query + top * job.query_row + head * job.query_head, job.query_row
+    transpose(query, count, job.width, (scratch + PANELS, ROW), LANES)
+    for i in range(whole_vectors(count) if job.buckets else 0):
+        event = top + min(i, count - 1)
+        asked = pointer(job.query_times, np.float64)[event]
+        unknown = np.isnan(asked)
+        asked = pointer(job.times, np.float64)[event] if unknown else asked
+        pointer(scratch + ASKED, np.float64)[i] = asked
+        pointer(scratch + TABLES, np.int32)[i] = unknown * job.buckets
+    return query
+
+
+@register_jitable(fastmath={"reassoc", "contract"})
+def _load_softmax(job: Any, place: int, count: int, scratch: int) -> None:
+    """Each query's log-sum-exp, and the product of its result with that result's gradient."""
+    fill(scratch + STATE, 2 * LANES, 0.0)
+    state, width = pointer(scratch + STATE, np.float32), job.value_width
+    for i in range(count):
+        at, total = place + i * job.heads, np.float32(0)
+        for k in range(at * width, (at + 1) * width):
+            total += pointer(job.out, np.float32)[k] * pointer(job.gradient, np.float32)[k]
+        state[i], state[LANES + i] = pointer(job.totals, np.float32)[at], total
+
+
+@register_jitable
+def _score(
+    job: Any, head: int, top: int, count: int, first: int, scratch: int
+) -> tuple[int, int, int]:
+    """Score the block of keys from `first`. Give their number, and the bytes to and the number of
+    the lanes that see any: on the diagonal a block is one vector of keys, and the lanes fewer.
+    """
+    keys = min(KEYS, top - first) if first < top else min(VLEN, top + count - first)
+    done = max(first - top, 0)
+    skip, lanes = 4 * done, whole_vectors(count) - done
+    key = job.key + first * job.key_row + head * job.key_head, job.key_row, 4
+    product(key, (scratch + PANELS + skip, ROW), (scratch + skip, ROW), (keys, job.width, lanes), 0)
+    for j in range(keys):
+        for i in range(done, done + lanes, VLEN):
+            cell, distance = scratch + j * ROW + 4 * i, top + i - first - j
+            _add_position(
+                cell, job.scale, job.positions + _position(job, distance), distance, count - i
+            )
+            if job.buckets:
+                lane = scratch + ASKED + 8 * i, scratch + TABLES + 4 * i
+                time = job.times + 8 * (first + j)
+                _add_gap((cell, cell + BUCKETS), lane, time, job.edges, job.gaps, job.buckets - 1)
+    return keys, skip, lanes
+
+
+@register_jitable
+def _position(job: Any, distance: int) -> int:
+    """The bytes into the padded position bias, for a vector whose first lane is this far."""
+    place: int = 4 * (VLEN + min(distance, job.distances))
+    return place
+
+
+@llvm_function()
+def _add_position(
+    builder: Builder, cell: Value, scale: Value, bias: Value, distance: Value, count: Value
+) -> None:
+    """The future, and the lanes past `count`, get -inf."""
+    future = builder.icmp_signed("<", _STEPS, spread(builder, builder.neg(distance)))
+    hidden = builder.or_(future, builder.icmp_signed(">=", _STEPS, spread(builder, count)))
+    (Lanes.at(builder, cell) * scale + Lanes.at(builder, bias)).unless(hidden, -math.inf).store(
+        cell
+    )
+
+
+@llvm_function()
+def _add_gap(
+    builder: Builder,
+    cells: list[Value],
+    lane: list[Value],
+    time: Value,
+    edges: Value,
+    bias: Value,
+    last: Value,
+) -> None:
+    """A float's bits are near its logarithm. That finds the nearest edge, which then decides."""
+    b, double = builder, _DOUBLES.element
+    gap = b.fsub(load(b, lane[0], kind=_DOUBLES), splat(b, load(b, time, kind=double)))
+    gap = call_llvm(b, f"llvm.fabs.v{VLEN}f64", _DOUBLES, gap)
+    bits = Lanes(b, b.sitofp(b.bitcast(b.fptrunc(gap, VECTOR), WORDS), VECTOR))
+    per_octave = math.log(2) / BUCKET_WIDTH
+    near = bits * (per_octave / 2**23) + (0.6 - 127 * per_octave)
+    near = near.unless(near < 0, 0)
+    known = near < _MOST_BUCKETS  # A NaN's bits, whatever its sign, are past those of infinity.
+    edge = b.select(known, b.fptosi(near.value, WORDS), words(_MOST_BUCKETS))
+    bucket = b.sub(edge, b.zext(b.fcmp_ordered("<", gap, gather(b, edges, edge, double)), WORDS))
+    inside = b.and_(known, b.icmp_signed("<", bucket, spread(b, last)))
+    place = b.add(b.select(inside, bucket, spread(b, last)), load(b, lane[1], kind=WORDS))
+    store(b, place, cells[1])
+    (Lanes.at(b, cells[0]) + Lanes(b, gather(b, bias, place, F32))).store(cells[0])
+
+
+@llvm_function()
+def _silu(builder: Builder, cell: Value, share: Value) -> None:
+    score = Lanes.at(builder, cell)
+    (score.unless(score < LEAST, 0) * score.sigmoid() * share).store(cell)
+
+
+@register_jitable(error_model="numpy", inline="always")
+def _pull(job: Any, scratch: int, row: int, at: int, for_positions: int, for_gaps: int) -> None:
+    """Turn scores into weights, and the weights' gradients into those of `query . key`."""
+    cell = scratch + row + at
+    if job.divisor:
+        _pull_silu(cell, cell + PULLS, 1 / job.divisor)
+    else:
+        _pull_softmax(cell, cell + PULLS, scratch + STATE + at, scratch + STATE + ROW + at)
+    if job.buckets:
+        _pull_gaps(cell + PULLS, cell + BUCKETS, for_gaps)
+    _pull_positions(cell + PULLS, for_positions, job.scale)
+
+
+@llvm_function()
+def _pull_silu(builder: Builder, cell: Value, pull: Value, share: Value) -> None:
+    score = Lanes.at(builder, cell)
+    gate, dead = score.sigmoid(), score < LEAST
+    weight = score.unless(dead, 0) * gate * share
+    weight.store(cell)
+    (Lanes.at(builder, pull) * (gate * share + weight * (1 - gate))).unless(dead, 0).store(pull)
+
+
+@llvm_function()
+def _pull_softmax(builder: Builder, cell: Value, pull: Value, total: Value, mean: Value) -> None:
+    weight = (Lanes.at(builder, cell) - Lanes.at(builder, total)).exp()
+    weight.store(cell)
+    (weight * (Lanes.at(builder, pull) - Lanes.at(builder, mean))).store(pull)
+
+
+@llvm_function()
+def _pull_gaps(builder: Builder, pull: Value, buckets: Value, sums: Value) -> None:
+    places = builder.add(builder.mul(load(builder, buckets, kind=WORDS), words(VLEN)), _STEPS)
+    total = Lanes(builder, gather(builder, sums, places, F32)) + Lanes.at(builder, pull)
+    scatter(builder, sums, places, total)
+
+
+@llvm_function()
+def _pull_positions(builder: Builder, pull: Value, sums: Value, scale: Value) -> None:
+    (Lanes.at(builder, sums) + Lanes.at(builder, pull)).store(sums)
+    (Lanes.at(builder, pull) * scale).store(pull)
