@@ -61,7 +61,7 @@ def test_a_nan_item_makes_every_total_nan(backend):
     ("change", "message"),
     [
         ({"targets": torch.tensor([0, -1])}, "targets holds -1"),
-        ({"negatives": torch.tensor([4])}, "items are 0 to 3"),
+        ({"negatives": torch.tensor([4])}, "Give 0 to 3"),
         ({"log_q": torch.ones(2)}, "one for each item"),
         ({"weights": torch.ones(2, 1)}, "one for each query"),
         ({"items": torch.ones(4, 7)}, r"\[N, D\] and \[M, D\]"),

@@ -11,9 +11,9 @@ from serrate.embedding.lookup import look_up
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels.request import Layout, Slot
-from serrate.ops.layout import unpack
+from serrate.ops.layout import integers, unpack
 from serrate.ops.search import check_search
-from serrate.ops.softmax import check_each, check_vectors, item_numbers, mean_loss
+from serrate.ops.softmax import check_each, check_vectors, mean_loss
 from serrate.sparse import JaggedTensor
 
 _BLOCK = 1 << 21  # values decoded at a time
@@ -56,8 +56,8 @@ def table_softmax_loss(
         whole = _stand_in(table, holders, queries)
         check_each("query", queries, targets=targets, weights=weights)
         check_each("item", whole, log_q=log_q)
-        asked = [item_numbers(targets, whole, "targets")]
-        asked += [] if negatives is None else [item_numbers(negatives, whole, "negatives")]
+        asked = [integers(targets, "targets", len(whole))]
+        asked += [] if negatives is None else [integers(negatives, "negatives", len(whole))]
     requests = holders.ask(queries.float(), *asked)
     held = torch.arange(table.num_embeddings if negatives is None else 0, device=queries.device)
     everything, parts = _rows(table, held), []

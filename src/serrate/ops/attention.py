@@ -9,9 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from serrate.errors import SerrateError
 from serrate.kernels.reference.attention import Attention, scores, weights
-from serrate.ops.calling import kernels, opaque, widened
-from serrate.ops.layout import Jagged, pack, place_in_row, row_of_each, unpack
-from serrate.shapes import check_sizes
+from serrate.ops.calling import kernels, opaque, size_from, widened
+from serrate.ops.layout import Jagged, pack, place_in_row, unpack
+from serrate.sparse.bags import row_of_each
 
 
 def softmax_attention(
@@ -113,8 +113,7 @@ def _clock(q: Tensor, bias: Tensor | None, *clocks: Tensor | None) -> list[Tenso
 def _padded(call: Attention) -> Tensor:
     """In standard operators, for a graph that runs without Serrate."""
     count, lengths = call.query.shape[0], call.offsets.diff()
-    longest: Any = F.pad(lengths, (0, 1), value=2).max().item()
-    check_sizes(longest >= 2)
+    longest = size_from(F.pad(lengths, (0, 1), value=2).max(), 2)  # 0 and 1 would be special.
     steps = torch.arange(longest, device=lengths.device)
     places = (call.offsets[:-1, None] + steps).where(steps < lengths[:, None], count)
 

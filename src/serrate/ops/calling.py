@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from serrate.kernels.dispatch import processor_features
+from serrate.torch_private import check_sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,9 +48,18 @@ def kernels(name: str, tensor: Tensor) -> Any:
 
 
 def _package(name: str, tensor: Tensor) -> str:
-    if tensor.is_cpu and tensor.dtype == torch.float32 and {"avx2", "fma"} <= processor_features():
+    if tensor.dtype != torch.float32 and name != "runs":  # Runs of any type can be copied.
+        return "reference"
+    if tensor.is_cpu and {"avx2", "fma"} <= processor_features():
         return "cpu.jagged"
     return "reference"
+
+
+def size_from(number: Tensor, least: int = 0) -> int:
+    """A size that depends on the data, in a way that can be traced."""
+    size: Any = number.item()
+    check_sizes(size >= least)
+    return cast(int, size)
 
 
 def widened(tensor: Tensor, like: Tensor) -> Tensor:

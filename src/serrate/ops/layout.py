@@ -17,23 +17,40 @@ def unpack(*inputs: JaggedTensor | Tensor) -> tuple[list[Tensor], Tensor]:
     """The values of each input, and the int64 offsets that all of them must have."""
     parts = [_plain(each) for each in inputs]
     values, offsets = [part.values() for part in parts], [part.offsets().long() for part in parts]
+    if any(each.device != offsets[0].device for each in (*values, *offsets)):
+        raise SerrateError("jagged values and offsets are on different devices. Move them to one.")
     if torch.compiler.is_exporting():
         return values, offsets[0]
     return values, _checked(offsets[0], offsets[1:], [part.shape[0] for part in values])
 
 
-def pack(like: Jagged, values: Tensor, offsets: Tensor | None = None) -> Jagged:
-    """`values` as the same type as `like`, and in its rows unless there are `offsets`."""
-    if isinstance(like, JaggedTensor):
-        return JaggedTensor(values, offsets=like.offsets() if offsets is None else offsets)
-    offsets = _plain(like).offsets() if offsets is None else offsets
-    return torch.nested.nested_tensor_from_jagged(values, offsets)
+def pack(
+    like: Jagged, values: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+) -> Jagged:
+    """`values` as the same type as `like`; with no `offsets`, in its rows and with its weights."""
+    if not isinstance(like, JaggedTensor):
+        offsets = _plain(like).offsets() if offsets is None else offsets
+        return torch.nested.nested_tensor_from_jagged(values, offsets)
+    if offsets is None:
+        offsets, weights = like.offsets(), like.weights_or_none()
+    return JaggedTensor(values, weights, offsets=offsets)
 
 
-def row_of_each(offsets: Tensor, count: int) -> Tensor:
-    """Offsets `[0, 2, 2, 3]` give `[0, 0, 2]`. Unlike `repeat_interleave`, it exports."""
-    ends = offsets[1:].long()
-    return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:count]
+def check_rows(dense: Tensor, offsets: Tensor, dimensions: int) -> None:
+    rows = offsets.shape[0] - 1
+    if dense.dim() < dimensions or dense.shape[0] != rows or dense.device != offsets.device:
+        raise SerrateError(
+            f"beside {rows} jagged rows on {offsets.device}, expected as many rows there, in"
+            f" {dimensions} dimensions or more, but got {describe(dense)} on {dense.device}."
+        )
+
+
+def integers(numbers: Tensor, name: str, end: int = 2**62) -> Tensor:
+    """As int64, once they are known to lie from 0 to before `end`."""
+    fractions = numbers.is_floating_point() or numbers.dtype == torch.bool
+    if numbers.dim() != 1 or (fractions and numbers.numel()):
+        raise SerrateError(f"{name} must be a flat tensor of integers, not {describe(numbers)}.")
+    return numbers.long() if torch.compiler.is_exporting() else _in_range(numbers, name, end)
 
 
 def place_in_row(offsets: Tensor, rows: Tensor) -> Tensor:
@@ -68,3 +85,13 @@ def _checked(offsets: Tensor, others: list[Tensor], counts: list[int]) -> Tensor
             f"offsets must end at the number of values, {counts}, but end at {bounds[-1]}."
         )
     return offsets.clone(memory_format=torch.contiguous_format)  # The caller may edit its own.
+
+
+@opaque(lambda numbers, *_: numbers.new_empty(numbers.shape, dtype=torch.int64))
+def _in_range(numbers: Tensor, name: str, end: int) -> Tensor:
+    numbers = numbers.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    found = numbers.numpy(force=True)
+    if len(outside := found[(found < 0) | (found >= end)]):
+        allowed = "0 or more" if end == 2**62 else f"0 to {end - 1}"
+        raise SerrateError(f"{name} holds {outside[0]}. Give {allowed}.")
+    return numbers

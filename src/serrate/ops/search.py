@@ -9,9 +9,10 @@ from torch import Tensor
 from serrate.errors import SerrateError
 from serrate.kernels.reference.top_k import Search, merge, search_block
 from serrate.ops.calling import kernels, opaque, widened
-from serrate.ops.layout import row_of_each, unpack
+from serrate.ops.layout import unpack
 from serrate.ops.softmax import check_each, check_vectors
 from serrate.sparse import JaggedTensor
+from serrate.sparse.bags import row_of_each
 
 
 class TopK(NamedTuple):

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from serrate.errors import SerrateError
 from serrate.kernels.reference.softmax import Softmax, scores
 from serrate.ops.calling import kernels, opaque, widened
+from serrate.ops.layout import integers
 
 
 def softmax_loss(
@@ -30,11 +31,11 @@ def softmax_loss(
     check_vectors(queries, items)
     check_each("query", queries, targets=targets, weights=weights)
     check_each("item", items, log_q=log_q)
-    targets = item_numbers(targets, items, "targets")
+    targets = integers(targets, "targets", items.shape[0])
     own = (widened(queries, queries) * items.index_select(0, targets)).sum(1)
     own = own if log_q is None else own - log_q.index_select(0, targets)
     if negatives is not None:
-        negatives = item_numbers(negatives, items, "negatives")
+        negatives = integers(negatives, "negatives", items.shape[0])
         items = items.index_select(0, negatives)
         log_q = None if log_q is None else log_q.index_select(0, negatives)
     others = log_sum_exp(queries, items, log_q=log_q, skip=targets, item_ids=negatives)
@@ -100,18 +101,6 @@ def check_each(kind: str, vectors: Tensor, **tensors: Tensor | None) -> None:
                 f"{name} is {tuple(tensor.shape)} on {tensor.device}. Give one for each {kind}:"
                 f" {vectors.shape[0]}, on {vectors.device}."
             )
-
-
-def item_numbers(numbers: Tensor, items: Tensor, name: str) -> Tensor:
-    if numbers.dim() != 1 or (numbers.is_floating_point() and numbers.numel()):
-        raise SerrateError(f"{name} must be one flat tensor of integers: the rows of items.")
-    if not torch.compiler.is_compiling():
-        outside = numbers[(numbers < 0) | (numbers >= len(items))]
-        if len(outside):
-            raise SerrateError(
-                f"{name} holds {int(outside[0])}, but the items are 0 to {len(items) - 1}."
-            )
-    return numbers.long()
 
 
 class _LogSumExp(torch.autograd.Function):

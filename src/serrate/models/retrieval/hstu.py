@@ -10,8 +10,8 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.models.layers import Linear
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import hstu_attention
-from serrate.ops.layout import row_of_each
 from serrate.sparse import JaggedTensor
+from serrate.sparse.bags import row_of_each
 
 TIME_BUCKETS = 129
 

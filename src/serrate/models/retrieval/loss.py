@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from serrate.errors import SerrateError
 from serrate.models.retrieval.retriever import Retriever
 from serrate.ops import softmax_loss
-from serrate.ops.layout import row_of_each, unpack
+from serrate.ops.layout import unpack
 from serrate.sparse import Batch, JaggedTensor, KeyedJaggedTensor
-from serrate.sparse.bags import Rows, positions_of, row_numbers
+from serrate.sparse.bags import Rows, positions_of, row_numbers, row_of_each
 from serrate.sparse.bundle import Bundle
 
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.models.layers import MLP, Fields, Linear, Stack, join, require_positive
-from serrate.ops.layout import place_in_row, row_of_each, unpack
+from serrate.ops.layout import place_in_row, unpack
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
+from serrate.sparse.bags import row_of_each
 
 
 class Tower(nn.Module):

@@ -9,8 +9,9 @@ from torch import Tensor
 from serrate.embedding import EmbeddingBagCollection
 from serrate.models.layers import MLP, Linear, Stack
 from serrate.models.retrieval.retriever import Encoder, Retriever, Tower, check_blocks
-from serrate.ops.layout import place_in_row, row_of_each, unpack
+from serrate.ops.layout import place_in_row, unpack
 from serrate.sparse import JaggedTensor
+from serrate.sparse.bags import row_of_each
 
 
 class MeanEncoder(Encoder):

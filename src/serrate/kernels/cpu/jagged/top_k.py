@@ -133,7 +133,8 @@ def _is_excluded(job: Any, query: int, item: int) -> bool:
 def _replace_worst(scores: Any, ids: Any, size: int, score: float, item: int) -> None:
     """The root of the heap is the lowest score, and of equal ones the highest id."""
     place = 0
-    while (child := 2 * place + 1) < size:
+    while 2 * place + 1 < size:
+        child = 2 * place + 1
         if child + 1 < size and (scores[child + 1], ids[child]) < (scores[child], ids[child + 1]):
             child += 1
         if scores[child] >= score:
