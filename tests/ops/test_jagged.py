@@ -29,7 +29,10 @@ CASES = {
     ),
     "from_dense": (lambda x, y: ops.dense_to_jagged(y, x), lambda x, y, n: padded(y, len(x))),
     "add": (ops.jagged_dense_elementwise_add, lambda x, y, n: padded(x) + y),
-    "add_jagged": (ops.jagged_dense_elementwise_add_jagged_output, lambda x, y, n: x + padded(y, len(x))),
+    "add_jagged": (
+        ops.jagged_dense_elementwise_add_jagged_output,
+        lambda x, y, n: x + padded(y, len(x)),
+    ),
     "mul": (ops.jagged_dense_elementwise_mul, lambda x, y, n: x * padded(y, len(x))),
     "slice": (lambda x, y: ops.jagged_slice(x, cuts(y), 3), lambda x, y, n: x[n : n + 3]),
     "last": (lambda x, y: ops.jagged_last(x, 4), lambda x, y, n: x[-4:]),
@@ -48,7 +51,7 @@ CASES = {
         lambda x, y: ops.batched_dense_vec_jagged_2d_mul(y[..., :2].mT.flatten(0, 1), x),
         lambda x, y, n: torch.einsum("lh,lhd->hd", y[:, :2], padded(x).unflatten(1, (2, -1))),
     ),
-}  # fmt: skip
+}
 
 
 def make(lengths, width, dtype=torch.float32):
@@ -141,7 +144,6 @@ def test_autocast_changes_nothing(backend):
 def test_fbgemm_agrees():
     pytest.importorskip("fbgemm_gpu")
     from serrate.bench.ops.jagged import OPERATORS, Inputs
-
     from serrate.bench.peers.fbgemm import JAGGED
 
     inputs = Inputs.draw(torch.tensor([0, 3, 9, 0, 1, 6]), 8)

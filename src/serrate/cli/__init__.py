@@ -10,7 +10,7 @@ import typer
 from serrate.errors import FileError, SerrateError
 
 COMMANDS = ("demo", "inspect", "train", "evaluate", "predict", "export", "serve", "plan")
-BENCHMARKS = ("tables", "train", "comms", "data", "serve")
+BENCHMARKS = ("tables", "ops", "train", "comms", "data", "serve")
 
 
 def build_app() -> typer.Typer:

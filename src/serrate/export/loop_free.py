@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from serrate.shapes import check_sizes
+from serrate.sparse.bags import offsets_of, row_of_each
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -13,8 +14,7 @@ if TYPE_CHECKING:
 
 def bag_of_each_value(lengths: Tensor, count: int) -> Tensor:
     """Lengths `[2, 0, 1]`, which add up to `count`, give `[0, 0, 2]`."""
-    ends = lengths.long().cumsum(0)
-    return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:count]
+    return row_of_each(offsets_of(lengths.long()), count)
 
 
 def sum_bags(rows: Tensor, lengths: Tensor) -> Tensor:

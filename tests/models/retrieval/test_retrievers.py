@@ -8,6 +8,8 @@ from serrate import (
     Batch,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
     JaggedTensor,
     KeyedJaggedTensor,
     SerrateError,
@@ -15,7 +17,7 @@ from serrate import (
     optim,
 )
 from serrate.export import export_module
-from serrate.models import HSTU, Histories, SASRec, Tower, TwoTower, WithSoftmaxLoss
+from serrate.models import DIN, HSTU, Histories, SASRec, Tower, TwoTower, WithSoftmaxLoss
 
 ITEMS, WIDTH = 12, 16
 MODELS = pytest.mark.parametrize("kind", [TwoTower, SASRec, HSTU])
@@ -187,3 +189,19 @@ def test_selecting_users_keeps_each_ones_loss():
     loss, batch = WithSoftmaxLoss(build(HSTU)).eval(), walks([3, 0, 6], weights=torch.rand(9))
     parts = [loss(batch.select_rows(rows))[0] for rows in ([0], [2, 1], slice(0))]
     torch.testing.assert_close((3 * parts[0] + 6 * parts[1] + parts[2]) / 9, loss(batch)[0])
+
+
+@pytest.mark.parametrize("encoder", ["hstu", "sasrec"])
+def test_a_ranker_with_an_encoder_learns_from_the_order_of_a_history(encoder):
+    torch.manual_seed(0)
+    table = EmbeddingConfig(4, 8, "item", feature_names=["item", "seen"])
+    named = {"target": "item", "history": "seen", "encoder": encoder, "layer_sizes": [8]}
+    model = DIN(EmbeddingBagCollection([]), 0, sequences=EmbeddingCollection([table]), **named)
+    rows = [{"item": [0], "seen": seen} for seen in ([1, 2, 3], [3, 2, 1], [])]
+    inputs = torch.zeros(3, 0), KeyedJaggedTensor.from_rows(rows)
+    labels, optimizer = torch.tensor([[1.0], [0.0], [0.0]]), optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(40):
+        optimizer.zero_grad()
+        F.binary_cross_entropy_with_logits(model(*inputs), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(model(*inputs).sigmoid(), labels, atol=0.1, rtol=0)

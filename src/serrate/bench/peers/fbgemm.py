@@ -1,17 +1,19 @@
-"""FBGEMM's table-batched embeddings."""
+"""FBGEMM's table-batched embeddings, and its jagged operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 from torch import Tensor
 
+from serrate.bench.ops.jagged import Inputs
 from serrate.bench.peers import need_multiples
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import RATES, Contender, copied
 from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
+from serrate.sparse import JaggedTensor
 
 
 def tables(traffic: Traffic, weights: Sequence[Tensor], optimizer: str | None) -> Contender:
@@ -51,3 +53,40 @@ def quantized(traffic: Traffic, weights: Sequence[Tensor], bits: int) -> Contend
             ends.copy_(scales_and_biases(rows, width, bits).half().view(torch.uint8))
     inputs = [(r.values().int(), r.offsets().int(), r.weights_or_none()) for r in traffic.requests]
     return Contender(lambda request: module(*inputs[request]), weights)
+
+
+def _flat(x: JaggedTensor) -> tuple[Tensor, Tensor]:
+    return x.values(), x.offsets()
+
+
+def _nested(x: JaggedTensor) -> tuple[Tensor, list[Tensor]]:
+    return x.values(), [x.offsets()]
+
+
+_OPS = torch.ops.fbgemm
+# As `bench.ops.jagged.OPERATORS`
+JAGGED: dict[str, Callable[[Inputs], Tensor]] = {
+    "jagged_to_padded_dense": lambda a: _OPS.jagged_to_padded_dense(*_nested(a.x), [a.longest]),
+    "dense_to_jagged": lambda a: _OPS.dense_to_jagged(a.dense, [a.x.offsets()])[0],
+    "jagged_dense_elementwise_add": lambda a: _OPS.jagged_dense_elementwise_add(
+        *_nested(a.x), a.dense
+    ),
+    "jagged_dense_elementwise_add_jagged_output": lambda a: (
+        _OPS.jagged_dense_elementwise_add_jagged_output(*_nested(a.x), a.dense)[0]
+    ),
+    "jagged_dense_elementwise_mul": lambda a: _OPS.jagged_dense_elementwise_mul(
+        *_nested(a.x), a.dense
+    )[0],
+    "jagged_softmax": lambda a: _OPS.jagged_softmax(*_flat(a.x), a.longest)[0],
+    "jagged_dense_bmm": lambda a: _OPS.jagged_dense_bmm(*_flat(a.x), a.matrices, a.longest)[0],
+    "jagged_jagged_bmm": lambda a: _OPS.jagged_jagged_bmm(a.x.values(), *_flat(a.y), a.longest),
+    "batched_dense_vec_jagged_2d_mul": lambda a: _OPS.batched_dense_vec_jagged_2d_mul(
+        a.vectors, *_flat(a.x)
+    ),
+    "jagged_index_select": lambda a: _OPS.jagged_index_select(a.x.values(), a.x.lengths(), a.rows)[
+        0
+    ],
+    "jagged_slice": lambda a: _OPS.jagged_slice(
+        a.column.values(), a.column.lengths(), a.starts, a.longest // 2
+    )[0],
+}

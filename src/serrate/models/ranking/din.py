@@ -1,6 +1,7 @@
 """Deep Interest Network (Zhou et al. 2018), over histories of any length with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,21 @@ from torch import Tensor
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
 from serrate.models.layers import MLP, Fields, HoldsTables, Linear, Stack, in_turn, join
+from torch import Tensor, nn
+
+from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
+from serrate.errors import SerrateError
+from serrate.models.layers import MLP, Fields, Linear, Stack, in_turn, join
+from serrate.models.retrieval.hstu import HSTUEncoder
+from serrate.models.retrieval.retriever import Encoder
+from serrate.models.retrieval.sasrec import SASRecEncoder
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
+from serrate.sparse.bags import row_of_each
+
+_ENCODERS: dict[str, Callable[..., Encoder]] = {
+    "hstu": partial(HSTUEncoder, timed=False),
+    "sasrec": SASRecEncoder,
+}
 
 
 class DIN(HoldsTables):
@@ -16,7 +31,8 @@ class DIN(HoldsTables):
 
     `sequences` looks up those two, usually in one table, and `tables` pools any other features.
     With `attention=False` the same model takes the history's plain mean. With `weighted`, each
-    row of the history is also multiplied by its id's weight.
+    row of the history is also multiplied by its id's weight. With an `encoder`, "hstu" or
+    "sasrec", each event is first given the state that its past leads to.
     """
 
     weighted = False  # for a module that an earlier release pickled whole
@@ -36,6 +52,7 @@ class DIN(HoldsTables):
         dropout: float = 0.0,
         batch_norm: bool = False,
         weighted: bool = False,
+        encoder: str | None = None,
     ) -> None:
         super().__init__()
         configs = sequences.embedding_configs()
@@ -52,6 +69,9 @@ class DIN(HoldsTables):
         if attention:
             hidden = MLP(3 * width, attention_layer_sizes)
             self.attention = Stack(hidden, Linear(hidden.out_size, 1))
+        if encoder is not None and encoder not in _ENCODERS:
+            raise SerrateError(f"there is no encoder {encoder!r}. Choose 'hstu' or 'sasrec'.")
+        self.encoder = _ENCODERS[encoder](width, dropout=dropout) if encoder else None
         size = self.fields.size + dense_in_features + 3 * width
         self.deep = MLP(size, layer_sizes, dropout=dropout, batch_norm=batch_norm)
         self.head = Linear(self.deep.out_size, out_features)
@@ -61,6 +81,8 @@ class DIN(HoldsTables):
         targets, history = looked_up[self.target], looked_up[self.history]
         target_BD = _mean(targets.values(), _rows(targets), targets.lengths())
         seen_ND, rows_N = history.values(), _rows(history)
+        if (encoder := getattr(self, "encoder", None)) is not None:  # An old pickle has none.
+            seen_ND = encoder.states(history, None, None)
         if self.attention is not None:
             target_ND = target_BD.index_select(0, rows_N)
             # The weights need not sum to 1, so that they can say how strong the interest is.
@@ -76,10 +98,7 @@ class DIN(HoldsTables):
 
 
 def _rows(jagged: JaggedTensor) -> Tensor:
-    """The row of each value: lengths 2, 0, 1 give 0, 0, 2. Unlike `repeat_interleave`, exports."""
-    ends, count = jagged.lengths().cumsum(0), jagged.values().shape[0]
-    marks = ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends))
-    return marks.cumsum(0)[:count]
+    return row_of_each(jagged.offsets(), jagged.values().shape[0])
 
 
 def _mean(values: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:

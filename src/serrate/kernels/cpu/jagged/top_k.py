@@ -34,6 +34,8 @@ JOB = job_type(
     "queries items excluded bounds scores ids allowed count item_count width k group shares"
 )
 
+Run = tuple[int, int]  # the first, and how many
+
 
 def search(call: Search) -> tuple[Tensor, Tensor]:
     queries, items, allowed = map(addressable, call[:3])
@@ -65,12 +67,8 @@ def _sorted_exclusions(call: Search) -> tuple[Tensor, Tensor]:
 
 def _search(address: int, part: int, scores: int) -> int:
     job = record(address, JOB)
-    top, share, width, row = (
-        part // job.shares * job.group,
-        part % job.shares,
-        job.width,
-        4 * job.width,
-    )
+    top, share = part // job.shares * job.group, part % job.shares
+    width, row = job.width, 4 * job.width
     count, step = min(job.group, job.count - top), max(CACHED // width // BLOCK, 1) * BLOCK
     bars, panels = scores + BLOCK * ROW, scores + BLOCK * ROW + 4 * job.group
     fill(bars, job.group, np.inf)
@@ -85,12 +83,21 @@ def _search(address: int, part: int, scores: int) -> int:
             for first in range(start, min(start + step, end), BLOCK):
                 items, rows = (job.items + first * row, row, 4), min(BLOCK, end - first)
                 product(items, (panels + i * row, ROW), (scores, ROW), (rows, width, lanes), 0)
-                for j in range(rows):
-                    for lane in range(0, lanes * pointer(job.allowed, np.uint8)[first + j], VLEN):
-                        cells, bar = scores + j * ROW + 4 * lane, bars + 4 * (i + lane)
-                        if passed := _beaten(cells, bar):
-                            _offer(job, share, top + i + lane, first + j, passed, cells, bar)
+                _sift(job, share, (top + i, lanes), (first, rows), scores, bars + 4 * i)
     return 0
+
+
+@register_jitable
+def _sift(job: Any, share: int, queries: Run, items: Run, scores: int, bars: int) -> None:
+    for j in range(items[1]):
+        if pointer(job.allowed, np.uint8)[items[0] + j]:
+            for lane in range(0, queries[1], VLEN):
+                cells = scores + j * ROW + 4 * lane
+                passed = _beaten(cells, bars + 4 * lane)
+                if passed:
+                    _offer(
+                        job, share, queries[0] + lane, items[0] + j, passed, cells, bars + 4 * lane
+                    )
 
 
 @llvm_function(types.int64)

@@ -1,0 +1,1 @@
+"""The operators on sequences, beside FBGEMM, faiss and plain torch."""
