@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
 import torch
@@ -52,7 +53,7 @@ def _package(name: str, tensor: Tensor) -> str:
         return "reference"
     if tensor.is_cpu and {"avx2", "fma"} <= processor_features():
         return "cpu.jagged"
-    return "reference"
+    return "cuda.jagged" if tensor.is_cuda and find_spec("triton") else "reference"
 
 
 def size_from(number: Tensor, least: int = 0) -> int:

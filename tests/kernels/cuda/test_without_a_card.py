@@ -88,6 +88,25 @@ def test_the_kernels_for_small_types_odd_widths_and_the_longest_rule_compile(cud
     assert compiled[-1].name == "_step"
 
 
+@pytest.mark.slow
+def test_the_kernels_for_sequences_compile(compiled):
+    from serrate.kernels.cuda.jagged import attention, runs, segments, softmax, top_k
+
+    x, ids, times = torch.ones(9, 64), torch.arange(9), torch.ones(9).double()
+    for buckets, divisor in ((0, 0.0), (129, 200.0)):
+        biases, heads = (x[0], torch.ones(2, buckets)), x[:, None]
+        call = attention.Attention(*[heads] * 3, *biases, ids, times, times, 0.5, divisor)
+        attention.backward(call, *attention.forward(call), heads)
+    call = softmax.Softmax(x, x, x[:, 0], ids, ids)
+    softmax.backward(call, softmax.forward(call)[0], x[:, 0])
+    top_k.search(top_k.Search(x, x, ids > 0, ids, ids, 10))
+    runs.move(runs.Move(x, x, ids, ids, ids, x[0, 0], 9, runs.MULTIPLY, True))
+    runs.move(runs.Move(ids, ids, ids, ids, ids, ids[0], 9, 0, False))
+    segments.softmax_gradient(segments.softmax(x, ids), x, ids)
+    segments.dense_bmm(x, segments.jagged_bmm(x, x, ids), ids)
+    assert len(compiled) == 15 and max(each.metadata.shared for each in compiled) < 99 * 1024
+
+
 def test_the_gpu_check_needs_none_of_the_packages_for_files():
     absent = ["duckdb", "pyarrow", "tomli_w", "pandas", "tensordict", "fbgemm_gpu"]
     absent += ["serrate.data", "serrate.workflow"]  # These use pydantic, as some Typers do too.

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
 from serrate.models.layers import Linear
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import hstu_attention
+from serrate.ops.pointwise import drop, layer_norm, silu_chunks
 from serrate.sparse import JaggedTensor
 from serrate.sparse.bags import row_of_each
 
@@ -27,15 +27,11 @@ class Block(nn.Module):
         self.time_bias = nn.Parameter(torch.randn(2, TIME_BUCKETS) * 0.02) if timed else None
 
     def forward(self, x_TD: Tensor, offsets: Tensor, **times: Any) -> Tensor:
-        shape = x_TD.shape[1:]
-        parts = F.silu(self.project(F.layer_norm(x_TD, shape))).unflatten(1, (4, self.heads, -1))
-        u, *rest = parts.unbind(1)
-        v, q, k = (JaggedTensor(part, offsets=offsets) for part in rest)
+        u_TD, *rest = silu_chunks(self.project(layer_norm(x_TD)), 4)
+        v, q, k = (JaggedTensor(x.unflatten(1, (self.heads, -1)), offsets=offsets) for x in rest)
         biases = {"position_bias": self.position_bias, "time_bias": self.time_bias}
         read_TD = hstu_attention(q, k, v, self.max_length, **biases, **times).values().flatten(1)
-        gated_TD = F.dropout(
-            u.flatten(1) * F.layer_norm(read_TD, shape), self.dropout, self.training
-        )
+        gated_TD = layer_norm(read_TD, u_TD, self.dropout * self.training)
         out_TD: Tensor = x_TD + self.out(gated_TD)
         return out_TD
 
@@ -68,7 +64,7 @@ class HSTUEncoder(Encoder):
     def states(
         self, events: JaggedTensor, times: Tensor | None, next_times: Tensor | None
     ) -> Tensor:
-        x_TD = F.dropout(self.positions(events), self.dropout, self.training)
+        x_TD = drop(self.positions(events), self.dropout * self.training)
         offsets = events.offsets()
         if self.timed:
             unknown = x_TD.new_full(x_TD.shape[:1], torch.nan, dtype=torch.float64)

@@ -11,6 +11,7 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.models.layers import MLP, Fields, Linear, Stack, join, require_positive
 from serrate.ops.layout import place_in_row, unpack
+from serrate.ops.pointwise import normalize
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
 from serrate.sparse.bags import row_of_each
 
@@ -147,11 +148,11 @@ class Retriever(nn.Module):
         return vectors
 
     def queries(self, states: Tensor) -> Tensor:
-        return states if self.temperature is None else self.keys(states) / self.temperature
+        return states if self.temperature is None else normalize(states, 1 / self.temperature)
 
     def keys(self, vectors: Tensor) -> Tensor:
         """What queries are multiplied with, for the vectors that `items` gave."""
-        return vectors if self.temperature is None else F.normalize(vectors, dim=1, eps=1e-6)
+        return vectors if self.temperature is None else normalize(vectors)
 
 
 def check_blocks(width: int, blocks: int, heads: int, *shares: float) -> None:

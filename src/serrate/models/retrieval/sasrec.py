@@ -10,6 +10,7 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.models.layers import Linear
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import softmax_attention
+from serrate.ops.pointwise import drop
 from serrate.sparse import JaggedTensor
 
 
@@ -26,9 +27,9 @@ class Block(nn.Module):
         parts = self.project(self.attention_norm(x_TD)).unflatten(1, (3, self.heads, -1))
         q, k, v = (JaggedTensor(part, offsets=offsets) for part in parts.unbind(1))
         read_TD = softmax_attention(q, k, v, position_bias=self.position_bias).values().flatten(1)
-        x_TD = x_TD + F.dropout(self.out(read_TD), self.dropout, self.training)
+        x_TD = x_TD + drop(self.out(read_TD), self.dropout * self.training)
         fed_TD = self.down(F.gelu(self.up(self.feed_norm(x_TD))))
-        return x_TD + F.dropout(fed_TD, self.dropout, self.training)
+        return x_TD + drop(fed_TD, self.dropout * self.training)
 
 
 class SASRecEncoder(Encoder):
@@ -54,7 +55,7 @@ class SASRecEncoder(Encoder):
     def states(
         self, events: JaggedTensor, times: Tensor | None, next_times: Tensor | None
     ) -> Tensor:
-        x_TD = F.dropout(self.positions(events), self.dropout, self.training)
+        x_TD = drop(self.positions(events), self.dropout * self.training)
         for block in self.blocks:
             x_TD = block(x_TD, events.offsets())
         normed: Tensor = self.norm(x_TD)

@@ -10,6 +10,7 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.models.layers import MLP, Linear, Stack
 from serrate.models.retrieval.retriever import Encoder, Retriever, Tower, check_blocks
 from serrate.ops.layout import place_in_row, unpack
+from serrate.ops.pointwise import drop
 from serrate.sparse import JaggedTensor
 from serrate.sparse.bags import row_of_each
 
@@ -44,7 +45,7 @@ class MeanEncoder(Encoder):
         return self._deepen(sums / lengths.clamp(min=1)) * (lengths > 0)
 
     def _deepen(self, means: Tensor) -> Tensor:
-        means = F.dropout(means, self.dropout, self.training)
+        means = drop(means, self.dropout * self.training)
         return means if self.deep is None else means + self.deep(means)
 
 

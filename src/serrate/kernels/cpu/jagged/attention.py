@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.jagged.lanes import LEAST, Lanes, gather, scatter, spread, words
+from serrate.kernels.cpu.jagged.lanes import LEAST, STEPS, Lanes, gather, scatter, spread, words
 from serrate.kernels.cpu.jagged.panels import (
     LANES,
     ROW,
@@ -54,7 +54,7 @@ JOB = job_type(
     " tasks heads width value_width distances buckets",
     "scale divisor",
 )
-_DOUBLES, _STEPS = ir.VectorType(ir.DoubleType(), VLEN), WORDS(list(range(VLEN)))
+_DOUBLES = ir.VectorType(ir.DoubleType(), VLEN)
 _MOST_BUCKETS = 290  # hold every gap that a float32 can
 
 
@@ -256,8 +256,8 @@ def _add_position(
     builder: Builder, cell: Value, scale: Value, bias: Value, distance: Value, count: Value
 ) -> None:
     """The future, and the lanes past `count`, get -inf."""
-    future = builder.icmp_signed("<", _STEPS, spread(builder, builder.neg(distance)))
-    hidden = builder.or_(future, builder.icmp_signed(">=", _STEPS, spread(builder, count)))
+    future = builder.icmp_signed("<", STEPS, spread(builder, builder.neg(distance)))
+    hidden = builder.or_(future, builder.icmp_signed(">=", STEPS, spread(builder, count)))
     (Lanes.at(builder, cell) * scale + Lanes.at(builder, bias)).unless(hidden, -math.inf).store(
         cell
     )
@@ -327,7 +327,7 @@ def _pull_softmax(builder: Builder, cell: Value, pull: Value, total: Value, mean
 
 @llvm_function()
 def _pull_gaps(builder: Builder, pull: Value, buckets: Value, sums: Value) -> None:
-    places = builder.add(builder.mul(load(builder, buckets, kind=WORDS), words(VLEN)), _STEPS)
+    places = builder.add(builder.mul(load(builder, buckets, kind=WORDS), words(VLEN)), STEPS)
     total = Lanes(builder, gather(builder, sums, places, F32)) + Lanes.at(builder, pull)
     scatter(builder, sums, places, total)
 

@@ -13,6 +13,7 @@ from serrate.kernels.cpu.simd import VECTOR, VLEN, WORDS
 from serrate.kernels.intrinsics import I32, Builder, Value, call_llvm
 
 LEAST = -60.0  # `exp` gives 0 below this, as products of tinier numbers would be slow subnormals
+STEPS = WORDS(list(range(VLEN)))
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits.
 
 
