@@ -1,5 +1,7 @@
 """The kernels for sequences, through the public operators, beside the reference in float64."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -8,9 +10,9 @@ from serrate.ops import calling
 from tests.ops import test_attention, test_jagged, test_search, test_softmax
 
 
-def on_triton(function, inputs, device):
+def run_on(package, function, inputs, device):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calling, "_package", lambda *_: "cuda.jagged")
+        patch.setattr(calling, "_package", lambda *_: package)
         return with_gradients(function, [each.to(device) for each in inputs])
 
 
@@ -23,9 +25,10 @@ def with_gradients(function, inputs):
 
 
 def assert_as_reference(function, inputs, device):
-    wanted = with_gradients(function, [x.double() if x.is_floating_point() else x for x in inputs])
+    exact = [x.double() if x.is_floating_point() else x for x in inputs]
+    wanted = run_on("reference", function, exact, "cpu")
     loose = {"check_dtype": False, "check_device": False, "atol": 2e-4, "rtol": 2e-4}
-    torch.testing.assert_close(on_triton(function, inputs, device), wanted, **loose)
+    torch.testing.assert_close(run_on("cuda.jagged", function, inputs, device), wanted, **loose)
 
 
 def attention_case(pointwise):
@@ -69,13 +72,15 @@ def test_jagged_operators(device, name):
 
 @pytest.mark.parametrize("k", [3, 50])
 def test_top_k_and_its_ties(device, k, monkeypatch):
-    monkeypatch.setattr("serrate.kernels.cuda.jagged.top_k.LEAST_SHARE", 40)
+    monkeypatch.setattr(import_module("serrate.kernels.cuda.jagged.top_k"), "LEAST_SHARE", 40)
 
     def search(queries, items, seen, allowed):
         return ops.top_k(queries, items, k, exclude=seen, allowed=allowed)
 
     case = test_search.make(4, 70 if k == 3 else 9, 3)
-    assert test_search.pairs(on_triton(search, case, device)) == test_search.by_sorting(*case, k)
+    assert test_search.pairs(run_on("cuda.jagged", search, case, device)) == test_search.by_sorting(
+        *case, k
+    )
     case[1][:, 0] = torch.nan
     with pytest.raises(SerrateError, match="NaN"):
-        on_triton(search, case, device)
+        run_on("cuda.jagged", search, case, device)
