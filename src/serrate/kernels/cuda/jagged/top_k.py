@@ -58,20 +58,20 @@ def _search(
     first, end = share * item_count // shares, (share + 1) * item_count // shares
     q = read(queries, i, count, width, d, width)
     # Empty slots differ from each other, and spare ones are never the worst.
-    best = tl.where(slots < k, NONE + slots.to(tl.int64), -NONE)[None, :] + tl.zeros(
+    best = tl.where(slots < k, slots.to(tl.int64) + NONE, -NONE)[None, :] + tl.zeros(
         (BLOCK, K), tl.int64
     )
     while first < end:
         j = first + tl.arange(0, BLOCK)
         found = dot(q, tl.trans(read(items, j, end, width, d, width)))
         bits = tl.where(found == 0, 0, _ordered(found.to(tl.int32, bitcast=True)))
-        keys = (tl.where(found != found, LAST, bits).to(tl.int64) << 32) + (LAST - j)[None, :]
+        keys = (tl.where(found != found, LAST, bits).to(tl.int64) << 32) + (j ^ LAST)[None, :]
         keys = tl.where(
             (tl.load(allowed + j, j < end, 0) != 0)[None, :] & (i < count)[:, None], keys, NONE
         )
         top, worst = tl.max(keys, 1), tl.min(best, 1)
         while tl.max((top > worst).to(tl.int32)) > 0:
-            pair = i.to(tl.int64) * item_count + LAST - (top & LAST)
+            pair = i.to(tl.int64) * item_count + (~top & LAST)
             after = first_above(pairs, pair_count, pair)
             taken = (top > worst) & (tl.load(pairs + after - 1, after > 0, -1) != pair)
             best = tl.where(taken[:, None] & (best == worst[:, None]), top[:, None], best)
@@ -88,4 +88,4 @@ def _search(
         k,
         tl.where(best < NONE + K, float("-inf"), kept),
     )
-    write(ids + share * k, i, count, shares * k, slots, k, LAST - (best & LAST))
+    write(ids + share * k, i, count, shares * k, slots, k, ~best & LAST)
