@@ -3,17 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
 from serrate.errors import SerrateError
 from serrate.models.layers import MLP, Fields, HoldsTables, Linear, Stack, in_turn, join
-from torch import Tensor, nn
-
-from serrate.embedding import EmbeddingBagCollection, EmbeddingCollection
-from serrate.errors import SerrateError
-from serrate.models.layers import MLP, Fields, Linear, Stack, in_turn, join
 from serrate.models.retrieval.hstu import HSTUEncoder
 from serrate.models.retrieval.retriever import Encoder
 from serrate.models.retrieval.sasrec import SASRecEncoder

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from serrate.ops.layout import row_of_each
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor
+from serrate.sparse.bags import row_of_each
 
 PLACES = 64  # counted from the last item; all before those share a weight
 _PACE = 4  # so that the weights part within the few hundred steps of a small run
