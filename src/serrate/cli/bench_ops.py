@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from serrate.cli.options import split_names
+from serrate.bench.choices import split_names
 from serrate.errors import SerrateError
 
 _SUITES = "attention,jagged,softmax,top-k"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from serrate.kernels.dispatch import processor_features
-from serrate.torch_private import check_sizes
+from serrate.shapes import check_sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -71,7 +71,7 @@ class _SiluChunks(torch.autograd.Function):
         from serrate.kernels.cpu.jagged import pointwise
 
         ctx.save_for_backward(x)
-        return tuple(map(pointwise.silu, x.chunk(count, 1)))
+        return tuple(pointwise.silu_chunks(x, count))
 
     @staticmethod
     @once_differentiable

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
-from serrate.models.layers import Linear
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import hstu_attention
 from serrate.ops.pointwise import drop, layer_norm, silu_chunks
@@ -20,7 +19,7 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, max_length: int, dropout: float, timed: bool):
         super().__init__()
         self.heads, self.max_length, self.dropout = heads, max_length, dropout
-        self.project, self.out = Linear(width, 4 * width, bias=False), Linear(width, width)
+        self.project, self.out = nn.Linear(width, 4 * width, bias=False), nn.Linear(width, width)
         nn.init.normal_(self.project.weight, std=0.02)
         self.position_bias = nn.Parameter(torch.randn(max_length) * 0.02)
         # The second row serves requests whose time is unknown.

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from serrate.embedding import EmbeddingBagCollection
-from serrate.models.layers import Linear
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import softmax_attention
 from serrate.ops.pointwise import drop
@@ -19,8 +18,8 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.dropout = heads, dropout
         self.attention_norm, self.feed_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.project, self.out = Linear(width, 3 * width), Linear(width, width)
-        self.up, self.down = Linear(width, hidden), Linear(hidden, width)
+        self.project, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
         self.position_bias = nn.Parameter(torch.zeros(max_length))
 
     def forward(self, x_TD: Tensor, offsets: Tensor) -> Tensor:

@@ -4,16 +4,15 @@ Backward works each block's scores out again. A part takes whole rows, one head 
 """
 
 import math
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import ir
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.jagged.lanes import LEAST, STEPS, Lanes, gather, scatter, spread, words
+from serrate.kernels.cpu.jagged.gaps import add_gaps, edges, pull_gaps
+from serrate.kernels.cpu.jagged.lanes import LEAST, STEPS, Lanes, spread
 from serrate.kernels.cpu.jagged.panels import (
     LANES,
     ROW,
@@ -28,18 +27,16 @@ from serrate.kernels.cpu.jagged.panels import (
     with_unit_step,
 )
 from serrate.kernels.cpu.launcher import Kernel, compiled, job_type, launch
-from serrate.kernels.cpu.simd import VECTOR, VLEN, WORDS, load, splat, store
+from serrate.kernels.cpu.simd import VLEN
 from serrate.kernels.intrinsics import (
-    F32,
     Builder,
     Value,
-    call_llvm,
     llvm_function,
     pointer,
     record,
 )
 from serrate.kernels.memory import addressable, addresses, new_floats
-from serrate.kernels.reference.attention import BUCKET_WIDTH, Attention
+from serrate.kernels.reference.attention import Attention
 
 KEYS = 48  # in a block
 PARTS = 32  # at most. Each sums the biases' gradients apart, so this cannot follow the threads.
@@ -54,8 +51,6 @@ JOB = job_type(
     " tasks heads width value_width distances buckets",
     "scale divisor",
 )
-_DOUBLES = ir.VectorType(ir.DoubleType(), VLEN)
-_MOST_BUCKETS = 290  # hold every gap that a float32 can
 
 
 def forward(call: Attention) -> tuple[Tensor, Tensor]:
@@ -94,7 +89,7 @@ def _run(kernel: Kernel, call: Attention, *results: Tensor | None) -> None:
     positions = torch.cat([bias.new_zeros(VLEN), bias, bias[-1:].expand(VLEN)])
     order = call.offsets.diff().argsort(descending=True, stable=True)
     tables = positions, addressable(call.time_bias), call.offsets, order
-    times = addressable(call.times), addressable(call.query_times), _edges()
+    times = addressable(call.times), addressable(call.query_times), edges()
     fields = (
         compiled(kernel), _parts(call), *addresses(*vectors, strided=True), *addresses(*tables),
         *addresses(*times, of=[torch.float64]), *addresses(*results),
@@ -103,13 +98,6 @@ def _run(kernel: Kernel, call: Attention, *results: Tensor | None) -> None:
     )  # fmt: skip
     scratch = PANELS + (2 * width + value_width) * ROW
     launch(np.array([fields], JOB), 8 * count * heads * width, scratch)
-
-
-@cache
-def _edges() -> Tensor:
-    """The least gap of each bucket."""
-    edges = [math.exp(bucket * BUCKET_WIDTH) for bucket in range(1, _MOST_BUCKETS + 1)]
-    return torch.tensor([0, *edges], dtype=torch.float64, device="cpu")
 
 
 def _forward(address: int, part: int, scratch: int) -> int:
@@ -165,10 +153,7 @@ def _backward(address: int, part: int, scratch: int) -> int:
                 values = job.value + first * job.value_row + head * job.value_head, job.value_row, 4
                 pulls, done = (scratch + PULLS + skip, ROW), skip // 4
                 product(values, (gradients + skip, ROW), pulls, (keys, value_width, lanes), 0)
-                for j in range(keys):
-                    for at in range(skip, skip + 4 * lanes, 4 * VLEN):
-                        distance = _position(job, top + at // 4 - first - j)
-                        _pull(job, scratch, j * ROW, at, for_positions + distance, for_gaps)
+                _pull(job, scratch, (keys, skip, lanes), top - first, for_positions, for_gaps)
                 key = job.key + first * job.key_row + head * job.key_head, 4, job.key_row
                 product(key, pulls, (sums + skip, ROW), (width, keys, lanes), 1)
                 # On the diagonal, keys meet their first queries, and so start their sums.
@@ -237,10 +222,10 @@ def _score(
             _add_position(
                 cell, job.scale, job.positions + _position(job, distance), distance, count - i
             )
-            if job.buckets:
-                lane = scratch + ASKED + 8 * i, scratch + TABLES + 4 * i
-                time = job.times + 8 * (first + j)
-                _add_gap((cell, cell + BUCKETS), lane, time, job.edges, job.gaps, job.buckets - 1)
+    for i in range(done, done + lanes * (job.buckets > 0), VLEN):
+        panels, times = (scratch + 4 * i, scratch + BUCKETS + 4 * i), (job.times + 8 * first, keys)
+        queries = scratch + ASKED + 8 * i, scratch + TABLES + 4 * i
+        add_gaps(panels, times, queries, (job.gaps, job.buckets - 1, job.edges))
     return keys, skip, lanes
 
 
@@ -264,49 +249,34 @@ def _add_position(
 
 
 @llvm_function()
-def _add_gap(
-    builder: Builder,
-    cells: list[Value],
-    lane: list[Value],
-    time: Value,
-    edges: Value,
-    bias: Value,
-    last: Value,
-) -> None:
-    """A float's bits are near its logarithm. That finds the nearest edge, which then decides."""
-    b, double = builder, _DOUBLES.element
-    gap = b.fsub(load(b, lane[0], kind=_DOUBLES), splat(b, load(b, time, kind=double)))
-    gap = call_llvm(b, f"llvm.fabs.v{VLEN}f64", _DOUBLES, gap)
-    bits = Lanes(b, b.sitofp(b.bitcast(b.fptrunc(gap, VECTOR), WORDS), VECTOR))
-    per_octave = math.log(2) / BUCKET_WIDTH
-    near = bits * (per_octave / 2**23) + (0.6 - 127 * per_octave)
-    near = near.unless(near < 0, 0)
-    known = near < _MOST_BUCKETS  # A NaN's bits, whatever its sign, are past those of infinity.
-    edge = b.select(known, b.fptosi(near.value, WORDS), words(_MOST_BUCKETS))
-    bucket = b.sub(edge, b.zext(b.fcmp_ordered("<", gap, gather(b, edges, edge, double)), WORDS))
-    inside = b.and_(known, b.icmp_signed("<", bucket, spread(b, last)))
-    place = b.add(b.select(inside, bucket, spread(b, last)), load(b, lane[1], kind=WORDS))
-    store(b, place, cells[1])
-    (Lanes.at(b, cells[0]) + Lanes(b, gather(b, bias, place, F32))).store(cells[0])
-
-
-@llvm_function()
 def _silu(builder: Builder, cell: Value, share: Value) -> None:
     score = Lanes.at(builder, cell)
     (score.unless(score < LEAST, 0) * score.sigmoid() * share).store(cell)
 
 
-@register_jitable(error_model="numpy", inline="always")
-def _pull(job: Any, scratch: int, row: int, at: int, for_positions: int, for_gaps: int) -> None:
+@register_jitable(error_model="numpy")
+def _pull(
+    job: Any,
+    scratch: int,
+    block: tuple[int, int, int],
+    ahead: int,
+    for_positions: int,
+    for_gaps: int,
+) -> None:
     """Turn scores into weights, and the weights' gradients into those of `query . key`."""
-    cell = scratch + row + at
-    if job.divisor:
-        _pull_silu(cell, cell + PULLS, 1 / job.divisor)
-    else:
-        _pull_softmax(cell, cell + PULLS, scratch + STATE + at, scratch + STATE + ROW + at)
-    if job.buckets:
-        _pull_gaps(cell + PULLS, cell + BUCKETS, for_gaps)
-    _pull_positions(cell + PULLS, for_positions, job.scale)
+    (keys, skip, lanes), share, scale = block, np.float32(1 / job.divisor), np.float32(job.scale)
+    for at in range(scratch + skip, scratch + skip + 4 * lanes, 4 * VLEN):
+        for cell in range(at, at + keys * ROW, ROW):
+            if job.divisor:
+                _pull_silu(cell, cell + PULLS, share)
+            else:
+                _pull_softmax(cell, cell + PULLS, at + STATE, at + STATE + ROW)
+        if job.buckets:
+            pull_gaps((at + PULLS, at + BUCKETS), keys, for_gaps)
+    for j in range(keys):
+        for i in range(skip // 4, skip // 4 + lanes, VLEN):
+            sums = for_positions + _position(job, ahead + i - j)
+            _pull_positions(scratch + PULLS + j * ROW + 4 * i, sums, scale)
 
 
 @llvm_function()
@@ -323,13 +293,6 @@ def _pull_softmax(builder: Builder, cell: Value, pull: Value, total: Value, mean
     weight = (Lanes.at(builder, cell) - Lanes.at(builder, total)).exp()
     weight.store(cell)
     (weight * (Lanes.at(builder, pull) - Lanes.at(builder, mean))).store(pull)
-
-
-@llvm_function()
-def _pull_gaps(builder: Builder, pull: Value, buckets: Value, sums: Value) -> None:
-    places = builder.add(builder.mul(load(builder, buckets, kind=WORDS), words(VLEN)), STEPS)
-    total = Lanes(builder, gather(builder, sums, places, F32)) + Lanes.at(builder, pull)
-    scatter(builder, sums, places, total)
 
 
 @llvm_function()

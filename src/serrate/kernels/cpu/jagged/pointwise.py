@@ -1,6 +1,6 @@
 """The steps between a sequence model's products, each in one pass. No mask or mean is stored.
 
-Tensors are float32 matrices. A gate's rows may lie apart.
+Tensors are float32 matrices.
 """
 
 import math
@@ -11,24 +11,30 @@ from numba.core.cgutils import alloca_once_value, for_range_slice
 from torch import Tensor
 
 from serrate.kernels.cpu.jagged.lanes import STEPS, Lanes, spread, words
-from serrate.kernels.cpu.jagged.panels import with_unit_step
-from serrate.kernels.cpu.launcher import Kernel, compiled, job_type, launch
+from serrate.kernels.cpu.launcher import address, compiled, job, job_type, launch, run
 from serrate.kernels.cpu.simd import VECTOR, VLEN, offset, shuffle
-from serrate.kernels.intrinsics import I64, Builder, Value, call_llvm, llvm_function, record
-from serrate.kernels.memory import addresses, new_floats
+from serrate.kernels.intrinsics import (
+    I64,
+    Builder,
+    Value,
+    call_llvm,
+    llvm_function,
+    pointer,
+    record,
+)
+from serrate.kernels.memory import addressable, addresses, new_floats
 from serrate.kernels.reference.pointwise import Norm
 
 ROWS = 256  # in a part
-JOB = job_type(
-    "x gate gradient out for_gate x_row gate_row gradient_row out_row for_gate_row"
-    " rows width seed threshold",
-    "centre weight floor scale",
+NORM = job_type(
+    "x gate gradient out for_gate rows width seed threshold", "centre weight floor scale"
 )
+SILU = job_type("x out chunks count rows width")
 
 
 def norm(x: Tensor, gate: Tensor | None, how: Norm, seed: int) -> Tensor:
     out = new_floats(*x.shape)
-    _run(_norm, [x, gate, None, out, None], how, seed)
+    _run_norm(x, [gate, None, out, None], how, seed)
     return out
 
 
@@ -36,66 +42,67 @@ def norm_gradient(
     x: Tensor, gate: Tensor | None, gradient: Tensor, how: Norm, seed: int
 ) -> tuple[Tensor, Tensor | None]:
     results = new_floats(*x.shape), None if gate is None else new_floats(*x.shape)
-    _run(_norm, [x, gate, gradient, *results], how, seed)
+    _run_norm(x, [gate, gradient, *results], how, seed)
     return results
 
 
-def silu(x: Tensor) -> Tensor:
-    out = new_floats(*x.shape)
-    _run(_silu, [x, None, None, out, None], Norm())
-    return out
+def silu_chunks(x: Tensor, count: int) -> list[Tensor]:
+    chunks = [new_floats(len(x), x.shape[1] // count) for _ in range(count)]
+    _run_silu(x, chunks, None)
+    return chunks
 
 
 def silu_gradient(x: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-    """From those of the result's equal chunks of columns."""
-    out, count = new_floats(*x.shape), len(gradients)
-    for chunk, gradient, place in zip(
-        x.chunk(count, 1), gradients, out.chunk(count, 1), strict=True
-    ):
-        _run(_silu, [chunk, None, gradient, place, None], Norm())
+    _run_silu(x, gradients, out := new_floats(*x.shape))
     return out
 
 
-def _run(kernel: Kernel, given: list[Tensor | None], how: Norm, seed: int = 0) -> None:
-    tensors = [None if each is None else with_unit_step(each) for each in given]
-    strides = [0 if each is None else 4 * each.stride(0) for each in tensors]
-    (rows, width), threshold = given[0].shape, int(how.dropout * 2**32)  # type: ignore[union-attr]
+def _run_silu(x: Tensor, chunks: Sequence[Tensor], out: Tensor | None) -> None:
+    x, *chunks = map(addressable, (x, *chunks))
+    table = np.array(addresses(*chunks), np.int64)
+    fields = *addresses(x, out), address(table), len(chunks), *chunks[0].shape
+    run([job(_silu, math.ceil(len(x) / ROWS), *fields)])
+
+
+def _run_norm(x: Tensor, rest: list[Tensor | None], how: Norm, seed: int) -> None:
+    tensors = [None if each is None else addressable(each) for each in (x, *rest)]
+    (rows, width), threshold = x.shape, int(how.dropout * 2**32)
     fields = (
-        compiled(kernel), math.ceil(rows / ROWS), *addresses(*tensors, strided=True), *strides,
-        rows, width, seed, threshold, how.centre / width, how.weight, how.floor,
-        how.scale * 2**32 / (2**32 - threshold),
+        compiled(_norm), math.ceil(rows / ROWS), *addresses(*tensors), rows, width, seed, threshold,
+        how.centre / width, how.weight, how.floor, how.scale * 2**32 / (2**32 - threshold),
     )  # fmt: skip
-    launch(np.array([fields], JOB), rows * width)
+    launch(np.array([fields], NORM), rows * width)
 
 
 def _norm(address: int, part: int, _: int) -> int:
-    job = record(address, JOB)
+    job = record(address, NORM)
+    starts, gates = (job.x, job.gradient, job.out), (job.gate, job.for_gate)
+    noise = job.seed, job.seed >> 32, job.threshold
     for i in range(part * ROWS, min((part + 1) * ROWS, job.rows)):
-        x, out = job.x + i * job.x_row, job.out + i * job.out_row
-        gates = job.gate + i * job.gate_row, job.for_gate + i * job.for_gate_row
-        noise = job.seed + i * job.width, job.seed >> 32, job.threshold
-        starts = x, job.gradient + i * job.gradient_row, out
-        _norm_row(starts, gates, job.width, noise, job.centre, job.weight, job.floor, job.scale)
+        span = i * job.width, (i + 1) * job.width
+        _norm_row(starts, gates, span, noise, job.centre, job.weight, job.floor, job.scale)
     return 0
 
 
 def _silu(address: int, part: int, _: int) -> int:
-    job = record(address, JOB)
+    job = record(address, SILU)
     for i in range(part * ROWS, min((part + 1) * ROWS, job.rows)):
-        x, gradient = job.x + i * job.x_row, job.gradient + i * job.gradient_row
-        _silu_row((x, gradient, job.out + i * job.out_row), job.width)
+        for chunk in range(job.count):
+            whole = 4 * (i * job.count + chunk) * job.width
+            own = pointer(job.chunks, np.int64)[chunk] + 4 * i * job.width
+            _silu_row(job.x + whole, own, job.out + whole if job.out else 0, job.width)
     return 0
 
 
 class _Row:
     """Emits loops along a row. Within one, `load` and `store` reach the current vector."""
 
-    def __init__(self, builder: Builder, width: Value) -> None:
-        self.builder, self.width = builder, width
+    def __init__(self, builder: Builder, start: Value, end: Value) -> None:
+        self.builder, self.start, self.end = builder, start, end
 
     def each(self, step: Callable[[], object]) -> None:
-        with for_range_slice(self.builder, I64(0), self.width, I64(VLEN)) as (self.column, _):
-            self.count = self.builder.sub(self.width, self.column)
+        with for_range_slice(self.builder, self.start, self.end, I64(VLEN)) as (self.column, _):
+            self.count = self.builder.sub(self.end, self.column)
             step()
 
     def sum(self, term: Callable[[], Lanes]) -> Lanes:
@@ -130,17 +137,18 @@ class _Row:
 
 
 @llvm_function()
-def _silu_row(builder: Builder, starts: list[Value], width: Value) -> None:
-    (x, gradient, out), row = starts, _Row(builder, width)
+def _silu_row(builder: Builder, x: Value, chunk: Value, out: Value, width: Value) -> None:
+    """Forward into `chunk`; or with an `out`, backward from it."""
+    row = _Row(builder, I64(0), width)
 
     def backward() -> None:
         gate = row.load(x).sigmoid()
-        row.store(out, row.load(gradient) * gate * (row.load(x) * (1 - gate) + 1))
+        row.store(out, row.load(chunk) * gate * (row.load(x) * (1 - gate) + 1))
 
     def forward() -> None:
-        row.store(out, row.load(x) * row.load(x).sigmoid())
+        row.store(chunk, row.load(x) * row.load(x).sigmoid())
 
-    row.either(gradient, lambda: row.each(backward), lambda: row.each(forward))
+    row.either(out, lambda: row.each(backward), lambda: row.each(forward))
 
 
 @llvm_function()
@@ -148,7 +156,7 @@ def _norm_row(
     builder: Builder,
     starts: list[Value],
     gates: list[Value],
-    width: Value,
+    span: list[Value],
     noise: list[Value],
     centre: Value,
     weight: Value,
@@ -156,7 +164,7 @@ def _norm_row(
     scale: Value,
 ) -> None:
     """Forward; or with a gradient, backward. `centre` is 1 / width, or 0."""
-    (x, gradient, out), (gate, for_gate), row = starts, gates, _Row(builder, width)
+    (x, gradient, out), (gate, for_gate), row = starts, gates, _Row(builder, *span)
     mean = row.sum(lambda: row.load(x)) * centre
     square = row.sum(lambda: (row.load(x) - mean) * (row.load(x) - mean)) * weight + floor
     shrink = 1 / Lanes(builder, call_llvm(builder, f"llvm.sqrt.v{VLEN}f32", VECTOR, square.value))
