@@ -166,16 +166,13 @@ class _Lookup(torch.autograd.Function):
         if weighs:
             found[1] = ctx.kernels.id_weight_gradient(weights, request, gradient)
         versions = [version_of(gradient)]
-        for index, (table, weight, needed) in enumerate(
-            zip(tables, ctx.weights, needs, strict=True)
-        ):
-            pieces = [Piece(request, gradient, index)]
-            if not needed:
+        for index, weight in enumerate(ctx.weights):
+            table, pieces = tables[index], [Piece(request, gradient, index)]
+            if not needs[index]:
                 found.append(None)
             elif table.owned and weight.is_leaf:
-                found.append(
-                    RowGradient.around(weight, Contents(pieces, versions, table.shard_sum, True))
-                )
+                contents = Contents(pieces, versions, table.shard_sum, True)
+                found.append(RowGradient.around(weight, contents))
             else:
                 found.append(dense_gradient(weight, pieces))
         return tuple(found)

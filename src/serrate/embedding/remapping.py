@@ -36,6 +36,7 @@ class RemappedLookup:
             self.tables, self.request = tables, to_rows(tables, weights, request, skipped)
         self._backend = backend_for(request.ids.device)
         self._caches = [table.cache for table in tables]
+        self._finished: list[int] | None = None
         if torch.is_grad_enabled():
             PENDING_LOOKUPS.add(self)
 
@@ -50,6 +51,13 @@ class RemappedLookup:
 
     def finish(self) -> None:
         """The backward pass has run, so what this lookup is owed now lies in `.grad`."""
+        evictions = [table.id_map.evictions for table in self.tables if table.id_map]
+        if self._finished not in (None, evictions):
+            raise SerrateError(
+                "rows have passed to new ids since this lookup's first backward pass, so it cannot"
+                " have another. Run both before the next lookup, or look up again."
+            )
+        self._finished = evictions
         PENDING_LOOKUPS.discard(self)
 
     def _read(

@@ -31,8 +31,6 @@ class RowMap:
     A table asks its last map for values, and hands every step to each of its maps.
     """
 
-    resets_rows = False  # whether a lookup may write the weight, on evicting an id
-
     def index(self) -> Index | None:
         """What the kernels search, up to date."""
         return None

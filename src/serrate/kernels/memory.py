@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import pairwise
+from operator import add, lt
 
 import numpy as np
 import torch
@@ -117,8 +117,10 @@ def refuse_freed(*tensors: Tensor | None) -> None:
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
     """Whether two of them may share memory, and so cannot be written in one launch."""
-    spans = sorted([(at := t.data_ptr(), at + t.nbytes) for t in tensors if not is_intercepted(t)])
-    return any([start < end for (_, end), (start, _) in pairwise(spans)])  # noqa: C419 (faster)
+    real = [t for t in tensors if type(t) in _PLAIN or not is_intercepted(t)]
+    starts = [tensor.data_ptr() for tensor in real]
+    ends = sorted(map(add, starts, [tensor.nbytes for tensor in real]))
+    return any(map(lt, sorted(starts)[1:], ends))
 
 
 def _address(tensor: Tensor, strided: bool) -> int | None:

@@ -309,3 +309,13 @@ def test_a_resized_weight_is_refused_if_its_ids_are_mapped_and_sets_the_range_if
     mapped.data = torch.zeros(3, 4)
     with pytest.raises(SerrateError, match="maps its ids to 9 rows, but its weight has 3"):
         tables({"t": tensor([A]), "u": tensor([0])})
+
+
+def test_a_second_backward_pass_does_not_train_a_row_that_has_changed_hands():
+    tables, _ = build()
+    loss = read(tables, A, B).sum()
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True)
+    read(tables, C, D)
+    with pytest.raises(SerrateError, match="passed to new ids"):
+        loss.backward()

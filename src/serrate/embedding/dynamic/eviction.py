@@ -39,6 +39,7 @@ def reset_evicted(
         table, weight = tables[number], weights[number]
         id_map, (first_row, column), size = table.id_map, table.origin, table.config.num_embeddings
         assert id_map
+        id_map.evictions += 1
         records = whole = whole if evicted == len(whole) else whole[whole[:, 3] != 0]
         mine: Any = slice(None)
         if size != id_map.config.num_embeddings:

@@ -25,7 +25,7 @@ class IdMap(SelfConverting, RowMap):
     not yet admitted have entries in `waiting`, and counts in `sightings`.
     """
 
-    resets_rows = True
+    evictions = 0  # how many lookups have passed rows to new ids
 
     entries: Tensor
     clock: Tensor

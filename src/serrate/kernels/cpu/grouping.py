@@ -53,15 +53,18 @@ class Grouping:
     def __init__(self, targets: Sequence[Target]) -> None:
         owed: list[int] = []  # for each piece: its target, its lookup, and its table in that
         lookups: dict[tuple[int, int], tuple[int, NDArray[np.int64]]] = {}
-        words: list[
-            int
-        ] = []  # for each lookup: the address of its slots, then a SOURCE's last four
+        words: list[int] = []  # for each lookup: its slots' address, then a SOURCE's last four
+        last: Any = None, None
         for number, target in enumerate(targets):
             for request, gradient, table in target.pieces:
-                if (key := (id(request), id(gradient))) not in lookups:
-                    lookups[key] = len(words), (slots := _slots_by_table(request.layout))
-                    words += address(slots), *addresses(gradient, of=FLOAT32), *request.addresses()
-                owed += number, lookups[key][0], table
+                if request is not last[0] or gradient is not last[1]:
+                    last, key = (request, gradient), (id(request), id(gradient))
+                    if key not in lookups:
+                        lookups[key] = len(words), (slots := _slots_by_table(request.layout))
+                        words += address(slots), *addresses(gradient, of=FLOAT32)
+                        words += request.addresses()
+                    lookup = lookups[key][0]
+                owed += number, lookup, table
         self.jobs = np.zeros(len(targets), JOB)
         shapes = [target.weight.shape for target in targets]
         self.widths = [shape[1] for shape in shapes]
