@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     )
     from serrate.errors import SerrateError
     from serrate.pipeline import TrainPipeline
-    from serrate.serving import Predictor
+    from serrate.serving import Predictor, Recommender
     from serrate.sparse import Batch, JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
     from serrate.training import Hook, Task, Trainer
 
@@ -35,7 +35,7 @@ _NAMES = {
     ],
     "errors": ["SerrateError"],
     "pipeline": ["TrainPipeline"],
-    "serving": ["Predictor"],
+    "serving": ["Predictor", "Recommender"],
     "sparse": ["Batch", "JaggedTensor", "KeyedJaggedTensor", "KeyedTensor", "maybe_td_to_kjt"],
     "training": ["Hook", "Task", "Trainer"],
 }  # fmt: skip
@@ -58,6 +58,7 @@ __all__ = [
     "KeyedTensor",
     "PoolingType",
     "Predictor",
+    "Recommender",
     "RowCache",
     "SerrateError",
     "Task",

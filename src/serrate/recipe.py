@@ -132,12 +132,14 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def check_options(section: Named, make: Callable[..., Any], where: str, given: int) -> None:
+def check_options(
+    section: Named, make: Callable[..., Any], where: str, given: int, also: Collection[str] = ()
+) -> None:
     """Refuse an option that `make` does not take after the `given` arguments that we pass."""
     parameters = list(inspect.signature(make).parameters.values())
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return
-    known = [parameter.name for parameter in parameters[given:]]
+    known = [*(parameter.name for parameter in parameters[given:]), *also]
     for key in section.options:
         if key not in known:
             hint = suggest(key, [*type(section).model_fields, *known])

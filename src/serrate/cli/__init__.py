@@ -9,7 +9,10 @@ import typer
 
 from serrate.errors import FileError, SerrateError
 
-COMMANDS = ("demo", "inspect", "train", "evaluate", "predict", "export", "serve", "plan")
+COMMANDS = (
+    "demo", "inspect", "train", "evaluate", "predict", "recommend", "similar", "export", "serve",
+    "plan",
+)  # fmt: skip
 BENCHMARKS = ("tables", "ops", "train", "comms", "data", "serve")
 
 

@@ -22,7 +22,7 @@ def evaluate(
     *,
     reading: "Reading",
 ) -> None:
-    """Measure a model on labelled files."""
+    """Measure a model on labelled files, or a recommender on later events."""
     from serrate.workflow import scoring
 
     results = scoring.evaluate(

@@ -23,6 +23,10 @@ def export(
             metavar="BASE",
         ),
     ] = None,
+    without_users: Annotated[
+        list[str] | None,
+        typer.Option(help="Remove these users from a recommender's histories.", metavar="FILE"),
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a folder that scores as RUN does, with no need of the run or its data."""
@@ -31,6 +35,8 @@ def export(
     from serrate.serving.exporting import export_model
 
     default = format == "safetensors"
-    model = export_model(run, out, None if default else format, bits, since or (), trust_code)
+    model = export_model(
+        run, out, None if default else format, bits, since or (), trust_code, without_users
+    )
     size = decimal(sum(file.stat().st_size for file in out.iterdir()))
     print(f"Wrote {'a delta to model' if since else 'model'} {model.fingerprint}: {out} ({size})")

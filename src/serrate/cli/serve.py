@@ -24,7 +24,7 @@ def serve(
     trust_code: TrustCode = False,
     verify: Verify = True,
 ) -> None:
-    """Score over HTTP: POST /predict {"rows": [...]} gives {"scores": [...]}."""
+    """Answer over HTTP: POST /predict for a ranker, /recommend and /similar for a recommender."""
     import logging
     from importlib.util import find_spec
 

@@ -20,7 +20,11 @@ def train(
     test: Annotated[list[str] | None, Option(help="Data to measure the final model on.")] = None,
     recipe: Annotated[Path | None, Option(help="A TOML file of settings; flags win.")] = None,
     model: Annotated[
-        str | None, Option(help="dcnv2, deepfm, din, dlrm, finalmlp, mmoe, or file.py:Class.")
+        str | None,
+        Option(
+            help="dcnv2, deepfm, din, dlrm, finalmlp, mmoe; with no label hstu, sasrec,"
+            " two_tower; or file.py:Class."
+        ),
     ] = None,
     epochs: Annotated[int | None, Option(min=1, help="The most passes over the data.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Rows a step, over all workers.")] = None,
@@ -37,7 +41,7 @@ def train(
     *,
     data: "DataSettings",
 ) -> None:
-    """Train a model on raw files."""
+    """Train a ranker on raw files or, with --user and --item and no --label, a recommender."""
     from serrate.recipe import read_recipe
 
     flags = {

@@ -97,7 +97,7 @@ def prepare(
     inputs = {"train": training, "valid": validation, **tables}
     key = _key(
         {name: [*map(stamp_of, found), *found.notes()] for name, found in inputs.items()},
-        base and _digest_encoder(base),
+        base and digest_encoder(base),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
         None if validation or data.split_by else seed,
     )
@@ -249,7 +249,7 @@ def _key(*facts: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def _digest_encoder(encoder: Encoder) -> str:
+def digest_encoder(encoder: Encoder) -> str:
     record, arrays = encoder.state()
     digest = hashlib.sha256(json.dumps(record).encode())
     for array in arrays.values():

@@ -58,6 +58,7 @@ class Spec(ABC):
     """
 
     objective: ClassVar[str]
+    traceable: ClassVar[bool] = True  # whether a graph of `infer` can stand for the model
 
     model: str
     tables: Sequence[TableSpec]

@@ -7,6 +7,7 @@ from serrate.errors import SerrateError
 from serrate.models.base import Spec
 from serrate.objectives.base import Objective
 from serrate.objectives.ranking import Ranking
+from serrate.objectives.retrieval import Retrieval
 
 if TYPE_CHECKING:
     from serrate.recipe import Recipe
@@ -15,6 +16,7 @@ __all__ = ["OBJECTIVES", "Objective", "objective_for", "objective_of", "read_spe
 
 OBJECTIVES: list[Objective] = [
     Ranking(),
+    Retrieval(),
 ]
 
 

@@ -61,6 +61,8 @@ class Objective(ABC):
     """What `--model` may name, besides a user's class."""
     model_arguments: ClassVar[int]
     """How many arguments a model's constructor gets before the recipe's options."""
+    model_settings: ClassVar[Sequence[str]] = ()
+    """Options under `[model]` that are the objective's own, and not that constructor's."""
     routes: ClassVar[Sequence[Route]]
     advice: ClassVar[str]
     """How to ask for this objective, said when a recipe suits none."""
@@ -120,9 +122,31 @@ class Objective(ABC):
         size = max(size, _LEAST_EVALUATION_BATCH)
         return train, prepared.valid.loader(size, shuffle=False, **share)
 
+    def closing(
+        self, recipe: Recipe, prepared: Prepared, rank: int, world_size: int
+    ) -> Iterable[Batch] | None:
+        """Batches to learn once the model is judged, if what was held out is not to be lost."""
+        return None
+
     @abstractmethod
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Meter:
         """All its metrics; or, between epochs, the cheap ones and any that hooks have `watched`."""
+
+    def settle(self, spec: Spec, valid: Meter | None) -> Spec:
+        """The description to store, with anything that validation has chosen."""
+        return spec
+
+    def updates(self) -> Callable[..., Any]:
+        """What reads the side tables and histories that are given at scoring."""
+        from serrate.data.events.reading import Update
+
+        return Update.read
+
+    def with_test(self, encoder: Encoder, test: Any, reading: Reading) -> Encoder:
+        """As in validation, a row sees the earlier ones of its own set. They are not stored."""
+        from serrate.data.events.reading import with_events
+
+        return with_events(encoder, test, reading)
 
     def scan(self, encoder: Encoder, sources: Any, reading: Reading) -> Scan:
         """Raw data with its targets, to evaluate on. A missing column raises at once."""

@@ -23,6 +23,7 @@ class Runner(Protocol):
 
     spec: Spec
     encoder: Encoder
+    stored_encoder: Encoder  # without the side tables and histories that were given at scoring
     fingerprint: str
 
     @property

@@ -1,5 +1,6 @@
-"""A trained model as a folder, and scores from it: in Python, or over HTTP."""
+"""A trained model as a folder, and scores or lists from it: in Python, or over HTTP."""
 
 from serrate.serving.predictor import Predictor
+from serrate.serving.recommender import Recommender
 
-__all__ = ["Predictor"]
+__all__ = ["Predictor", "Recommender"]

@@ -23,7 +23,7 @@ class Scorer:
     format = "safetensors"
 
     def __init__(self, stored: StoredModel, trust_code: bool) -> None:
-        self.stored, self.trust_code = stored, trust_code
+        self.stored, self.trust_code, self.stored_encoder = stored, trust_code, stored.encoder
         self.spec, self.encoder, self.fingerprint = stored.spec, stored.encoder, stored.fingerprint
 
     @cached_property

@@ -94,10 +94,10 @@ class ServedModel:
         given = {"users": users, "items": items, "history": history}
         if not (given := {name: files for name, files in given.items() if files is not None}):
             return
-        from serrate.data.events.reading import Update  # A server needs no readers otherwise.
-
         with self._applying:
-            update = Update.read(self.runner.stored.encoder, given, reading, self._update)
+            update = self.objective.updates()(
+                self.runner.stored_encoder, given, reading, self._update
+            )
             self._move_to(copy.copy(self.runner), update)
         for note in update.notes:
             logging.getLogger("serrate").warning(note)

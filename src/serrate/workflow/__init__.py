@@ -1,12 +1,20 @@
-"""The commands `train`, `evaluate` and `predict`, as functions that also take tables and frames."""
+"""The commands that train and use a model, as functions that also take tables and frames."""
 
 from typing import TYPE_CHECKING
 
 from serrate.lazy import lazy_getattr
 
 if TYPE_CHECKING:
+    from serrate.workflow.listing import recommend, similar
     from serrate.workflow.scoring import evaluate, predict
     from serrate.workflow.training import train
 
-__all__ = ["evaluate", "predict", "train"]
-__getattr__ = lazy_getattr(__name__, {"scoring": ["evaluate", "predict"], "training": ["train"]})
+__all__ = ["evaluate", "predict", "recommend", "similar", "train"]
+__getattr__ = lazy_getattr(
+    __name__,
+    {
+        "listing": ["recommend", "similar"],
+        "scoring": ["evaluate", "predict"],
+        "training": ["train"],
+    },
+)

@@ -30,7 +30,8 @@ def describe_model(
     """The model of a recipe whose defaults are filled in."""
     model, names = recipe.model, [table.name for table in encoder.tables]
     assert model.name and model.width
-    check_options(model, objective.find_model(model.name), "model", objective.model_arguments)
+    make = objective.find_model(model.name)
+    check_options(model, make, "model", objective.model_arguments, objective.model_settings)
     for name in recipe.tables:
         if name not in names:
             raise SerrateError(f"[tables.{name}] names no table. {suggest(name, names)}")

@@ -1,5 +1,6 @@
 """What each rank does with encoded data: train, then store the model and its results."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from torch import nn
 
 from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
-from serrate.data.events.reading import with_events
 from serrate.data.preparation import Prepared
 from serrate.data.summary import is_warning
 from serrate.distributed import ranks
@@ -25,12 +25,14 @@ from serrate.serving.stored import WEIGHTS, save_model
 from serrate.storage import draft_of, remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.console import say
-from serrate.training.hooks import BestWeights
+from serrate.training.hooks import BestWeights, Progress, Schedule
 from serrate.training.hooks.best import Watcher
 from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
 from serrate.workflow.report import write_report
 from serrate.workflow.run_folder import RunFolder
 from serrate.workflow.scoring import measure, results_of
+
+_CLOSING_SHARE, _CLOSING_STEPS = 0.15, 200  # of a run's own length, and the least for a short one
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,21 @@ def fit(job: Job) -> dict[str, Any]:
             trainer.metrics = evaluations["valid"] = job.objective.metrics(prepared.encoder)
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 trainer.evaluate(valid)  # `results_of` says why a metric is undefined.
+        _learn_held_out(job, prepared, trainer, task)
         ranks.on_first_rank(job.run.clear_state)
         save_state(job.run.state, model, trainer.optimizers)
         return ranks.on_first_rank(lambda: _finish(job, prepared, task, evaluations, started))
+
+
+def _learn_held_out(job: Job, prepared: Prepared, trainer: Trainer, task: Task) -> None:
+    """Some more epochs, at a rate that falls to nothing. A resumed run repeats them whole."""
+    batches = job.objective.closing(job.recipe, prepared, ranks.rank(), ranks.world_size())
+    if batches is not None:
+        say("learning what was held out, with the rest")
+        torch.manual_seed(job.recipe.training.seed + ranks.rank())
+        trainer.hooks, trainer.evaluate_every = [Schedule("linear"), Progress()], None
+        share = min(max(_CLOSING_SHARE, _CLOSING_STEPS / task.step), 1)
+        trainer.fit(batches, epochs=math.ceil(share * (1 + task.history[-1]["epoch"])))
 
 
 def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:
@@ -108,7 +122,8 @@ def _finish(
     run, summary = job.run, prepared.summary
     weights = draft_of(run.path / WEIGHTS)
     merge_weights(run.state, weights)
-    save_model(run.path, job.spec, prepared.encoder, read_tensors(weights))
+    spec = job.objective.settle(job.spec, evaluations.get("valid"))
+    save_model(run.path, spec, prepared.encoder, read_tensors(weights))
     remove_drafts(run.path)
 
     best = next((hook.best.step for hook in task.hooks if isinstance(hook, BestWeights)), None)
@@ -117,8 +132,7 @@ def _finish(
         results["valid"] = results_of(evaluations["valid"], summary.valid_rows)
     if job.test is not None:
         model = ServedModel.load(run.path, trust_code=True)
-        # As in validation, a row sees the earlier ones of its own set. They are not stored.
-        model.runner.encoder = with_events(model.encoder, job.test, job.recipe.data)
+        model.runner.encoder = job.objective.with_test(model.encoder, job.test, job.recipe.data)
         evaluations["test"], rows = measure(model, job.test, job.recipe.data)
         results["test"] = results_of(evaluations["test"], rows)
 

@@ -37,8 +37,8 @@ def evaluate(
     `users`, `items` and `history` are as for `Predictor.load`.
     """
     model = ServedModel.load(run, trust_code=trust_code, verify=verify)
-    model.use(users=users, items=items, history=history, reading=_reading(reading))
-    return results_of(*measure(model, data, _reading(reading)))
+    model.use(users=users, items=items, history=history, reading=reading_of(reading))
+    return results_of(*measure(model, data, reading_of(reading)))
 
 
 def predict(
@@ -59,13 +59,11 @@ def predict(
     predictor = Predictor.load(run, trust_code=trust_code, verify=verify)
     given = data, users, items, history
     found = [x if x is None else expand(x, predictor.encoder.schema.rules) for x in given]
-    files = (file for inputs in found for file in inputs or () if isinstance(file, File))
-    if out.exists() and any(not file.filesystem and out.samefile(file.path) for file in files):
-        raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
+    refuse_overwriting(out, found)
     data, users, items, history = found
-    predictor.use(users=users, items=items, history=history, reading=_reading(reading))
+    predictor.use(users=users, items=items, history=history, reading=reading_of(reading))
     keep = [keep] if isinstance(keep, str) else keep
-    scan = Scan(predictor.encoder, data, _reading(reading), keep=keep)
+    scan = Scan(predictor.encoder, data, reading_of(reading), keep=keep)
     with write_scores(out, predictor.encoder) as write:
         for batch, kept in scan:
             write(predictor.scores(batch), kept)
@@ -73,6 +71,12 @@ def predict(
     for note in scan.notes:
         say(note)
     return rows
+
+
+def refuse_overwriting(out: Path, found: Sequence[Any]) -> None:
+    files = (file for inputs in found for file in inputs or () if isinstance(file, File))
+    if out.exists() and any(not file.filesystem and out.samefile(file.path) for file in files):
+        raise SerrateError(f"{out} is one of the files to score. Choose another --out.")
 
 
 def measure(model: ServedModel, data: Any, reading: Reading) -> tuple[Meter, int]:
@@ -110,5 +114,5 @@ def format_results(columns: Mapping[str, Mapping[str, Any]]) -> str:
     return format_table(["", *columns], rows, right=range(1, len(columns) + 1))
 
 
-def _reading(options: Mapping[str, Any] | None) -> Reading:
+def reading_of(options: Mapping[str, Any] | None) -> Reading:
     return parse_recipe({"data": dict(options or {})}, "the reading options").data

@@ -57,7 +57,7 @@ def plan_events(
         raise SerrateError("history_labels needs histories. Give --user, --item and --time.")
     if not (tables or data.user or data.item or data.time):
         return *plan_schema(sources, data, features), None
-    context, raws = _open(sources, tables, data, features)
+    context, raws = open_events(sources, tables, data, features)
     features = _with_roles(context, data, features)
     schema, plan = plan_schema(joined(sources, context, data), data, features)
     if context.clock and not context.clock.dated and context.clock.column in plan.left_out:
@@ -85,7 +85,7 @@ def _continue(
     return schema, plan, _read_log(context, schema, plan, raws, [*sources, *valid], data)
 
 
-def _open(
+def open_events(
     events: Sequence[Source], tables: Mapping[str, Any], data: DataSettings, features: Features
 ) -> tuple[Context, dict[str, RawTable]]:
     given = {"user": data.user, "item": data.item, "time": data.time}
@@ -163,10 +163,9 @@ def _plan_history(context: Context, schema: Schema, plan: Plan, data: DataSettin
     taken = {fold(name.partition(".")[0]) for name in [*plan.columns, *plan.settings]}
     names = (f"history{number or ''}" for number in range(len(taken) + 1))
     label = schema.labels[0] if data.history_labels and schema.labels else None
-    nobody = Timeline(Numbering().ids(), np.empty(0, np.int32), np.empty(0))
     context = replace(
         context,
-        histories=Histories(nobody, nobody.ids, nobody.codes, np.empty(0, np.float32)),
+        histories=no_events(),
         name=next(name for name in names if name not in taken),
         label=label.name if label else None,
     )
@@ -176,6 +175,11 @@ def _plan_history(context: Context, schema: Schema, plan: Plan, data: DataSettin
     for name in context.derived[len(context.spans) :]:
         schema.add(Number.plan(name, {}, plan))
     return context
+
+
+def no_events() -> Histories:
+    nobody = Timeline(Numbering().ids(), np.empty(0, np.int32), np.empty(0))
+    return Histories(nobody, nobody.ids, nobody.codes, np.empty(0, np.float32))
 
 
 def _read_log(

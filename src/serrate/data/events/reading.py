@@ -164,9 +164,15 @@ class RawTable:
                 )
         return SideTable(self.timeline, columns, self.written)
 
-    def settled(self, schema: Schema, notes: list[str]) -> SideTable:
-        """The columns that the schema uses, each read once as its role says. Adds to `notes`."""
+    def settled(self, schema: Schema, notes: list[str], everything: bool = False) -> SideTable:
+        """The columns that the schema uses, each read once as its role says. Adds to `notes`.
+
+        With `everything`, the others are kept too, as texts or lists of them.
+        """
         readers: dict[str, Feature | None] = dict.fromkeys(schema.targets())
+        for name in self.written if everything else ():
+            listed = any(is_list(chunk.array(name).type) for chunk in self.chunks)
+            readers[name] = List(name, name) if listed else None
         readers |= {name: feature for feature in schema.features for name in feature.inputs()}
         written = {name: own for name, own in self.written.items() if name in readers}
 

@@ -1,0 +1,129 @@
+"""Retrieval: each user's best items among all, learnt from events with no label.
+
+The encoder describes items, and its context holds the events. A server imports this, so what reads
+files or recipes is imported where it is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from serrate.data.encoder import Encoder
+from serrate.errors import SerrateError
+from serrate.metrics.retrieval import NAMES
+from serrate.models.base import Spec, TableSpec
+from serrate.objectives.base import Listing, Objective
+from serrate.objectives.retrieval.index import Index
+from serrate.objectives.retrieval.judging import Answer, Comparison, Trial
+from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
+from serrate.objectives.retrieval.sequences import user_features
+from serrate.objectives.retrieval.spec import MODELS, RetrieverSpec
+from serrate.objectives.routes import Runner
+
+if TYPE_CHECKING:
+    from serrate.data.settings import Reading
+    from serrate.recipe import Recipe
+
+
+class Retrieval(Objective):
+    spec = RetrieverSpec
+    models = MODELS
+    model_arguments = 2  # tables, dense_in_features
+    model_settings = "max_length", "windows", "negatives", "id_dropout", "repeats", "blend"
+    routes = RECOMMEND, SIMILAR
+    advice = "Or, to train a recommender, name the columns of --user and --item."
+    modes = dict.fromkeys(NAMES, "max")
+
+    def suits(self, recipe: Recipe) -> bool:
+        return bool(recipe.data.user and recipe.data.item)
+
+    def prepare(
+        self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None, **tables: Any
+    ) -> Any:
+        from serrate.objectives.retrieval.preparation import prepare_events
+
+        return prepare_events(recipe, train, valid, base, tables)
+
+    def reopen(self, folder: Path) -> Any:
+        from serrate.objectives.retrieval.preparation import PreparedEvents
+
+        return PreparedEvents.open(folder)
+
+    def defaults(
+        self, recipe: Recipe, prepared: Any, earlier_batch_size: int | None
+    ) -> dict[str, Any]:
+        from serrate.objectives.retrieval.settings import retriever_defaults
+
+        return retriever_defaults(recipe, prepared, earlier_batch_size)
+
+    def describe(
+        self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
+    ) -> RetrieverSpec:
+        model, given, (keys, dense) = recipe.model, recipe.model.options, user_features(encoder)
+        assert model.name and model.init_std is not None
+        if dense and not keys:
+            raise SerrateError("--users needs a column of categories. Name one with --categorical.")
+        for table in tables:
+            if len({feature in keys for feature in table.features}) > 1:
+                raise SerrateError(f"users and items share the table {table.name!r}. Part them.")
+        options = {key: value for key, value in given.items() if key not in self.model_settings}
+        if model.name.lower() in ("hstu", "sasrec"):
+            options["max_length"] = given["max_length"]
+        return RetrieverSpec(
+            model.name,
+            tables,
+            len(encoder.dense_names) - len(dense),
+            options,
+            keys,
+            len(dense),
+            model.init_std,
+            encoder.weighted,
+            given["max_length"],
+            given["repeats"],
+            float(given["blend"]) if "blend" in given else None,
+        )
+
+    def loaders(self, recipe: Recipe, prepared: Any, rank: int, world_size: int) -> tuple[Any, Any]:
+        from serrate.objectives.retrieval.batches import Batches
+
+        batches = Batches(recipe, prepared, rank, world_size)
+        return batches.training(prepared.train), batches.validation()
+
+    def closing(self, recipe: Recipe, prepared: Any, rank: int, world_size: int) -> Any:
+        from serrate.objectives.retrieval.batches import Batches
+
+        whole = prepared.whole
+        return whole and Batches(recipe, prepared, rank, world_size).training(whole)
+
+    def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Comparison:
+        return Comparison(encoder, watched)
+
+    def settle(self, spec: Any, valid: Any) -> Spec:
+        chosen = valid.blend if valid else spec.blend or 0.0
+        return replace(spec, blend=chosen)  # type: ignore[no-any-return]
+
+    def updates(self) -> Callable[..., Any]:
+        from serrate.objectives.retrieval.reading import Update
+
+        return Update.read
+
+    def with_test(self, encoder: Encoder, test: Any, reading: Reading) -> Encoder:
+        return encoder
+
+    def scan(self, encoder: Encoder, sources: Any, reading: Reading) -> Any:
+        from serrate.objectives.retrieval.reading import Trials
+
+        return Trials(encoder, sources, reading)
+
+    def judge(self, model: Runner, batch: Any) -> Answer:
+        index: Index = Index.of(model)
+        trial: Trial = batch
+        search = index.search(trial.ids, trial.history, trial.times, index.spec.repeats)
+        return Answer(trial, search, index.spec.blend)
+
+    def exhibits(self, evaluations: Mapping[str, Comparison]) -> Iterator[Listing]:
+        for part, comparison in evaluations.items():
+            yield from comparison.exhibits(part)

@@ -1,0 +1,250 @@
+"""A recommender's files: events that count, rows of side tables, and lists of ids."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from serrate.data.encoder import Encoder
+from serrate.data.events.context import SIDES, Context
+from serrate.data.events.histories import Histories
+from serrate.data.events.reading import Log, RawTable
+from serrate.data.events.tables import ALWAYS, SideTable
+from serrate.data.events.timeline import Ids, Timeline, values_of_ids
+from serrate.data.schema import Schema
+from serrate.data.sources import Source, find_jobs, open_sources, parse_all, unite
+from serrate.data.sources.reading import Reading
+from serrate.data.targets import Label
+from serrate.data.values.chunks import find_column, fold
+from serrate.data.values.columns import Floats, as_texts, is_list
+from serrate.errors import SerrateError
+from serrate.objectives.retrieval.judging import USERS_AT_ONCE, Split, Trial
+from serrate.objectives.retrieval.sequences import context_of, select_events
+
+
+def read_events(
+    context: Context, sources: Sequence[Source], reading: Reading, notes: list[str]
+) -> Histories:
+    """Those that count. The context's label is their weight. Adds to `notes`."""
+    log = Log(
+        replace(context, tables={}), Label(context.label, "regression") if context.label else None
+    )
+    events = log.read(sources, reading)
+    notes += [*log.skipped.notes(), *log.notes()]
+    if unweighed := np.count_nonzero(np.isnan(events.values)):
+        notes.append(f"{unweighed:,} events have no {context.label!r}, and weigh 1.")
+    events = replace(events, values=np.nan_to_num(events.values, nan=1))
+    if void := np.count_nonzero(events.values <= 0):
+        notes.append(f"{void:,} events do not count, as their {context.label!r} is 0 or less.")
+    return select_events(events, events.values > 0 if context.label else events.item_codes >= 0)
+
+
+def read_table(
+    encoder: Encoder, side: str, files: Any, reading: Reading, notes: list[str], read: bool = True
+) -> SideTable:
+    """Every column: those that the model reads, unless not `read`, and the rest for filters."""
+    context, inputs = context_of(encoder)[0], encoder.schema.inputs()
+    key, stored = context.key_of(side), context.tables.get(side)
+    sources = open_sources(files, reading, [key])
+    unite(sources, [key])
+    known = {fold(own): name for name, own in stored.written.items()} if stored else {}
+    written = {
+        known.get(fold(own), own): own for own in sources[0].columns if fold(own) != fold(key)
+    }
+    raw = RawTable.read(sources, key, None, written, reading)
+    for name, column in raw.as_written().columns.items():
+        feature = read and name in known.values()
+        if not (feature if name in inputs else _can_filter(column.type)):
+            del written[name]
+    return raw.settled(encoder.schema if read else Schema(), notes, everything=side == "items")
+
+
+def _can_filter(kind: pa.DataType) -> bool:
+    """Single values can, and lists of them but for vectors."""
+    if is_list(kind) and not pa.types.is_floating(kind.value_type):
+        kind = kind.value_type
+    return not pa.types.is_nested(kind)
+
+
+def overlaid(old: SideTable | None, new: SideTable) -> SideTable:
+    """One row for each key of either. A cell is the new table's wherever that has it."""
+    old = old or replace(new, columns={})
+    ids = old.timeline.ids.including(new.timeline.ids)[0]
+    olds, news = (table.find(ids.keys(), np.full(len(ids), np.nan)) for table in (old, new))
+    columns = {}
+    for name in old.columns | new.columns:
+        former, later = old.columns.get(name), new.columns.get(name)
+        if former is not None and later is not None and former.type != later.type:
+            raise SerrateError(f"Column {name!r} has lists in only some of its files. Mend them.")
+        rows = np.full(len(ids), -1) if former is None else olds
+        if later is not None:
+            rows = np.where(news < 0, rows, news + len(former or ()))
+        whole = pa.concat_arrays([part for part in (former, later) if part is not None])
+        columns[name] = _filled(whole.take(pa.array(rows, mask=rows < 0)))
+    return _table(ids, columns, new.written | old.written)
+
+
+def _table(ids: Ids, columns: dict[str, pa.Array], written: dict[str, str]) -> SideTable:
+    timeline = Timeline(ids, np.arange(len(ids), dtype=np.int32), np.full(len(ids), ALWAYS))
+    return SideTable(timeline, columns, written)
+
+
+def _filled(column: pa.Array) -> pa.Array:
+    """With a gap as a side table keeps it."""
+    kind = column.type
+    if pa.types.is_fixed_size_list(kind):
+        return column.fill_null(pa.scalar([np.nan] * kind.list_size, kind))
+    gap = pa.scalar([], kind) if is_list(kind) else np.nan if pa.types.is_floating(kind) else None
+    return column if gap is None else column.fill_null(gap)
+
+
+def has_features(encoder: Encoder) -> bool:
+    """Whether an item has a vector with no events."""
+    table = context_of(encoder)[0].tables.get("items")
+    return bool(table and table.columns.keys() & encoder.schema.inputs())
+
+
+def with_tables(encoder: Encoder, tables: Mapping[str, SideTable]) -> Encoder:
+    """With these rows too. New items join the catalogue, if they can be found by their features."""
+    context, events = context_of(encoder)
+    tables = context.tables | {s: overlaid(context.tables.get(s), t) for s, t in tables.items()}
+    if has_features(encoder):
+        events = replace(events, items=events.items.including(tables["items"].timeline.ids)[0])
+    context = replace(context, tables=tables, histories=events)
+    return Encoder(encoder.schema, encoder.vocabularies, context)
+
+
+@dataclass(frozen=True)
+class Update:
+    """As `events.reading.Update`, but rows may have any of the columns, and new ones."""
+
+    tables: dict[str, SideTable]
+    events: Histories | None
+    notes: list[str]
+
+    @classmethod
+    def read(
+        cls,
+        encoder: Encoder,
+        given: Mapping[str, Any],
+        reading: Reading | None,
+        former: "Update | None",
+    ) -> "Update":
+        context, notes = context_of(encoder)[0], list[str]()
+        reading, former = reading or Reading(), former or cls({}, None, [])
+        if "users" in given and "users" not in context.tables:
+            raise SerrateError("The model was trained without --users. Leave it out.")
+        tables = {s: read_table(encoder, s, given[s], reading, notes) for s in SIDES if s in given}
+        events = former.events
+        if "history" in given:
+            sources = open_sources(given["history"], reading, context.needed)
+            events = read_events(context, sources, reading, notes)
+            notes += sources.notes()
+        update = cls(former.tables | tables, events, notes)
+        notes += update._describe_unknown(encoder)
+        return update
+
+    def apply(self, encoder: Encoder) -> Encoder:
+        encoder = with_tables(encoder, self.tables)
+        if self.events is None:
+            return encoder
+        context, stored = context_of(encoder)
+        known = stored.items.find(self.events.items.keys())[self.events.item_codes] >= 0
+        context = replace(context, histories=select_events(self.events, known, stored.items))
+        return Encoder(encoder.schema, encoder.vocabularies, context)
+
+    def _describe_unknown(self, encoder: Encoder) -> Iterator[str]:
+        kept = context_of(self.apply(encoder))[1]
+        if self.events and (count := len(self.events) - len(kept)):
+            yield f"Passed over {count:,} events of the histories, whose items are unknown."
+        rows = self.tables.get("items")
+        if rows and (count := np.count_nonzero(kept.items.find(rows.timeline.ids.keys()) < 0)):
+            yield (
+                f"{count:,} new items cannot be listed, as the model reads no item's features."
+                " Train with --items, or on events that have them."
+            )
+
+
+class Trials:
+    """The users of some later events, to evaluate on. A missing column raises at once."""
+
+    def __init__(self, encoder: Encoder, files: Any, reading: Reading) -> None:
+        self._encoder, self._reading, self.notes = encoder, reading, list[str]()
+        self._context = context = context_of(encoder)[0]
+        self._sources = open_sources(files, reading, context.needed)
+        find_jobs(self._sources, context.needed)
+
+    def __iter__(self) -> Iterator[tuple[Trial, None]]:
+        (context, stored), notes = context_of(self._encoder), self.notes
+        clock = context.clock
+        timed = bool(clock and any(find_column(clock.column, s.columns) for s in self._sources))
+        context = context if timed else replace(context, clock=None)
+        later = read_events(context, self._sources, self._reading, notes)
+        notes += self._sources.notes()
+        if clock and not timed:
+            notes.append(f"With no column {clock.column!r}, the requests have no time.")
+            after = np.full(len(later), np.nextafter(stored.latest, np.inf))
+            later = replace(later, timeline=replace(later.timeline, times=after))
+        events = stored.followed_by(later)
+        if count := len(stored) + len(later) - len(events):
+            notes.append(
+                f"Warning: {count:,} of these events are in the histories already. If the model has"
+                " learnt them, the metrics flatter it. Evaluate on later events."
+            )
+        held = np.arange(len(events)) >= len(events) - len(later)
+        if count := np.count_nonzero(events.item_codes >= len(stored.items)):
+            notes.append(f"{count:,} events are of unknown items, and count as missed.")
+        split = Split(self._encoder, events, held, timed)
+        for start in range(0, len(split.users), USERS_AT_ONCE):
+            yield Trial(split, np.arange(len(split.users))[start : start + USERS_AT_ONCE]), None
+
+
+def without(encoder: Encoder, users: Any) -> Encoder:
+    """An encoder that holds no event, id or row of the users in these files."""
+    if encoder.labels:
+        raise SerrateError("a ranker has learnt a row for each user. Train it again without them.")
+    context, events = context_of(encoder)
+    keys = values_of_ids(read_ids(context, "user", users, Reading())[0]).keys
+
+    def kept(timeline: Timeline) -> Any:
+        return ~np.isin(timeline.ids.keys(), keys)[timeline.codes]
+
+    rows, tables = kept(events.timeline), context.tables
+    found = not rows.all()
+    if table := tables.get("users"):
+        own = kept(table.timeline)
+        ids, found = (
+            replace(table.timeline.ids, texts=table.timeline.ids.texts.filter(own)),
+            found or not own.all(),
+        )
+        tables = tables | {
+            "users": _table(
+                ids, {n: c.filter(own) for n, c in table.columns.items()}, table.written
+            )
+        }
+    if not found:
+        raise SerrateError("the model holds none of the users to remove. Check their ids.")
+    context = replace(context, tables=tables, histories=select_events(events, rows, events.items))
+    return Encoder(encoder.schema, encoder.vocabularies, context)
+
+
+def read_ids(
+    context: Context, key: str, files: Any, reading: Reading, timed: bool = False
+) -> tuple[pa.Array, Floats]:
+    """The column of the "user" or the "item" as texts; and, if `timed`, any times, or NaN."""
+    name, texts, times = context.keys[key], [pa.array([], pa.large_string())], [np.empty(0)]
+    for source in open_sources(files, reading, [name]):
+        clock = context.clock if timed else None
+        clock = clock if clock and find_column(clock.column, source.columns) else None
+
+        def parse(chunk: Any, clock: Any = clock) -> tuple[pa.Array, Floats]:
+            moments = clock.read(chunk) if clock else np.full(len(chunk), np.nan)
+            return chunk.read(name, as_texts).cast(pa.large_string()), moments
+
+        names = [name, clock.column] if clock else [name]
+        for _, (ids, moments) in parse_all([source], names, parse, reading):
+            texts.append(ids)
+            times.append(moments)
+    return pa.concat_arrays(texts), np.concatenate(times)

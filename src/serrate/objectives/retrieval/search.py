@@ -1,0 +1,95 @@
+"""Users' best items: by the model, by its baselines, and by a blend."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from serrate.data.values.columns import Floats
+from serrate.objectives.retrieval.neighbours import Counts
+from serrate.objectives.retrieval.sequences import Sequences
+from serrate.ops.search import TopK, merge_top_k, top_k
+from serrate.sparse import Batch, JaggedTensor
+
+_RANGE = 20  # A neighbour with less than about one part in this of the best's score gains little.
+
+
+def queries_of(
+    model: Any, vectors: Tensor, history: Sequences, times: Floats, users: Batch | None
+) -> Tensor:
+    """From all the items' `vectors`, for requests at these `times`, which are NaN if unknown."""
+    parts = history.items, history.offsets, history.times, times
+    items, offsets, *moments = (torch.from_numpy(part).to(vectors.device) for part in parts)
+    users = None if users is None else users.to(vectors.device)
+    known = () if users is None else (users.dense_features, users.sparse_features)
+    events = JaggedTensor(vectors.index_select(0, items), offsets=offsets)
+    queries: Tensor = model(events, *moments, *known)
+    return queries
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """For B users, among the `allowed` items. Those of their `history` need `include_seen`."""
+
+    queries: Tensor
+    keys: Tensor
+    history: Sequences
+    counts: Counts
+    include_seen: bool
+    allowed: Tensor | None = None
+
+    def model(self, k: int) -> TopK:
+        """A user with no history gets the popular items."""
+        found = self._best(self.queries, self.keys, k)
+        if (blank := torch.from_numpy(self.history.lengths == 0)).any():
+            pairs = zip(self.popular(k), found, strict=True)
+            found = TopK(*(popular.where(blank[:, None], own) for popular, own in pairs))
+        return found
+
+    def popular(self, k: int) -> TopK:
+        return self._best(torch.ones(len(self.history), 1), self.counts.popularity, k)
+
+    def neighbours(self, k: int) -> TopK:
+        """Popular items, whose scores are negative, fill a list that is short."""
+        return self._with_near(self.popular(k), self._near.scores)
+
+    def blended(self, found: TopK, weight: float) -> TopK:
+        """The `model`'s lists, had each near item a bonus. None but those can enter them."""
+        if not weight:
+            return found
+        return self._with_near(found, self._near_scores + weight * (_RANGE * self._near[0]).log1p())
+
+    def _best(self, queries: Tensor, keys: Tensor, k: int) -> TopK:
+        seen = None if self.include_seen else self.history.jagged().to(keys.device)
+        allowed = None if self.allowed is None else self.allowed.to(keys.device)
+        return TopK(
+            *(part.cpu() for part in top_k(queries, keys, k, exclude=seen, allowed=allowed))
+        )
+
+    def _with_near(self, found: TopK, scores: Tensor) -> TopK:
+        near = self._near.ids
+        again = near.gather(1, torch.searchsorted(near, found.ids).clamp(max=near.shape[1] - 1))
+        others = TopK(found.scores.masked_fill(again == found.ids, -torch.inf), found.ids)
+        own = TopK(scores.masked_fill(near < 0, -torch.inf), near)
+        return merge_top_k([others, own], found.ids.shape[1])
+
+    @cached_property
+    def _near(self) -> TopK:
+        """The near items that may be listed, in order of id."""
+        scores, ids = self.counts.near(self.history)
+        barred = torch.zeros_like(ids).bool() if self.allowed is None else ~self.allowed[ids]
+        if not self.include_seen:
+            step = self.counts.size + 1
+            pairs = ids.numpy() + step * np.arange(len(ids))[:, None]
+            seen = self.history.items + step * self.history.rows
+            barred |= torch.from_numpy(np.isin(pairs, seen, kind="sort"))
+        ids, order = ids.masked_fill(barred, -1).sort()
+        return TopK(scores.gather(1, order), ids)
+
+    @cached_property
+    def _near_scores(self) -> Tensor:
+        keys = self.keys[self._near.ids.to(self.keys.device)]
+        return keys.mul_(self.queries[:, None]).sum(2).cpu()

@@ -1,0 +1,116 @@
+"""Files of lists: each user's best items, and each item's most similar ones."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from rich.console import Console
+from rich.progress import track
+
+from serrate.data.scores import write_scores
+from serrate.data.sources import expand
+from serrate.objectives.retrieval.index import Filters, Index, as_written
+from serrate.objectives.retrieval.judging import USERS_AT_ONCE
+from serrate.objectives.retrieval.reading import read_ids
+from serrate.ops.search import TopK
+from serrate.serving.recommender import Recommender
+from serrate.training.console import on_terminal, say
+from serrate.workflow.scoring import reading_of, refuse_overwriting
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def recommend(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    history: Any = None,
+    include_seen: bool = False,
+    **options: Any,
+) -> int:
+    """Do what `serrate recommend` does, and return how many users were answered.
+
+    The `options` are `k`, `where` and `max_per`, as for `Recommender.recommend`; `asked` (the file
+    of `--for`), `only`, `exclude`, `users` and `items`, each a file or a frame; and `reading`,
+    `trust_code` and `verify`, as for `predict`.
+    """
+    job = _Job(run, Path(out), history, **options)
+    index, keys, blank = job.index, job.index.context.keys, 0
+    users, times = index.users.texts, np.full(len(index.users), np.nan)
+    if job.asked is not None:
+        users, times = read_ids(index.context, "user", job.asked, job.reading, timed=True)
+
+    def lists(rows: slice) -> TopK:
+        nonlocal blank
+        history = index.histories(users[rows], times[rows])
+        blank += np.count_nonzero(history.lengths == 0)
+        search = index.search(users[rows], history, times[rows], include_seen)
+        return index.recommend(search, job.filters)
+
+    job.write(as_written(index.users, users), [keys["user"], keys["item"]], lists)
+    if blank:
+        say(f"{blank:,} of {len(users):,} users have no history, and get the popular items.")
+    return len(users)
+
+
+def similar(run: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> int:
+    """Do what `serrate similar` does, with the `options` of `recommend`. Returns the item count."""
+    job = _Job(run, Path(out), None, **options)
+    index, items = job.index, job.index.items.texts
+    if job.asked is not None:
+        items = read_ids(index.context, "item", job.asked, job.reading)[0]
+    names = [index.context.keys["item"], "similar"]
+    job.write(as_written(index.items, items), names, lambda r: index.similar(items[r], job.filters))
+    return len(items)
+
+
+class _Job:
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        out: Path,
+        history: Any,
+        *,
+        k: int = 10,
+        asked: Any = None,
+        only: Any = None,
+        exclude: Any = None,
+        where: Mapping[str, Any] | None = None,
+        max_per: Mapping[str, int] | None = None,
+        users: Any = None,
+        items: Any = None,
+        reading: Mapping[str, Any] | None = None,
+        trust_code: bool = False,
+        verify: bool = True,
+    ) -> None:
+        model = Recommender.load(run, trust_code=trust_code, verify=verify)
+        found = [
+            x if x is None else expand(x) for x in (history, asked, only, exclude, users, items)
+        ]
+        refuse_overwriting(out, found)
+        history, self.asked, only, exclude, users, items = found
+        self.out, self.reading = out, reading_of(reading)
+        model.use(users=users, items=items, history=history, reading=self.reading)
+        self.index = index = Index.of(model.runner)
+        only, exclude = (
+            None if files is None else read_ids(index.context, "item", files, self.reading)[0]
+            for files in (only, exclude)
+        )
+        self.filters: Filters = index.filters(k, only, exclude, where or {}, max_per or {})
+
+    def write(self, asked: pa.Array, names: list[str], lists: Callable[[slice], TopK]) -> None:
+        items, k = as_written(self.index.items, self.index.items.texts), self.filters.k
+        step, short = min(USERS_AT_ONCE, _ROWS_AT_ONCE // k), 0
+        starts, shown = range(0, len(asked) or 1, step), Console(stderr=True)
+        with write_scores(self.out, self.index.encoder) as write:
+            for start in track(starts, "Listing", console=shown, disable=not on_terminal()):
+                scores, ids = (part.numpy() for part in lists(slice(start, start + step)))
+                rows, places = np.nonzero(ids >= 0)
+                short += np.count_nonzero(ids[:, -1] < 0)
+                columns = [asked.take(start + rows), items.take(ids[rows, places]), places + 1]
+                write(scores[rows, places], pa.table(columns, [*names, "rank"]))
+        if short:
+            say(f"{short:,} of {len(asked):,} lists are short: too few items may be listed.")
