@@ -188,6 +188,9 @@ def _plan(
                 unread = f"the folders' column {part.partition.popitem()[0]!r}"
                 train.passed_over["rules = 1 reads none"].append(unread)
     allow_absent(valid, optional)
+    for name in dict.fromkeys(name for part in valid for name in part.columns):
+        if not (find_column(name, train[0].columns) or train[0].headerless):
+            valid.passed_over["only the validation data has it"].append(f"the column {name!r}")
     schema, plan, context = plan_events(train, valid, tables, data, features, base)
     if schema.weight and schema.weight not in schema.inputs():
         allow_absent(valid, [schema.weight])

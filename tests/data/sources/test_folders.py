@@ -235,3 +235,8 @@ def test_small_files_are_parsed_together_yet_a_bad_cell_is_placed(
     rows, notes = learnt(tmp_path / "log", numeric="price", skip_bad_rows=True)
     assert rows == learnt(plain, numeric="price")[0]
     assert "Skipped 1 bad row(s)" in notes and "50.csv, line 3" in notes
+
+
+def test_a_column_of_the_validation_data_alone_is_named(log, fit):
+    notes = fit(without(log, "price"), log, label="clicked").summary.notes
+    assert "Passed over the column 'price': only the validation data has it." in notes

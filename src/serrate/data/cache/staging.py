@@ -140,7 +140,7 @@ class Stage:
         if piece.validates:
             self.valid_rows += rows
             return np.ones(rows, np.bool_)
-        if piece.times is None:
+        if piece.times is None or holdout.start is None:
             held = holdout.drawn(self.rows + self.held_rows, rows)
         else:
             held = piece.times >= holdout.start

@@ -46,8 +46,10 @@ class Columnar:
     def _batches(self, fields: list[str]) -> Iterator[pa.RecordBatch]:
         rows = min(max(_CHUNK_CELLS // len(fields), 1024), 1 << 16)
         if not isinstance(self._source, File):
-            whole = isinstance(self._source, Stream)
-            yield from (self._source if whole else self._source.select(fields)).to_batches(rows)
+            table = (
+                self._source if isinstance(self._source, Stream) else self._source.select(fields)
+            )
+            yield from table.to_batches(rows)
             return
         try:
             with self._source.open() as opened, pq.ParquetFile(opened, pre_buffer=False) as file:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from serrate.data.values.frames import as_arrow, is_frame
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
-Input = File | Stream | pa.Table
+Input: TypeAlias = File | Stream | pa.Table
 
 _DATA = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".jsonl", ".ndjson")
 _PERHAPS_DATA = re.compile(r"(\.(json|txt|dat|data|log|psv|inter|parq|snappy|c?\d+))?")
@@ -164,7 +164,7 @@ class _Finder:
 
         if not matches:
             raise SerrateError(f"There is no file {asked}. Check the path.")
-        chosen = {}
+        chosen: dict[str, File] = {}
         for match in sorted(matches, key=natural_order):
             top = PurePath(*takewhile(is_asked_for, match.parts))
             chosen |= {file.path: file for file in self._data_in(top, matches[match])}

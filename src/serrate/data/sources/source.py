@@ -26,8 +26,10 @@ _SEARCHED_ROWS = 1_000_000
 class Source(Protocol):
     name: str
     description: str
-    columns: list[str]
     headerless: bool
+
+    @property
+    def columns(self) -> list[str]: ...
 
     def jobs(self, columns: Mapping[str, int]) -> Jobs:
         """Jobs that each give the next rows of the columns at these positions, so named."""

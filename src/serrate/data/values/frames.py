@@ -10,6 +10,8 @@ from serrate.data.values.cells import BadCell, text_of
 
 # From a Delta table, an Arrow dataset or scanner, an Iceberg scan or a lazy Polars frame.
 _STEPS = "to_pyarrow_dataset", "scanner", "to_reader", "to_arrow_batch_reader", "collect_batches"
+# Left to itself, Arrow reads up to a gigabyte ahead.
+_FRUGAL = {"use_threads": False, "batch_readahead": 1, "fragment_readahead": 1}
 
 
 def is_frame(value: object) -> bool:
@@ -23,7 +25,7 @@ def as_stream(frame: Any) -> Any:
     """What has `__arrow_c_stream__`."""
     for step in _STEPS:
         if hasattr(type(frame), step) and not hasattr(frame, "__arrow_c_stream__"):
-            frame = getattr(frame, step)()
+            frame = getattr(frame, step)(**_FRUGAL if step == "scanner" else {})
     return frame
 
 
