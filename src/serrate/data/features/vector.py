@@ -74,7 +74,7 @@ class Vector(ArrayFeature):
         declared = sample.declared == "float_seq"
         if sample.rules < 2 or (sample.declared and not declared):
             return None
-        if not (vectors := _first_vectors(sample)):
+        if pa.types.is_temporal(sample.typed.type) or not (vectors := _first_vectors(sample)):
             return None
         lengths = Counter(map(len, vectors))
         [(width, count)] = lengths.most_common(1)
