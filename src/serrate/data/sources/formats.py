@@ -120,9 +120,13 @@ def _usual_columns(opened: Sequence[tuple[Input, Reader]], expected: Collection[
     sure = [r for source, r in opened if not _is_doubtful(source) or isinstance(r, Columnar)]
     if not sure:
         wanted = set(map(fold, expected))
-        _, likeliest = max(opened, key=lambda o: (len(wanted & _names(o[1])), o[0].size))
+        _, likeliest = max(opened, key=lambda o: (len(wanted & _names(o[1])), _size(o[0])))
         sure = [likeliest]
     return set().union(*map(_names, {tuple(reader.columns): reader for reader in sure}.values()))
+
+
+def _size(source: Input) -> int:
+    return source.size if isinstance(source, File) else 0
 
 
 def _names(reader: Reader) -> set[str]:
