@@ -52,7 +52,8 @@ def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> None:
 
     def kernel(target: Tensor, source: Tensor) -> Any:
         callback(target, source)
-        return Tensor.__torch_function__(check.decompose, (), (target, source))
+        plainly: Any = Tensor.__torch_function__  # past a subclass's own
+        return plainly(check.decompose, (), (target, source))
 
     torch.library.impl(check.name(), "PythonTLSSnapshot", kernel)
 

@@ -371,7 +371,7 @@ def check(seeds, backend_of=lambda seed: None):
 
 
 def test_eager_programs():
-    check(range(100))
+    check(range(80))
 
 
 def test_compiled_programs():

@@ -130,9 +130,9 @@ def _address(tensor: Tensor, strided: bool) -> int | None:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         start, size = storage.data_ptr(), storage.nbytes()
         if tensor.is_contiguous():
-            fits = (start and address + tensor.nbytes <= start + size) or not tensor.nbytes
+            fits = (start != 0 and address + tensor.nbytes <= start + size) or not tensor.nbytes
         else:
-            fits = strided and start and _end(tensor) <= size
+            fits = strided and start != 0 and _end(tensor) <= size
     except RuntimeError:  # It has no storage, or no strides.
         return None
     return address if fits else None

@@ -91,5 +91,5 @@ class RowLog:
         if backing not in self._columns:
             return Logged()
         arrays = address(self._where), address(self._live), address(targets)
-        memory = addresses(self.file.bytes, self._window, of=[torch.uint8])
-        return Logged(*arrays, *memory, self._start, self._size, self._columns[backing])
+        file, window = addresses(self.file.bytes, self._window, of=[torch.uint8])
+        return Logged(*arrays, file, window, self._start, self._size, self._columns[backing])
