@@ -20,6 +20,7 @@ class _Runs(NamedTuple):
     starts: Tensor
     targets: Tensor
     lengths: Tensor
+    in_order: bool = True  # whether the starts rise too, and no two runs share a row
 
 
 def jagged_to_padded_dense(
@@ -65,7 +66,9 @@ def jagged_index_select(x: Jagged, indices: Tensor) -> Jagged:
     """The rows at `indices`, which may repeat."""
     _, offsets = unpack(x)
     indices = integers(indices, "indices", offsets.shape[0] - 1)
-    return _take(x, offsets.index_select(0, indices), offsets.diff().index_select(0, indices))
+    return _take(
+        x, offsets.index_select(0, indices), offsets.diff().index_select(0, indices), False
+    )
 
 
 def jagged_slice(x: Jagged, start: Tensor, slice_length: int) -> Jagged:
@@ -102,14 +105,14 @@ def jagged_concat(parts: Sequence[Jagged]) -> Jagged:
     lengths = torch.stack([offsets.diff() for _, offsets in found])
     starts = offsets_of(lengths.flatten())[:-1].view(lengths.shape).T.flatten()
     values, sizes = torch.cat([values for (values,), _ in found]), lengths.T.flatten()
-    runs, count = _Runs(starts, offsets_of(sizes)[:-1], sizes), values.shape[0]
+    runs, count = _Runs(starts, offsets_of(sizes)[:-1], sizes, False), values.shape[0]
     joined = _moved(torch.cat(weights), runs, count) if weights else None
     return pack(parts[0], _moved(values, runs, count), offsets_of(lengths.sum(0)), joined)
 
 
-def _take(x: Jagged, starts: Tensor, lengths: Tensor) -> Jagged:
+def _take(x: Jagged, starts: Tensor, lengths: Tensor, in_order: bool = True) -> Jagged:
     offsets, weights = offsets_of(lengths), _weights(x)
-    runs, count = _Runs(starts, offsets[:-1], lengths), size_from(offsets[-1])
+    runs, count = _Runs(starts, offsets[:-1], lengths, in_order), size_from(offsets[-1])
     weights = None if weights is None else _moved(weights, runs, count)
     values = x.values() if isinstance(x, JaggedTensor) else unpack(x)[0][0]
     return pack(x, _moved(values, runs, count), offsets, weights)
@@ -136,7 +139,7 @@ def _padding(offsets: Tensor, length: int) -> _Runs:
 
 
 def _unpadding(offsets: Tensor, dense: Tensor) -> _Runs:
-    targets, starts, lengths = _padding(offsets, dense.shape[1])
+    targets, starts, lengths, _ = _padding(offsets, dense.shape[1])
     return _Runs(starts, targets, lengths)
 
 
@@ -162,17 +165,24 @@ def _moved(
     padding: float = 0,
 ) -> Tensor:
     filler = torch.full((), padding, dtype=source.dtype, device=source.device)
-    call: Any = source, source.new_empty(0) if other is None else other, *runs, filler, size, how
+    call: Any = (
+        source,
+        source.new_empty(0) if other is None else other,
+        *runs[:3],
+        filler,
+        size,
+        how,
+    )
     if torch.compiler.is_exporting():
         return reference.move(Move._make([*call, False]))
-    out: Tensor = _Move.apply(*call)
+    out: Tensor = _Move.apply(*call, runs.in_order)
     return out
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *call: Any) -> Tensor:
-        ctx.size, ctx.how = call[0].shape[0], call[7]
+        ctx.size, ctx.how, ctx.in_order = call[0].shape[0], *call[7:]
         ctx.save_for_backward(*call[2:5], *(call[:2] if ctx.how == MULTIPLY else ()))
         return _move(call[0], list(call[1:6]), call[6], call[7], False)
 
@@ -189,10 +199,13 @@ class _Move(torch.autograd.Function):
                 whole = [starts.new_zeros(1)] * 2 + [starts.new_full((1,), gradient.shape[0])]
                 rest = [factors[1], *whole, gradient.new_zeros(())]
                 gradient = _move(gradient, rest, gradient.shape[0], MULTIPLY, False)
-            order = (2 * starts + lengths).argsort(stable=True)
-            rest = [gradient.new_empty(0), targets[order], starts[order], lengths[order]]
-            for_source = _move(gradient, [*rest, gradient.new_zeros(())], ctx.size, COPY, True)
-        return for_source, for_other, *[None] * 6
+            runs = [targets, starts, lengths]
+            if not ctx.in_order:
+                order = (2 * starts + lengths).argsort(stable=True)
+                runs = [each.index_select(0, order) for each in runs]
+            rest = [gradient, *runs, gradient.new_zeros(())]
+            for_source = _move(gradient, rest, ctx.size, COPY, not ctx.in_order)
+        return for_source, for_other, *[None] * 7
 
 
 @opaque(lambda source, _, size, *__: source.new_empty(size, *source.shape[1:]))

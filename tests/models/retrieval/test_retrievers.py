@@ -74,12 +74,12 @@ def test_hstu_is_the_published_formula():
     x, steps = events.values() * 4 + model.encoder.positions.weight[:5], torch.arange(5)
     gaps = (batch.target_times[:, None] - batch.times).abs().clamp(min=1).double()
     for block in model.encoder.blocks:
-        u, v, q, k = F.silu(F.layer_norm(x, [WIDTH]) @ block.project.weight.T).chunk(4, 1)
+        u, v, q, k = F.silu(F.layer_norm(x, [WIDTH]) @ block.project.T).chunk(4, 1)
         bias = block.position_bias[steps[:, None] - steps]
         bias = bias + block.time_bias[0, (gaps.log() / 0.301).long()]
         heads = zip(q.chunk(2, 1), k.chunk(2, 1), v.chunk(2, 1), strict=True)
         read = torch.cat([(F.silu(q @ k.T + bias) / 7).tril() @ v for q, k, v in heads], 1)
-        x = x + block.out(u * F.layer_norm(read, [WIDTH]))
+        x = x + F.linear(u * F.layer_norm(read, [WIDTH]), block.out_weight, block.out_bias)
     found = model.encoder.states(events, batch.times, batch.target_times)
     torch.testing.assert_close(found, x, atol=1e-4, rtol=1e-4)
 
@@ -205,3 +205,26 @@ def test_a_ranker_with_an_encoder_learns_from_the_order_of_a_history(encoder):
         F.binary_cross_entropy_with_logits(model(*inputs), labels).backward()
         optimizer.step()
     torch.testing.assert_close(model(*inputs).sigmoid(), labels, atol=0.1, rtol=0)
+
+
+def test_a_step_on_the_kernels_is_the_same_on_any_number_of_threads_and_near_float64():
+    model, found = build(HSTU, unknown_time=0.0), []
+    batch, threads = walks([700, 90, 1, 0, 300] * 2), torch.get_num_threads()
+    exact = copy.deepcopy(model.encoder).double()
+    events = events_of(model, batch)[0]
+
+    def gradients(encoder, dtype):
+        rows = JaggedTensor(events.values().detach().to(dtype), lengths=events.lengths())
+        states = encoder.states(rows, batch.times, batch.target_times)
+        value = ops.softmax_loss(states, rows.values()[:ITEMS], batch.targets)
+        return [value, *torch.autograd.grad(value, list(encoder.parameters()))]
+
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            found.append(gradients(model.encoder, torch.float32))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(found[0][2:], found[1][2:], atol=0, rtol=0)
+    wanted = gradients(exact, torch.float64)
+    torch.testing.assert_close(found[0], wanted, atol=1e-4, rtol=1e-3, check_dtype=False)

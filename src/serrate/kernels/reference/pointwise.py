@@ -30,3 +30,22 @@ def norm(x: Tensor, gate: Tensor | None, how: Norm) -> Tensor:
         )
     x = x * how.scale if gate is None else x * gate * how.scale
     return F.dropout(x, how.dropout) if how.dropout else x
+
+
+class NormedLayer(NamedTuple):
+    """`norm(x, gate, how) @ weight.T`: in `chunks` after a SiLU, or plus `bias` and `residual`."""
+
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    how: Norm
+    chunks: int
+
+
+def normed_layer(call: NormedLayer) -> tuple[Tensor, ...]:
+    out = F.linear(norm(call.x, call.gate, call.how), call.weight, call.bias)
+    if call.chunks:
+        return F.silu(out).chunk(call.chunks, 1)
+    return (out if call.residual is None else call.residual + out,)

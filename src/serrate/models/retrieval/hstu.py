@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from serrate.embedding import EmbeddingBagCollection
 from serrate.models.retrieval.retriever import Encoder, Positions, Retriever, Tower, check_blocks
 from serrate.ops import hstu_attention
-from serrate.ops.pointwise import drop, layer_norm, silu_chunks
+from serrate.ops.pointwise import drop, gated_norm_linear, norm_linear_silu
 from serrate.sparse import JaggedTensor
 from serrate.sparse.bags import row_of_each
 
@@ -19,20 +19,20 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, max_length: int, dropout: float, timed: bool):
         super().__init__()
         self.heads, self.max_length, self.dropout = heads, max_length, dropout
-        self.project, self.out = nn.Linear(width, 4 * width, bias=False), nn.Linear(width, width)
-        nn.init.normal_(self.project.weight, std=0.02)
+        self.project = nn.Parameter(torch.randn(4 * width, width) * 0.02)
+        out = nn.Linear(width, width)
+        self.out_weight, self.out_bias = out.weight, out.bias
         self.position_bias = nn.Parameter(torch.randn(max_length) * 0.02)
         # The second row serves requests whose time is unknown.
         self.time_bias = nn.Parameter(torch.randn(2, TIME_BUCKETS) * 0.02) if timed else None
 
     def forward(self, x_TD: Tensor, offsets: Tensor, **times: Any) -> Tensor:
-        u_TD, *rest = silu_chunks(self.project(layer_norm(x_TD)), 4)
+        u_TD, *rest = norm_linear_silu(x_TD, self.project, 4)
         v, q, k = (JaggedTensor(x.unflatten(1, (self.heads, -1)), offsets=offsets) for x in rest)
         biases = {"position_bias": self.position_bias, "time_bias": self.time_bias}
         read_TD = hstu_attention(q, k, v, self.max_length, **biases, **times).values().flatten(1)
-        gated_TD = layer_norm(read_TD, u_TD, self.dropout * self.training)
-        out_TD: Tensor = x_TD + self.out(gated_TD)
-        return out_TD
+        dropout = self.dropout * self.training
+        return gated_norm_linear(read_TD, u_TD, dropout, self.out_weight, self.out_bias, x_TD)
 
 
 class HSTUEncoder(Encoder):

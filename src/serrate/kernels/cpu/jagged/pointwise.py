@@ -1,17 +1,16 @@
-"""The steps between a sequence model's products, each in one pass. No mask or mean is stored.
-
-Tensors are float32 matrices.
-"""
+"""Norms, gates, dropout and SiLU on rows of float32 matrices. No mask or mean is stored."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba.core.cgutils import alloca_once_value, for_range_slice
+from numba.extending import register_jitable
 from torch import Tensor
 
 from serrate.kernels.cpu.jagged.lanes import STEPS, Lanes, spread, words
-from serrate.kernels.cpu.launcher import address, compiled, job, job_type, launch, run
+from serrate.kernels.cpu.launcher import compiled, job_type, launch
 from serrate.kernels.cpu.simd import VECTOR, VLEN, offset, shuffle
 from serrate.kernels.intrinsics import (
     I64,
@@ -19,79 +18,47 @@ from serrate.kernels.intrinsics import (
     Value,
     call_llvm,
     llvm_function,
-    pointer,
     record,
 )
 from serrate.kernels.memory import addressable, addresses, new_floats
 from serrate.kernels.reference.pointwise import Norm
 
 ROWS = 256  # in a part
-NORM = job_type(
-    "x gate gradient out for_gate rows width seed threshold", "centre weight floor scale"
-)
-SILU = job_type("x out chunks count rows width")
+NORM = job_type("x gradient out rows width seed threshold", "centre weight floor scale")
 
 
-def norm(x: Tensor, gate: Tensor | None, how: Norm, seed: int) -> Tensor:
-    out = new_floats(*x.shape)
-    _run_norm(x, [gate, None, out, None], how, seed)
+def norm(x: Tensor, how: Norm, seed: int, gradient: Tensor | None = None) -> Tensor:
+    """The result; or given its `gradient`, that of `x`."""
+    x, out = addressable(x), new_floats(*x.shape)
+    gradient = None if gradient is None else addressable(gradient)
+    fields = compiled(_norm), math.ceil(len(x) / ROWS), *addresses(x, gradient, out)
+    launch(np.array([(*fields, *norm_fields(x, how, seed))], NORM), x.numel())
     return out
 
 
-def norm_gradient(
-    x: Tensor, gate: Tensor | None, gradient: Tensor, how: Norm, seed: int
-) -> tuple[Tensor, Tensor | None]:
-    results = new_floats(*x.shape), None if gate is None else new_floats(*x.shape)
-    _run_norm(x, [gate, gradient, *results], how, seed)
-    return results
-
-
-def silu_chunks(x: Tensor, count: int) -> list[Tensor]:
-    chunks = [new_floats(len(x), x.shape[1] // count) for _ in range(count)]
-    _run_silu(x, chunks, None)
-    return chunks
-
-
-def silu_gradient(x: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-    _run_silu(x, gradients, out := new_floats(*x.shape))
-    return out
-
-
-def _run_silu(x: Tensor, chunks: Sequence[Tensor], out: Tensor | None) -> None:
-    x, *chunks = map(addressable, (x, *chunks))
-    table = np.array(addresses(*chunks), np.int64)
-    fields = *addresses(x, out), address(table), len(chunks), *chunks[0].shape
-    run([job(_silu, math.ceil(len(x) / ROWS), *fields)])
-
-
-def _run_norm(x: Tensor, rest: list[Tensor | None], how: Norm, seed: int) -> None:
-    tensors = [None if each is None else addressable(each) for each in (x, *rest)]
-    (rows, width), threshold = x.shape, int(how.dropout * 2**32)
-    fields = (
-        compiled(_norm), math.ceil(rows / ROWS), *addresses(*tensors), rows, width, seed, threshold,
-        how.centre / width, how.weight, how.floor, how.scale * 2**32 / (2**32 - threshold),
-    )  # fmt: skip
-    launch(np.array([fields], NORM), rows * width)
+def norm_fields(x: Tensor, how: Norm, seed: int) -> tuple[float, ...]:
+    """The end of a job that `norm_rows` can read."""
+    threshold = int(how.dropout * 2**32)
+    scale = how.scale * 2**32 / (2**32 - threshold)
+    return *x.shape, seed, threshold, how.centre / x.shape[1], how.weight, how.floor, scale
 
 
 def _norm(address: int, part: int, _: int) -> int:
     job = record(address, NORM)
-    starts, gates = (job.x, job.gradient, job.out), (job.gate, job.for_gate)
+    top = part * ROWS
+    norm_rows(job, top, min(top + ROWS, job.rows), (job.x, job.gradient, job.out), (0, 0))
+    return 0
+
+
+@register_jitable
+def norm_rows(
+    job: Any, top: int, bottom: int, starts: tuple[int, int, int], gates: tuple[int, int]
+) -> None:
+    """The addresses, of row 0, are of x, any gradient and the result; any gate and its gradient."""
     noise = job.seed, job.seed >> 32, job.threshold
-    for i in range(part * ROWS, min((part + 1) * ROWS, job.rows)):
+    for i in range(top, bottom):
         span = i * job.width, (i + 1) * job.width
         _norm_row(starts, gates, span, noise, job.centre, job.weight, job.floor, job.scale)
-    return 0
-
-
-def _silu(address: int, part: int, _: int) -> int:
-    job = record(address, SILU)
-    for i in range(part * ROWS, min((part + 1) * ROWS, job.rows)):
-        for chunk in range(job.count):
-            whole = 4 * (i * job.count + chunk) * job.width
-            own = pointer(job.chunks, np.int64)[chunk] + 4 * i * job.width
-            _silu_row(job.x + whole, own, job.out + whole if job.out else 0, job.width)
-    return 0
 
 
 class _Row:
@@ -137,7 +104,7 @@ class _Row:
 
 
 @llvm_function()
-def _silu_row(builder: Builder, x: Value, chunk: Value, out: Value, width: Value) -> None:
+def silu_row(builder: Builder, x: Value, chunk: Value, out: Value, width: Value) -> None:
     """Forward into `chunk`; or with an `out`, backward from it."""
     row = _Row(builder, I64(0), width)
 

@@ -12,7 +12,7 @@ from serrate.kernels.cpu.jagged.lanes import Lanes
 from serrate.kernels.cpu.launcher import job, job_type, run
 from serrate.kernels.cpu.simd import VECTOR_BYTES, VLEN
 from serrate.kernels.intrinsics import I64, Builder, Value, llvm_function, pointer, record
-from serrate.kernels.memory import addressable, addresses, new_floats
+from serrate.kernels.memory import addressable, addresses, allocate, new_floats
 from serrate.kernels.reference import runs as reference
 from serrate.kernels.reference.runs import ADD, COPY, MULTIPLY, Move
 
@@ -26,8 +26,15 @@ def move(call: Move) -> Tensor:
     if not (only_copied or source.dtype == torch.float32) or 0 in shape:
         return reference.move(call)
     width = math.prod(shape[1:]) * source.itemsize // 4
-    out = new_floats(call.size * width).view(source.dtype).view(shape).detach()
-    values = addressable(source), call.padding.repeat(VLEN), addressable(call.other), out
+    if source.dtype == torch.float32:
+        out = new_floats(*shape)
+    else:
+        out = allocate(shape, source.dtype, source.device)
+    padding, other = (
+        call.padding.expand(VLEN).contiguous(),
+        addressable(call.other) if call.how else None,
+    )
+    values = addressable(source), padding, other, out
     places = [addressable(each) for each in call[2:5]]
     fields = *addresses(*values, of=[source.dtype]), *addresses(*places), len(call.starts)
     run(
