@@ -11,6 +11,7 @@ from serrate.errors import SerrateError
 from serrate.kernels.reference.attention import Attention, scores, weights
 from serrate.ops.calling import kernels, opaque, size_from, widened
 from serrate.ops.layout import Jagged, pack, place_in_row, unpack
+from serrate.sparse import JaggedTensor
 from serrate.sparse.bags import row_of_each
 
 
@@ -62,8 +63,8 @@ def hstu_attention(
 
 
 def _attend(
-    query: Jagged,
-    key: Jagged,
+    query: JaggedTensor | Tensor,
+    key: JaggedTensor | Tensor,
     value: Jagged,
     position_bias: Tensor | None,
     time_bias: Tensor | None,
@@ -72,19 +73,20 @@ def _attend(
     scale: float | None,
     divisor: float,
 ) -> Jagged:
-    (q, k, v), offsets = unpack(query, key, value)
+    vectors, offsets = unpack(query, key, value)
+    q, k, v = vectors
     same = q.shape[1:] == k.shape[1:] and q.shape[1:-1] == v.shape[1:-1] and q.dim() == v.dim()
     if not same or q.dim() not in (2, 3) or 0 in (*q.shape[1:], v.shape[-1]):
         raise SerrateError(
             "query and key must be [T, heads, D] and value [T, heads, E], or all without heads, but"
-            f" they are {[tuple(each.shape) for each in (q, k, v)]}."
+            f" they are {[tuple(each.shape) for each in vectors]}."
         )
     position_bias = q.new_zeros(1) if position_bias is None else position_bias
     if position_bias.dim() != 1 or not position_bias.shape[0]:
         raise SerrateError(f"position_bias is {tuple(position_bias.shape)}. Give one a distance.")
     time_bias, *clocks = _clock(q, time_bias, times, times if query_times is None else query_times)
-    heads = [each if each.dim() == 3 else each.unsqueeze(1) for each in (q, k, v)]
-    learnt = [widened(each, q) for each in (*heads, position_bias, time_bias)]
+    heads: list[Tensor] = [each if each.dim() == 3 else each.unsqueeze(1) for each in vectors]
+    learnt: list[Tensor] = [widened(each, q) for each in (*heads, position_bias, time_bias)]
     if any(each.device != q.device for each in (*learnt, offsets, *clocks)):
         raise SerrateError(f"the queries are on {q.device}. Move all other inputs there.")
     call: Any = *learnt, offsets, *clocks, q.shape[-1] ** -0.5 if scale is None else scale, divisor

@@ -59,7 +59,8 @@ def _package(name: str, tensor: Tensor) -> str:
 def size_from(number: Tensor, least: int = 0) -> int:
     """A size that depends on the data, in a way that can be traced."""
     size: Any = number.item()
-    check_sizes(size >= least)
+    if torch.compiler.is_exporting():
+        check_sizes(size >= least)
     return cast(int, size)
 
 

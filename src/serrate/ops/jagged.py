@@ -94,9 +94,9 @@ def jagged_split(x: Jagged, lengths: Tensor) -> tuple[Jagged, Jagged]:
 
 def jagged_concat(parts: Sequence[Jagged]) -> Jagged:
     """Row b is row b of each of the `parts`, one after another."""
-    found = [unpack(part) for part in parts]
-    kinds = [(offsets.shape[0], values.dtype, *values.shape[1:]) for (values,), offsets in found]
-    weights = [each for part in parts if (each := _weights(part)) is not None]
+    found = [(part[0][0], part[1]) for part in map(unpack, parts)]
+    kinds = [(offsets.shape[0], each.dtype, *each.shape[1:]) for each, offsets in found]
+    weights = [each for each in map(_weights, parts) if each is not None]
     if not parts or any(kind != kinds[0] for kind in kinds) or len(weights) not in (0, len(parts)):
         raise SerrateError(
             "give one part or more, with as many rows, one type and shape of value, and weights on"
@@ -104,7 +104,7 @@ def jagged_concat(parts: Sequence[Jagged]) -> Jagged:
         )
     lengths = torch.stack([offsets.diff() for _, offsets in found])
     starts = offsets_of(lengths.flatten())[:-1].view(lengths.shape).T.flatten()
-    values, sizes = torch.cat([values for (values,), _ in found]), lengths.T.flatten()
+    values, sizes = torch.cat([each for each, _ in found]), lengths.T.flatten()
     runs, count = _Runs(starts, offsets_of(sizes)[:-1], sizes, False), values.shape[0]
     joined = _moved(torch.cat(weights), runs, count) if weights else None
     return pack(parts[0], _moved(values, runs, count), offsets_of(lengths.sum(0)), joined)

@@ -50,7 +50,7 @@ def _norm(x: Tensor, how: Norm) -> Tensor:
 def _layer(call: NormedLayer) -> tuple[Tensor, ...]:
     (rows, width), columns = call.x.shape, call.weight.shape[0]
     shapes = (rows, width), (rows, width), (columns, width), (columns,), (rows, columns)
-    given = [pair for pair in zip(call[:5], shapes, strict=True) if pair[0] is not None]
+    given = [(t, shape) for t, shape in zip(call[:5], shapes, strict=True) if t is not None]
     if (
         not runs_on_kernels(columns, *(tensor for tensor, _ in given))
         or any(tensor.shape != shape or tensor.dtype != torch.float32 for tensor, shape in given)

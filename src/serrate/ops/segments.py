@@ -69,7 +69,7 @@ def batched_dense_vec_jagged_2d_mul(v: Tensor, a: JaggedTensor | Tensor) -> Tens
     events = JaggedTensor(values, offsets=offsets)
     weights = dense_to_jagged(v.unflatten(0, (rows, heads)).mT, events)
     every_pair = jagged_jagged_bmm(weights, events).unflatten(2, (heads, -1))
-    return every_pair.diagonal(dim1=1, dim2=2).mT.flatten(0, 1)
+    return torch.diagonal(every_pair, dim1=1, dim2=2).mT.flatten(0, 1)
 
 
 def _narrowed(out: Tensor, like: Tensor) -> Tensor:

@@ -26,8 +26,11 @@ def _race(report: Report, lengths: Tensor, options: Options) -> None:
     *padded, padded_pull = (
         each.to_padded_dense()[:, None].detach().requires_grad_() for each in (*rows, pull)
     )
+    query, key, value = padded
     theirs = with_gradients(
-        lambda: F.scaled_dot_product_attention(*padded, is_causal=True), padded, padded_pull
+        lambda: F.scaled_dot_product_attention(query, key, value, is_causal=True),
+        padded,
+        padded_pull,
     )
     inputs = [each.values() for each in rows]
     ours = with_gradients(lambda: ops.softmax_attention(*rows).values(), inputs, pull.values())

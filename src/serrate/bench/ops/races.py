@@ -27,7 +27,7 @@ class Options:
     def lengths(self, users: int, longest: int) -> Tensor:
         """Spread as in MovieLens: at least 20, a median near 96, and a long tail."""
         ranks = (torch.arange(self.count(users)) + 0.5) / self.count(users)
-        lengths = (20 + 76 * (1.2 * torch.special.ndtri(ranks)).exp()).clamp(max=longest)
+        lengths: Tensor = (20 + 76 * (1.2 * torch.special.ndtri(ranks)).exp()).clamp(max=longest)
         return lengths[torch.randperm(len(ranks))].long().to(self.device)
 
     def floats(self, *shape: int) -> Tensor:

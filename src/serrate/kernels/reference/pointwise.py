@@ -24,10 +24,10 @@ def norm(x: Tensor, gate: Tensor | None, how: Norm) -> Tensor:
     if how.centre:
         x = x - x.mean(1, keepdim=True)
     if how.weight:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))  # `floor` is 0 in 16 bits.
-        x = (wide * (wide.square().sum(1, keepdim=True) * how.weight + how.floor).rsqrt()).to(
-            x.dtype
-        )
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        # In units of `floor`, since ONNX's optimizer drops a term that is so near 0.
+        squares = wide.square().sum(1, keepdim=True) * (how.weight / how.floor) + 1
+        x = (wide * (squares.rsqrt() * how.floor**-0.5)).to(x.dtype)
     x = x * how.scale if gate is None else x * gate * how.scale
     return F.dropout(x, how.dropout) if how.dropout else x
 

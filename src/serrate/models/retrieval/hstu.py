@@ -29,7 +29,7 @@ class Block(nn.Module):
     def forward(self, x_TD: Tensor, offsets: Tensor, **times: Any) -> Tensor:
         u_TD, *rest = norm_linear_silu(x_TD, self.project, 4)
         v, q, k = (JaggedTensor(x.unflatten(1, (self.heads, -1)), offsets=offsets) for x in rest)
-        biases = {"position_bias": self.position_bias, "time_bias": self.time_bias}
+        biases: Any = {"position_bias": self.position_bias, "time_bias": self.time_bias}
         read_TD = hstu_attention(q, k, v, self.max_length, **biases, **times).values().flatten(1)
         dropout = self.dropout * self.training
         return gated_norm_linear(read_TD, u_TD, dropout, self.out_weight, self.out_bias, x_TD)

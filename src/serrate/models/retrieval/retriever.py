@@ -46,7 +46,7 @@ class Tower(nn.Module):
     def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         pooled = self.fields(dense_features, sparse_features)
         parts = pooled.split(self.fields.widths, 1)
-        terms = [part for part in parts if part.shape[1] == self.width]
+        terms: list[Tensor] = [part for part in parts if part.shape[1] == self.width]
         if self.project is not None:
             narrow = [part for part in parts if part.shape[1] < self.width]
             terms.append(self.project(join(*narrow, dense_features)))

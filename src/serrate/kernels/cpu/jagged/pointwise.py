@@ -136,10 +136,10 @@ def _norm_row(
     square = row.sum(lambda: (row.load(x) - mean) * (row.load(x) - mean)) * weight + floor
     shrink = 1 / Lanes(builder, call_llvm(builder, f"llvm.sqrt.v{VLEN}f32", VECTOR, square.value))
 
-    def normed() -> Lanes:
+    def normed() -> Value:
         return (row.load(x) - mean) * shrink
 
-    def thinned(lanes: Lanes) -> Lanes:
+    def thinned(lanes: Lanes) -> Value:
         return (lanes * scale).unless(_dropped(builder, row.column, *noise), 0)
 
     def times_gate() -> None:
