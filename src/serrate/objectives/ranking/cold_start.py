@@ -22,8 +22,8 @@ from serrate.data.values.keys import Longs
 
 _SAMPLED_ROWS = 50_000
 _ID_ROWS = 50  # A category with so many values will meet new ones.
-_MOST_MASKED = 0.1
-_COLD = 0.05  # How much more often than in training an id is new, before its columns are tested.
+_LEAST_ROWS, _MOST_MASKED = 500, 0.1  # An epoch needs the first to train an unknown row.
+_COLD = 0.05  # The share of rows with a new id from which its columns are tested.
 _SIGHTINGS = 5  # of each id in the sample, on average, without which that test is blind
 _PARTNERS = 16
 _PENALTY = 15  # times the usual one, for each row that a new id has
@@ -37,7 +37,7 @@ def cold_start_defaults(
     encoder, sample = train.encoder, _Sample(train)
     seen = encoder.schema.unknown_rates
     later = unknown_rates(encoder, valid.sample(_SAMPLED_ROWS)[0]) if valid else seen
-    least = float(np.clip(2000 / len(train), 0.005, 0.05))  # enough to train one row
+    least = min(_LEAST_ROWS / len(train), 0.01)
     sizes = {name: table.rows for table in encoder.tables for name in table.features}
     keys = encoder.context.keys if encoder.context else {}
     rows = {name: sizes[name] for name in with_unknown_rows(encoder)}
@@ -47,23 +47,25 @@ def cold_start_defaults(
     idle, factor = set[str](), 0.0
     while names:
         name = names.pop(0)
-        excess = later[name] - seen[name]
+        # Even of rows held out at random, more are unknown: ids seen twice in all, as well as once.
+        excess = later[name] - 3 * seen[name]
         is_id = name in keys.values() or rows[name] >= _ID_ROWS
-        rate = max(min(excess, _MOST_MASKED) * (excess >= least), (least - seen[name]) * is_id)
-        if rate <= 0:
+        rate = min(excess, _MOST_MASKED) if excess >= 0.01 else 0
+        rate = max(rate, least - seen[name]) if is_id else rate
+        if not (is_id or rate):
             continue
         following = sample.following(name)
         # As a title is to a film: new when the id is, and with nothing more to tell.
         twins = [n for n in names if following.get(n, 0) > 0.9 and name in sample.following(n)]
         names = [other for other in names if other not in twins]
-        masks.append({"rate": rate, "unknown": [name, *twins]})
+        masks += [{"rate": rate, "unknown": [name, *twins]}] * (rate > 0)
         idle.update(twins)
         if cold := excess >= _COLD and sample.sightings(name) >= _SIGHTINGS:
             idle.update(other for other in following if not sample.tells(other, name, following))
             factor = max(factor, _PENALTY * excess * len(train) / rows[name])
         if name == keys.get("user"):
-            masks += _history_masks(encoder, [name, *twins], 2 * rate, cold)
-    masks += [{"rate": least, "missing": group} for group in _optional(encoder) if group]
+            masks += _history_masks(encoder, [name, *twins], 2 * max(rate, least), cold)
+    masks += [{"rate": 2 * least, "missing": group} for group in _optional(encoder) if group]
 
     idle = idle - set(keys.values()) if factor else set()
     if numbers := [name for name in sample.numbers if name in idle]:
