@@ -33,7 +33,7 @@ _SWAPPED, _SWAPPED_COUNTS = 0.85, 0.3
 def cold_start_defaults(
     train: Dataset, valid: Dataset | None, table_decay: float | None
 ) -> dict[str, Any]:
-    """The `masks` of a recipe, and the tables that take a multiple of `table_decay`."""
+    """A recipe's `masks` and `metric`, and the tables that take a multiple of `table_decay`."""
     encoder, sample = train.encoder, _Sample(train)
     seen = encoder.schema.unknown_rates
     later = unknown_rates(encoder, valid.sample(_SAMPLED_ROWS)[0]) if valid else seen
@@ -74,7 +74,10 @@ def cold_start_defaults(
     held = [t.name for t in encoder.tables if table_decay and idle.issuperset(t.features)]
     for mask in masks:
         mask["rate"] = float(f"{mask['rate']:.2g}")
-    return {"training": {"masks": masks}} | ({"tables": dict.fromkeys(held, decay)} if held else {})
+    training: dict[str, Any] = {"masks": masks}
+    if factor and all(label.kind == "binary" for label in encoder.labels):
+        training["metric"] = "auc"  # The loss would pick the epoch that shares a few ids' leaning.
+    return {"training": training} | ({"tables": dict.fromkeys(held, decay)} if held else {})
 
 
 def _history_masks(
