@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.nn.utils.parametrize import register_parametrization
 
 from serrate import (
@@ -114,6 +115,31 @@ def items(kind=None, **options):
     torch.manual_seed(0)
     tables = EmbeddingBagCollection([EmbeddingBagConfig(4, 2, "a", **options)])
     return tables if kind is None else sharded(tables, kind)
+
+
+@on_two
+def test_a_hook_or_pruning_that_shards_would_lose_is_refused(world):
+    for register in ("register_hook", "register_post_accumulate_grad_hook"):
+        tables = items()
+        handle = getattr(tables.embedding_bags["a"].weight, register)(print)
+        with pytest.raises(SerrateError, match="table 'a' has a gradient hook"):
+            shard(tables)
+        handle.remove()
+        shard(tables)
+    prune.l1_unstructured((tables := items()).embedding_bags["a"], "weight", 0.5)
+    with pytest.raises(SerrateError, match="pruning"):
+        shard(tables)
+
+
+def test_without_a_process_group_a_hook_is_kept_or_else_refused():
+    tables, seen = items(), []
+    tables.embedding_bags["a"].weight.register_hook(seen.append)
+    shard(tables)({"a": torch.tensor([1])}).values().sum().backward()
+    assert seen[0].tolist() == [[0, 0], [1, 1], [0, 0], [0, 0]]
+    model = nn.Sequential(items(), nn.Linear(2, 1, device="meta"))
+    model[1].bias.register_hook(print)
+    with pytest.raises(SerrateError, match=r"1\.bias has a gradient hook"):
+        shard(model)
 
 
 def tied(x, weight):

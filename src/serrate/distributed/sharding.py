@@ -87,7 +87,7 @@ def shard(
             placement = next(placements)
             stays = not (ranks.in_group() or table.weight.is_meta or placement.cache_rows)
             if not stays:
-                refuse_optimizer_in_backward(table.weight)
+                _refuse_hooks(f"table {name!r}", table.weight)
                 watch_every_optimizer()
                 replaced[table.weight] = name
                 holder[name] = build_part(table, placement, device, folder, str(number))
@@ -145,6 +145,8 @@ def _check_wrappers(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if ranks.in_group() or parameter.is_meta:
             refuse_optimizer_in_backward(parameter)
+        if parameter.is_meta:
+            _refuse_hooks(name, parameter)
         if hasattr(parameter, "device_mesh"):
             raise SerrateError(
                 f"{name} is already sharded, as by fully_shard. Call shard first, and then give"
@@ -152,11 +154,14 @@ def _check_wrappers(model: nn.Module) -> None:
             )
     tables = {module for module in model.modules() if isinstance(module, Table)}
     for table in tables:
-        if is_parametrized(table) and (ranks.in_group() or table.weight.is_meta):
+        if not (ranks.in_group() or table.weight.is_meta):
+            continue
+        if is_parametrized(table) or not isinstance(table.weight, nn.Parameter):
             raise SerrateError(
-                f"table {table.config.name!r} has a parametrization, which its shards would lose."
-                " Remove it, and apply the function to the rows that are looked up."
+                f"table {table.config.name!r} has a parametrization or pruning, which its shards"
+                " would lose. Remove it, and apply the function to the rows that are looked up."
             )
+        _refuse_hooks(f"table {table.config.name!r}", table.weight)
 
     def wrapped() -> bool:
         return any(not tables.isdisjoint(wrapper.modules()) for wrapper in WRAPPERS)
@@ -168,6 +173,21 @@ def _check_wrappers(model: nn.Module) -> None:
             "DistributedDataParallel already wraps these tables. Call shard first. On the whole"
             " model it averages all gradients, so that no wrapper is needed."
         )
+
+
+def _refuse_hooks(name: str, parameter: torch.Tensor) -> None:
+    """Of a parameter that is about to be replaced. A new hook's handle shows the others."""
+    refuse_optimizer_in_backward(parameter)
+    if not parameter.requires_grad:
+        return
+    for register in (parameter.register_hook, parameter.register_post_accumulate_grad_hook):
+        with register(lambda _: None) as handle:
+            hooked = len(handle.hooks_dict_ref()) > 1
+        if hooked:
+            raise SerrateError(
+                f"{name} has a gradient hook, which would be lost as shard replaces the parameter."
+                " Register it after shard; on a table, it then sees this rank's part."
+            )
 
 
 def _device_for(model: nn.Module, device: torch.device | str | None) -> torch.device:
