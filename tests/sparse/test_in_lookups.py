@@ -9,6 +9,7 @@ from serrate import (
     EmbeddingBagConfig,
     EmbeddingCollection,
     EmbeddingConfig,
+    JaggedTensor,
     KeyedJaggedTensor,
     KeyedTensor,
     SerrateError,
@@ -63,6 +64,21 @@ def test_lengths_that_disagree_with_offsets_are_refused(mode, how):
         for tables in collections():
             with pytest.raises(SerrateError, match="differences of offsets"):
                 tables(features)
+
+
+def test_no_way_to_new_bags_hides_that_they_disagree():
+    layout = tensor([1, 2]), None, tensor([1, 1]), tensor([0, 2, 2])
+    features, feature = KeyedJaggedTensor(["a"], *layout), JaggedTensor(*layout)
+    for use in (
+        lambda: features["a"],
+        lambda: features.permute([0]),
+        lambda: features.split([1]),
+        lambda: KeyedJaggedTensor.concat([features]),
+        lambda: KeyedJaggedTensor.collate([features]),
+        lambda: collections()[0]({"a": feature}),
+    ):
+        with pytest.raises(SerrateError, match="differences of offsets"):
+            use()
 
 
 def test_a_compiled_lookup_refuses_them_too():

@@ -74,12 +74,18 @@ class Bags(Bundle):
 
     def checked_offsets(self) -> Tensor:
         """The offsets for a kernel, which checks all but that the lengths say the same."""
-        both, offsets = self._lengths is not None and self._offsets is not None, self.offsets()
-        if both and torch.compiler.is_compiling():  # A graph cannot raise, but its kernel can.
-            return offsets.where((offsets.diff() == self.lengths()).all(), -1)
-        if both or self._derived_was_edited():
+        offsets = self.offsets()
+        if self._may_disagree():
+            if torch.compiler.is_compiling():  # A graph cannot raise, but its kernel can.
+                return offsets.where((offsets.diff() == self.lengths()).all(), -1)
             self.require_valid()
         return offsets
+
+    def checked_lengths(self) -> Tensor:
+        """The lengths for new bags, which will have no offsets to contradict them."""
+        if self._may_disagree():
+            self.require_valid()
+        return self.lengths()
 
     def device(self) -> torch.device:
         return self._values.device
@@ -99,9 +105,9 @@ class Bags(Bundle):
             raise SerrateError(f"{rule}, but {self._name_bag(bag)} has length {int(lengths[bag])}.")
         if self._offsets is not None and offsets[0] != 0:
             raise SerrateError(f"offsets must start at 0, but start at {int(offsets[0])}.")
-        both = self._lengths is not None and self._offsets is not None
-        if (both or self._derived_was_edited()) and not offsets.diff().long().equal(lengths.long()):
-            fix = "Pass only one of them" if both else "Edit only the one that was passed"
+        if self._may_disagree() and not offsets.diff().long().equal(lengths.long()):
+            edited = self._derived_was_edited()
+            fix = "Edit only the one that was passed" if edited else "Pass only one of them"
             raise SerrateError(f"lengths must be the differences of offsets. {fix}.")
         if int(offsets[-1]) != count or longest > count:
             rule = "offsets must end at" if self._lengths is None else "lengths must add up to"
@@ -185,6 +191,10 @@ class Bags(Bundle):
     def _derived_was_edited(self) -> bool:
         derived, stamp = self._known().get("derived", (None, None))
         return derived is not None and _stamp(derived) != stamp
+
+    def _may_disagree(self) -> bool:
+        both = self._lengths is not None and self._offsets is not None
+        return both or self._derived_was_edited()
 
     def _require_data(self, work: str) -> None:
         if self._layout().is_meta:

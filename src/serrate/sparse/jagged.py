@@ -127,8 +127,8 @@ def join_bags(runs: Sequence[Bags]) -> tuple[Tensor, Tensor | None, Tensor]:
         given[0].new_ones(run._values.shape[0]) if run._weights is None else run._weights
         for run in (runs if given else ())
     ]
-    values, lengths = join([run._values for run in runs]), join([run.lengths() for run in runs])
-    return values, join(weights) if given else None, lengths
+    lengths = join([run.checked_lengths() for run in runs])
+    return join([run._values for run in runs]), join(weights) if given else None, lengths
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

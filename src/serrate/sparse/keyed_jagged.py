@@ -305,7 +305,7 @@ class KeyedJaggedTensor(Bags):
             indices,
             picked(self._values, sizes),
             None if self._weights is None else picked(self._weights, sizes),
-            picked(self.lengths(), self.stride_per_key()),
+            picked(self.checked_lengths(), self.stride_per_key()),
         )
 
     def select_keys(self, keys: Sequence[str]) -> KeyedJaggedTensor:
@@ -479,9 +479,9 @@ class KeyedJaggedTensor(Bags):
 
     def _runs(self, runs: Sequence[tuple[int, int]]) -> list[tuple[Tensor, Tensor | None, Tensor]]:
         """Views of the values, weights and lengths of the keys from each first up to its last."""
-        bounds, bags, lengths = self.offset_per_key(), self.lengths_offset_per_key(), self.lengths()
+        bounds, bags = self.offset_per_key(), self.lengths_offset_per_key()
         spans = [(slice(bounds[a], bounds[b]), slice(bags[a], bags[b])) for a, b in runs]
-        values, weights = self._values, self._weights
+        values, weights, lengths = self._values, self._weights, self.checked_lengths()
         return [(values[v], None if weights is None else weights[v], lengths[b]) for v, b in spans]
 
     def _features(self, indices: Sequence[int] | None = None) -> list[JaggedTensor]:

@@ -70,7 +70,7 @@ def _feature(key: str, entry: Any) -> JaggedTensor:
         unread = torch.compiler.is_compiling() or ids.values().is_meta
         if not (unread or ids.lengths().equal(weights.lengths())):
             raise SerrateError(f"feature {key!r} must have one weight an id, in every row.")
-        return JaggedTensor(ids.values(), weights.values(), ids.lengths())
+        return JaggedTensor(ids.values(), weights.values(), ids.checked_lengths())
     bags = _bags(key, entry)
     values = bags.values()
     if not values.is_floating_point():
