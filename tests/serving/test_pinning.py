@@ -10,11 +10,14 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+import torch
 from numpy.testing import assert_allclose
+from safetensors.torch import load_file, save_file
 
 from serrate import Predictor, SerrateError
 from serrate.serving.exporting import export_model
 from serrate.serving.pinning import Pinned, checksums_of
+from serrate.serving.stored import StoredModel
 
 from .test_exporting import OWN_MODEL
 
@@ -59,6 +62,24 @@ def test_a_changed_byte_in_any_file_is_named_and_never_exported(train, released,
                 use(copy)
             assert name in str(refusal.value)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+def test_without_checksums_a_lost_page_is_blamed_on_its_own_file(folder, bits, tmp_path):
+    export_model(folder, export := tmp_path / "export", bits=bits)
+    as_released(export)
+    Predictor.load(export)
+
+    def lose_a_page(path):
+        save_file(load_file(path) | {"lost": torch.zeros(1024)}, path)
+
+    lose_a_page(weights := export / "weights.safetensors")
+    objects, kind = (pytest.raises, SerrateError) if bits == 32 else (pytest.warns, UserWarning)
+    with objects(kind, match=f"^{weights} (is|may be) damaged"):
+        StoredModel.open(export)
+    lose_a_page(encoder := export / "encoder.safetensors")
+    with pytest.raises(SerrateError, match=f"^{encoder} is damaged"):
+        Predictor.load(export)
 
 
 def test_a_changed_byte_in_a_delta_is_named(days, tmp_path):
@@ -144,8 +165,27 @@ print(pinned.folder, flush=True), input()
     assert not copies()
 
 
-def test_with_no_room_for_a_copy_a_model_is_checked_and_used_in_place(run, folder, rows, tmp_path):
+@pytest.fixture
+def spare(tmp_path, monkeypatch):
+    """Where copies go, now that the cache cannot be written."""
     (tmp_path / "cache").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return tmp_path / f"serrate-models-{os.getuid()}"
+
+
+def test_with_no_cache_a_model_still_outlives_its_files(run, folder, rows, spare):
+    predictor = Predictor.load(folder)
+    for path in folder.iterdir():
+        os.truncate(path, 0)
+    assert_allclose(predictor.predict(rows), run.scores(rows), atol=1e-6)
+    del predictor
+    gc.collect()
+    assert not os.listdir(spare)
+
+
+def test_with_no_safe_place_for_a_copy_a_model_is_used_in_place(run, folder, rows, spare):
+    spare.mkdir()
+    spare.chmod(0o777)
     with pytest.warns(UserWarning, match="used in place.*SERRATE_CACHE"):
         assert_allclose(Predictor.load(folder).predict(rows), run.scores(rows), atol=1e-6)
         spoil(folder / "weights.safetensors")

@@ -119,7 +119,8 @@ def test_a_moved_export_scores_in_a_new_process_with_no_heavy_import(train, rows
     code = (
         "import json, sys, serrate;"
         "print(serrate.Predictor.load('moved').predict([json.loads(sys.argv[1])])[0]);"
-        "print(sorted({'torch._dynamo', 'duckdb', 'pydantic', 'fastapi'} & set(sys.modules)))"
+        "heavy = {'torch._dynamo', 'duckdb', 'pydantic', 'fastapi', 'serrate.data.sources'};"
+        "print(sorted(heavy & set(sys.modules)))"
     )
     line = [sys.executable, "-c", code, json.dumps(rows[1])]
     score, heavy = subprocess.check_output(line, cwd=tmp_path, text=True).splitlines()

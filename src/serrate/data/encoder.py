@@ -151,7 +151,12 @@ class Encoder:
         return {"keys": self.keys, "dense": self.dense_names, **record}, arrays
 
     @classmethod
-    def from_state(cls, record: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> "Encoder":
+    def from_state(
+        cls,
+        record: Mapping[str, Any],
+        arrays: Mapping[str, NDArray[Any]],
+        name: str = "The stored encoder",
+    ) -> "Encoder":
         try:
             schema = Schema.from_json(record, arrays)
             tables = [vocabulary.table for vocabulary in schema.vocabularies if not vocabulary.hash]
@@ -159,9 +164,7 @@ class Encoder:
             context = record.get("context") and Context.from_state(record["context"], dict(arrays))
             return cls(schema, texts, context)
         except (KeyError, TypeError, ValueError) as error:
-            raise SerrateError(
-                f"The stored encoder is damaged ({error!r}). Restore it from a copy."
-            ) from None
+            raise SerrateError(f"{name} is damaged ({error!r}). Restore it from a copy.") from None
 
     def save(self, folder: Path) -> None:
         record, arrays = self.state()
@@ -172,7 +175,8 @@ class Encoder:
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
         record = read_record(folder / "encoder.json", "encoder", VERSION)
-        return cls.from_state(record, read_tensors(folder / "encoder.safetensors", "numpy"))
+        arrays = read_tensors(path := folder / "encoder.safetensors", "numpy")
+        return cls.from_state(record, arrays, f"{path}, or the encoder.json beside it,")
 
     @cached_property
     def _index(self) -> Index:

@@ -1,13 +1,15 @@
 """A stored folder's files, checked in one pass and kept from changing under whoever maps them.
 
 Writing over a mapped file changes its reader's numbers, and truncating it kills the reader. So a
-model in service maps a copy in the cache, which is made in the pass that checks it. Processes that
-load the same files share that copy, and so its memory; the last to let go removes it.
+model in service maps a copy in the cache, or else among temporary files, which is made in the pass
+that checks it. Processes that load the same files share that copy, and so its memory; the last to
+let go removes it.
 """
 
 import hashlib
 import os
 import shutil
+import tempfile
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
@@ -43,10 +45,11 @@ class Pinned:
         if copy and os.name == "posix":  # Windows lets nobody truncate a mapped file.
             try:
                 self.folder = self._copy()
-            except (OSError, RuntimeError) as error:  # The latter, if there is no home folder.
+            except OSError as error:
                 warn(
-                    f"{source} is used in place, so do not write over it: the cache cannot take a"
-                    f" copy ({error}). Set SERRATE_CACHE to a folder with room.",
+                    f"{source} is used in place, so do not write over it: neither the cache nor"
+                    f" the temporary folder takes a copy ({error}). Set SERRATE_CACHE to a folder"
+                    " with room.",
                     stacklevel=1,
                 )
         if self.folder == source:
@@ -90,9 +93,14 @@ class Pinned:
             raise damaged(self.source / name, "it does not match its checksum", "export again")
 
     def _copy(self) -> Path:
+        try:
+            return self._copy_into(cache_home().absolute() / "models")
+        except (OSError, RuntimeError):  # The latter, if there is no home folder.
+            return self._copy_into(_temporary_home())
+
+    def _copy_into(self, home: Path) -> Path:
         from filelock import FileLock
 
-        home = cache_home().absolute() / "models"
         _remove_unheld(home)  # So a copy that is found was made since the machine started.
         changed = [os.fstat(file.fileno()).st_ctime_ns for file in self._files.values()]
         facts = ascii([self._checksums, self._stamps, changed])
@@ -116,6 +124,25 @@ class Pinned:
         with (draft := target.with_name(".draft")).open("wb") as file:
             self._verify(name, file)
         draft.replace(target)
+
+
+def has_zeros(path: Path, count: int) -> bool:
+    """Whether it holds so many zero bytes in a row, which is what a lost write leaves."""
+    with path.open("rb") as file:
+        window = b""
+        while block := file.read(BLOCK_BYTES // 8):
+            if bytes(count) in (window := window[-count:] + block):
+                return True
+    return False
+
+
+def _temporary_home() -> Path:
+    """One name for each user, so that the next load finds what a killed process left."""
+    home = Path(tempfile.gettempdir(), f"serrate-models-{os.getuid()}")
+    home.mkdir(0o700, exist_ok=True)
+    if (status := home.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others can write to {home}")
+    return home
 
 
 def _stream(file: BinaryIO, copy: BinaryIO | None = None) -> int:

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +29,14 @@ from serrate.embedding import quantize
 from serrate.errors import SerrateError
 from serrate.models.base import Spec
 from serrate.objectives import read_spec
-from serrate.serving.pinning import Checksums, Pinned, checksums_of
+from serrate.serving.pinning import Checksums, Pinned, checksums_of, has_zeros
 from serrate.storage import atomic, damaged, draft_of, read_record, write_record
 
 VERSION = 2
 MANIFEST, WEIGHTS, CODE, DELTA = "manifest.json", "weights.safetensors", "model.py", "delta.json"
 IN_RUN = "model"
 _ENCODER = "encoder.json", "encoder.safetensors"
+_PAGE = 4096  # bytes
 FULL_BITS = 32  # Tables as they were trained.
 
 
@@ -79,9 +81,12 @@ class StoredModel:
         files = Pinned(source, checksums if verify else dict.fromkeys(checksums), copy)
         with files.named() as folder:
             code = None if _user_file(spec) is None else folder / CODE
+            weights = read_tensors(folder / WEIGHTS)
             if verify and "files" not in manifest and bits == FULL_BITS:
                 _require_fingerprint(folder, manifest, code)
-            weights, encoder = read_tensors(folder / WEIGHTS), Encoder.load(folder)
+            elif verify and "files" not in manifest:
+                _look_for_lost_writes(folder, source, weights)
+            encoder = Encoder.load(folder)
         graph = (format, folder) if format else None
         return StoredModel(spec, encoder, weights, fingerprint, bits, code, graph, files)
 
@@ -196,9 +201,28 @@ def _require_fingerprint(folder: Path, manifest: Mapping[str, Any], code: Path |
         }
         if digest(form, tensors) == manifest["fingerprint"]:
             return
+    _require_no_gap_in_vocabularies(folder)
+    Encoder.load(folder)  # It may be able to say what is wrong.
     others = ", ".join([*_ENCODER, *[CODE] * bool(code)])
     cause = f"or else {others} or {MANIFEST} is: together they do not match their fingerprint"
     raise damaged(folder / WEIGHTS, cause, "export again")
+
+
+def _look_for_lost_writes(folder: Path, source: Path, weights: Mapping[str, Tensor]) -> None:
+    """All that can be done for a quantized model without checksums."""
+    _require_no_gap_in_vocabularies(folder)
+    # An id map's free slots are zeros. A user's own weights may be, so this is no error.
+    if not any(".id_map." in name for name in weights) and has_zeros(folder / WEIGHTS, _PAGE):
+        warn(
+            f"{source / WEIGHTS} may be damaged: it has no checksum, and holds {_PAGE:,} zero bytes"
+            " in a row. Export its run again.",
+            stacklevel=1,
+        )
+
+
+def _require_no_gap_in_vocabularies(folder: Path) -> None:
+    if has_zeros(path := folder / _ENCODER[1], _PAGE):
+        raise damaged(path, f"it holds {_PAGE:,} zero bytes in a row", "export again")
 
 
 def _without_later_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
