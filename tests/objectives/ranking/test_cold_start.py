@@ -45,6 +45,7 @@ def test_only_the_columns_that_merely_tell_users_apart_are_held_back():
         ["email", "user"],
         ["height"],
     )
+    assert found["training"]["metric"] == "auc"
     assert {"sign", "at_hour"} <= set(found["tables"])
     assert not {"segment", "taste", "item"} & set(found["tables"])
 
@@ -52,7 +53,7 @@ def test_only_the_columns_that_merely_tell_users_apart_are_held_back():
 def test_a_random_split_masks_a_few_ids_and_holds_nothing_back():
     found = defaults(visits(0, 400)[0], data={"label": "y"})
     assert [mask["rate"] for mask in found["training"]["masks"]] == [0.01]
-    assert "tables" not in found
+    assert "tables" not in found and found["training"]["metric"] == "loss"
 
 
 @pytest.mark.parametrize(

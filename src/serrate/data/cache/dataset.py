@@ -198,7 +198,8 @@ class Dataset:
         masking = Masking(masks, self.encoder, seed, len(self), self._numbers_of) if masks else None
 
         def batch(rows: Longs, epoch: int) -> Any:
-            arrays, targets = self.take(rows, masking and partial(masking.apply, rows, epoch))
+            edit = partial(masking.apply, rows, epoch) if masking else None
+            arrays, targets = self.take(rows, edit)
             return arrays.to_batch(self.encoder.keys, targets)
 
         if shuffle:  # Pages come in many times faster in order than as a shuffle meets them.
