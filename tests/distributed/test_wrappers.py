@@ -162,6 +162,10 @@ DERIVED = [
     lambda x, weight: x @ weight[1:].T,
     lambda x, weight: weight[torch.tensor([0])],
     torch.autocast("cpu")(F.linear),
+    lambda x, weight: (x[:, None] * weight).sum(-1),
+    lambda x, weight: (x[:, None] - weight[None]).norm(dim=-1),
+    lambda x, weight: F.cosine_similarity(x[:, None], weight[None], dim=-1),
+    lambda x, weight: F.scaled_dot_product_attention(x, weight, weight),
 ]
 PENALTIES = [lambda x, weight: weight.square().sum(), lambda x, weight: weight.norm()]
 
@@ -182,6 +186,20 @@ def test_a_shard_does_not_pass_for_the_whole_table(world, kind, tmp_path):
                     use(x, weight)
     with pytest.raises(SerrateError, match="neither tied"):
         tables.embedding_bags["a"].weight = nn.Linear(2, 5).weight
+
+
+@on_two
+@pytest.mark.parametrize("kind", ["row_wise", "column_wise", "table_wise"])
+def test_a_functional_call_takes_a_shards_values_and_refuses_the_whole_tables(world, kind):
+    tables, plain, features = items(kind), items(), bags_of(a=[0, 3])
+
+    def doubled(source):
+        weights = {name: 2 * weight for name, weight in source.named_parameters()}
+        return torch.func.functional_call(tables, weights, (features,))["a"]
+
+    torch.testing.assert_close(doubled(tables), 2 * plain(features)["a"])
+    with pytest.raises(SerrateError, match="from this rank's shard"):
+        doubled(plain)
 
 
 @on_two

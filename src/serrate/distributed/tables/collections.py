@@ -121,6 +121,8 @@ class ShardedLookup:
             collection, self._number, len(self._held[self._rank]), self._id_words
         )
         try:
+            for table in self._tables:
+                table.check_weight()
             context.routes = routes = bucketize(self._features, self._read(features, context))
             context.pack([[routes[h.output].buckets[h.part] for h in held] for held in self._held])
         except Exception as error:

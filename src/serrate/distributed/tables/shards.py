@@ -54,6 +54,15 @@ class Shard(Table):
         if self.shard_sum:
             after_each_gradient(self.weight, _spread)
 
+    def check_weight(self) -> None:
+        """`functional_call` and `weight.data` put other values in its place, and run no code."""
+        if self.weight.shape != self.region.size:
+            raise SerrateError(
+                f"table {self.whole.name!r} is sharded, and its part here has shape"
+                f" {tuple(self.region.size)}, but the weight has {tuple(self.weight.shape)}. Derive"
+                " the weight from this rank's shard, or set whole values with load_state_dict."
+            )
+
     def __setattr__(self, name: str, value: Any) -> None:
         replaces = name == "weight" and hasattr(self, "whole") and value is not self.weight
         if replaces and (hasattr(value, "device_mesh") or value.shape != self.region.size):

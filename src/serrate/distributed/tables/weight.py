@@ -19,8 +19,11 @@ _OF_THE_WHOLE = {
     "t", "T", "mT", "numpy_T", "transpose", "permute", "linear", "matmul", "mm", "addmm", "mv",
     "addmv", "bmm", "einsum", "inner", "tensordot", "cdist", "cosine_similarity", "embedding",
     "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", "_cdist_forward",
-    "_euclidean_dist", "rmatmul", "index", "index_select",
+    "_euclidean_dist", "rmatmul", "index", "index_select", "scaled_dot_product_attention",
+    "linalg_vecdot",
 }  # fmt: skip
+# These do too, where they broadcast each row against a batch, as in `x[:, None] * weight`.
+_ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul"}
 _UNGUARDED = {"detach", "data", "grad", "shape", "size"}  # These give ordinary values.
 
 
@@ -105,7 +108,8 @@ def _on_parts(name: str, work: Callable[[], Any], kind: type[Tensor], operands: 
         if isinstance(tensor, nn.Parameter) or not tensor.is_floating_point():
             return tensor
         part = next(leaf for leaf in pytree.tree_leaves(operands) if isinstance(leaf, kind))
-        if tensor.shape != part.shape and part.requires_grad and torch.is_grad_enabled():
+        in_loss = tensor.shape != part.shape and part.requires_grad and torch.is_grad_enabled()
+        if in_loss or (name in _ARITHMETIC and tensor.dim() > 2):
             raise _needs_the_whole(name)
         if hasattr(tensor, "cache"):
             return guarded(tensor)
