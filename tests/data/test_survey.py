@@ -33,6 +33,7 @@ CASES = {  # The first rows, the last ones, and the settings that a user would h
     "printed lists": (CODES, lists(", ", "[{}]"), {"role": "list"}),
     "fractions": (IDS, PRICES[:20], {"role": "numeric"}),
     "codes": (CODES, CHECKED, {"role": "categorical"}),
+    "versions": (["9.3", "10.1", "10.2"] * EARLY, ["10.1", "10.10"] * 5, {"role": "categorical"}),
     "dates": (["NA"] * EARLY, DAYS, {"role": "timestamp"}),
     "vectors": (["[]"] * EARLY, VECTORS, {"role": "vector", "width": 2}),
 }  # fmt: skip

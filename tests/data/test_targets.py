@@ -68,6 +68,7 @@ def test_a_value_that_the_label_holds_comes_before_a_comparison(
     [
         (RATINGS, ">5", "is never >5 in the training rows"),
         (RATINGS, ">=1", "is always >=1"),
+        (RATINGS, "=>4", "never '=>4'.*a comparison, such as >=4"),
         (RATINGS, ">=four", "never '>=four'.*a comparison, such as >=4"),
         (["low", "high"], ">=4", "never '>=4'. Give --positive one of"),
         (["1", "5", "good"], ">=4", "row 2.*'good' is not a number"),

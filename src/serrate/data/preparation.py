@@ -27,7 +27,7 @@ from serrate.data.features.plan import Plan
 from serrate.data.leaks import find_leaks
 from serrate.data.settings import DataSettings, FeatureSettings
 from serrate.data.sources import align_headerless, allow_absent, expand, open_sources, unite
-from serrate.data.sources.digests import stamp_of
+from serrate.data.sources.digests import stamp_of, stamp_of_folder
 from serrate.data.sources.paths import Input, Listing
 from serrate.data.summary import (
     Summary,
@@ -98,6 +98,7 @@ def prepare(
     key = _key(
         {name: [*map(stamp_of, found), *found.notes()] for name, found in inputs.items()},
         base and digest_encoder(base),
+        stamp_of_folder(data.text_model),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
         None if validation or data.split_by else seed,
     )

@@ -8,17 +8,21 @@ import pyarrow as pa
 
 from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
+from serrate.data.events.context import Context
 from serrate.data.events.reading import describe_scored, joined
 from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.settings import Reading
 from serrate.data.sources import align_headerless, allow_absent, find_jobs, open_sources, parse_all
+from serrate.data.sources.parts import pass_over_others, require
 from serrate.data.targets import Targets
 from serrate.data.values.chunks import Chunk, Skipped
 from serrate.data.values.keys import Longs
+from serrate.errors import SerrateError
 
 if TYPE_CHECKING:
     from serrate.sparse import Batch
 
+_ADD = "The model reads it: add it, with empty cells where there is no value."
 _LISTED = 5
 _UNUSUAL = 0.3  # How much more often than in training a feature is unknown before that is noted.
 
@@ -49,11 +53,16 @@ class Scan:
         allow_absent(opened, encoder.schema.optional)
         if labels and encoder.weight and encoder.weight not in encoder.inputs:
             allow_absent(opened, [encoder.weight])
-        self._passed_over = opened.notes()
-        self._sources = joined(opened, encoder.context, self._reading)
-        self._names = [*(encoder.schema.targets() if labels else ()), *encoder.schema.inputs()]
+        context, targets = encoder.context or Context({}), encoder.schema.targets()
+        self._names = [*(targets if labels else ()), *encoder.schema.inputs()]
         # A missing column fails here, before any output.
+        require(opened, [name for name in needed if name not in context.supplied], _ADD)
+        for name in set(self._keep) & set(context.spans):
+            raise SerrateError(f"{name!r} is cut from the stored events. Leave it out of --keep.")
+        self._sources = joined(opened, encoder.context, self._reading)
         find_jobs(self._sources, self._names, self._keep)
+        pass_over_others(opened, {*encoder.inputs, *self._names, *targets, *self._keep})
+        self._passed_over = opened.notes()
         self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[tuple["Batch", pa.Table]]:

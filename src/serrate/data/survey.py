@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serrate.data.features.feature import Lookup
+from serrate.data.features.number import are_versions, may_be_versions
 from serrate.data.features.plan import Plan
 from serrate.data.features.sample import Guess, Sample, share
 from serrate.data.features.vocabulary import Tally
@@ -24,7 +25,7 @@ from serrate.data.settings import FeatureSettings
 from serrate.data.sources import find_jobs
 from serrate.data.sources.source import HEAD_ROWS
 from serrate.data.values.chunks import CellError, Skipped
-from serrate.data.values.columns import as_texts
+from serrate.data.values.columns import as_texts, is_text
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
@@ -65,7 +66,14 @@ def check_roles(schema: Schema, plan: Plan, tallies: Mapping[str, Tally], skippe
     """After the pass, look into the columns that lost rows, or whose values changed in form."""
     counted = (f for f in schema.of(Lookup) if f.name in plan.guessed and f.table in tallies)
     changed = [f.name for f in counted if _has_changed(*plan.guessed[f.name], tallies[f.table])]
-    _survey(plan, [*skipped.columns, *changed])
+    versions = [name for name, guessed in plan.guessed.items() if _may_turn_out_versions(*guessed)]
+    _survey(plan, [*skipped.columns, *changed, *versions])
+
+
+def _may_turn_out_versions(head: Sample, first: Guess) -> bool:
+    """A late 10.10 leaves no evidence, as it is read as 10.1."""
+    unsure = first.role == "numeric" and is_text(head.typed.type) and len(head.texts) == HEAD_ROWS
+    return unsure and may_be_versions(head.common)
 
 
 def _survey(plan: Plan, names: Collection[str]) -> None:
@@ -118,7 +126,8 @@ class _Column:
         whole = replace(self._head, parts=[*self._spread, *self._odd], target=None)
         guess = guess_role(whole)
         # Numbers with a bad cell stay numbers, even if they are spread like ids.
-        return self.first if guess.role == "categorical" and whole.numbers is not None else guess
+        numbers = guess.role == "categorical" and whole.numbers is not None
+        return self.first if numbers and not are_versions(whole.common) else guess
 
 
 def _has_changed(head: Sample, first: Guess, tally: Tally) -> bool:
@@ -146,7 +155,8 @@ def _oddity(head: Sample) -> str:
     rare = [
         s for s in sets if not re.search(f"[{s}]", present) or share(common, f".*[{s}].*") < 0.2
     ]
-    return f"[{''.join(rare)}\\x00]"
+    zeros = r"|\.\d+0$" * may_be_versions(common)
+    return f"[{''.join(rare)}\\x00]{zeros}"
 
 
 def _guess(head: Sample, parts: list[pa.Array]) -> Guess | None:

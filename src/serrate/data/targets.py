@@ -162,7 +162,7 @@ def divides(positive: str | None, counts: Mapping[str | None, int], comparing: b
 
 def _comparison(text: str | None) -> tuple[Callable[[Any, Any], Any], float | str] | None:
     """The operator and the bound of a text such as `>=4`. Words are only equal or not."""
-    if not (found := re.fullmatch(rf"\s*({'|'.join(_COMPARISONS)})(.+)", text or "")):
+    if not (found := re.fullmatch(rf"\s*(?!=[<>])({'|'.join(_COMPARISONS)})(.+)", text or "")):
         return None
     holds, bound = _COMPARISONS[found[1]], meaning_of(found[2])
     comparable = isinstance(bound, float) or holds in (operator.eq, operator.ne)

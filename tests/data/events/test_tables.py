@@ -5,6 +5,7 @@ import pytest
 
 from serrate.data import Encoder
 from serrate.data.events.reading import Update
+from serrate.data.scan import Scan
 from serrate.data.values.frames import as_arrow
 from serrate.errors import SerrateError
 
@@ -88,7 +89,7 @@ def test_a_side_file_is_read_in_its_own_notation(fit, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,age\n1,2.5", r"users.csv has no column 'user'.*Its columns: 'id', 'age'"),
+        ("id,age\n1,2.5", r"users.csv has no column 'user'.*'id', 'age'. --users is joined by it"),
         ("user,age\n1,2.5\n2,3\n1.0,4", r"users.csv, line 4.*'1' is repeated from .*line 2.*Keep"),
         ("user,age\n1,2.5\n,3", r"users.csv, line 3, column 'user': the row has no key"),
         ("user,age\nu1,2.5\nu2,3", r"No event finds.*\(int64\).*users.csv, line 2 has 'u1'"),
@@ -149,3 +150,46 @@ def test_a_tables_vectors_are_stored_once_and_not_for_each_event(fit, shop, same
     pq.write_table(uneven, tmp_path / "items.parquet")
     with pytest.raises(SerrateError, match=r"items.parquet, row 20, column 'image'.*2 number"):
         fit(items=tmp_path / "items.parquet")
+
+
+def test_further_rows_may_lack_what_came_from_folders_or_only_some_files(fit, shop, tmp_path):
+    sized = shop.items[10:].append_column("size", pa.array(np.arange(10) / 3))
+    for shelf, rows in {"a": shop.items[:10], "b": sized}.items():
+        (folder := tmp_path / "items" / f"shelf={shelf}").mkdir(parents=True)
+        pq.write_table(rows, folder / "part.parquet")
+    encoder = Encoder.load(fit(items=tmp_path / "items").folder)
+    new = shop.items[11:12]
+    update = Update.read(encoder, {"items": new}, None, None)
+    rows = update.apply(encoder).context.fill([{"user": 1, "item": i} for i in ("i11", "i13")])
+    assert [(row["shelf"], row["size"]) for row in rows] == [(None, None), ("b", 1)]
+    assert [note.split(" row")[0] for note in update.notes] == [
+        f"Column {name!r} is absent from 1" for name in ("shelf", "size")
+    ]
+    with pytest.raises(SerrateError, match="no column 'brand'.*Add it"):
+        Update.read(encoder, {"items": new.drop_columns("brand")}, None, None)
+
+
+def test_what_is_passed_over_among_further_rows_is_named(fit, shop, tmp_path):
+    pq.write_table(shop.items.append_column("colour", shop.items["brand"]), tmp_path / "a.parquet")
+    pq.write_table(shop.items[:0], tmp_path / "b.parquet")
+    assert Update.read(fit().encoder, {"items": tmp_path}, None, None).notes == [
+        f"Passed over {tmp_path / 'b.parquet'}: no rows.",
+        "Passed over the column 'colour': not read by the model.",
+    ]
+
+
+def test_a_column_that_scoring_does_not_read_is_named(fit):
+    row = {"User": 1, "item": "i1", "Brand": "b2", "brnad": "b3", "clicked": 1, "order": 7}
+    list(scan := Scan(fit().encoder, [row], keep=["Order"]))
+    assert scan.notes[0] == "Passed over the column 'brnad': not read by the model."
+
+
+def test_a_missing_column_is_not_told_by_those_that_are_joined(fit, shop):
+    encoder = fit(shop.events.append_column("page", shop.events["item"])).encoder
+    with pytest.raises(SerrateError, match=r"'page'. Its columns: 'user', 'item'\. .*add it"):
+        Scan(encoder, [{"user": 1, "item": "i1"}])
+
+
+def test_a_history_cannot_be_kept_beside_the_scores(fit, shop):
+    with pytest.raises(SerrateError, match="Leave it out of --keep"):
+        Scan(fit().encoder, shop.events, keep=["history"])

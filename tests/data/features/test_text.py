@@ -62,6 +62,15 @@ def test_a_text_gives_what_its_vector_would_and_is_encoded_once(encoded, fit, co
     assert sorted(encoded) == ["blue shoe", "old red shoe", "red hat"]
 
 
+def test_rows_are_encoded_again_once_the_models_folder_has_changed(encoded, fit, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "weights").write_text("first")
+    settings = {"label": "y", "text": "title", "text_model": str(folder)}
+    assert [fit(TABLE, **settings).reused for _ in range(2)] == [False, True]
+    (folder / "weights").write_text("another")
+    assert not fit(TABLE, **settings).reused
+
+
 def test_only_a_new_text_needs_the_library(encoded, fit, monkeypatch):
     encoder = fit(TABLE, label="y", text="title").encoder
     restart()

@@ -54,6 +54,7 @@ class Context:
     name: str = "history"  # Of the list of earlier items. The other columns' names start with it.
     label: str | None = None  # The one that the histories keep, if any.
     staged: Collection[str] = ()  # The columns to give in the forms that suit the cache.
+    optional: dict[str, list[str]] = field(default_factory=dict)  # What further rows may lack.
 
     @cached_property
     def columns(self) -> dict[str, pa.Array]:
@@ -166,7 +167,7 @@ class Context:
 
     def state(self) -> tuple[dict[str, Any], State]:
         record: dict[str, Any] = {"keys": self.keys, "clock": self.clock and asdict(self.clock)}
-        record |= {"name": self.name, "label": self.label}
+        record |= {"name": self.name, "label": self.label, "optional": self.optional}
         state: State = {}
         parts: dict[str, SideTable | Histories | None] = {**self.tables, "events": self.histories}
         for name, part in parts.items():
@@ -185,7 +186,8 @@ class Context:
         events = record.get("events")
         histories = Histories.from_state("context/events", events, state) if events else None
         clock = record["clock"] and Clock(**record["clock"])
-        return cls(record["keys"], clock, tables, histories, record["name"], record["label"])
+        named = {key: record[key] for key in ("name", "label", "optional")}
+        return cls(record["keys"], clock, tables, histories, **named)
 
     def _recall(self, keys: dict[str, Keys], times: Floats) -> tuple[Ints, dict[str, Floats]]:
         assert self.histories is not None

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from serrate.data.encoder import Encoder
 from serrate.data.events.context import SIDES, Clock, Context
 from serrate.data.events.histories import Histories
-from serrate.data.events.reading import RawTable, joined, read_histories, read_rows
+from serrate.data.events.reading import RawTable, joined, open_table, read_histories, read_rows
 from serrate.data.events.tables import vectors_at
 from serrate.data.events.timeline import Numbering, Timeline, values_of_ids
 from serrate.data.features.category import Category
@@ -27,7 +27,7 @@ from serrate.data.features.vocabulary import Ints
 from serrate.data.planning import continue_schema, guess_role, plan_schema
 from serrate.data.schema import Schema
 from serrate.data.settings import LISTED_ROLES, DataSettings, FeatureSettings
-from serrate.data.sources import Source, open_sources, unite
+from serrate.data.sources import Source
 from serrate.data.sources.source import date_form, read_head, title_of
 from serrate.data.survey import Features, checking_roles
 from serrate.data.values.cells import show
@@ -98,14 +98,13 @@ def open_events(
     if len(set(keys.values())) < len(keys):
         raise SerrateError("--user, --item and --time name the same column. Give each its own.")
     clock = _plan_clock(events, keys.pop("time"), data, features) if data.time else None
-    opened, own = {}, {}
+    opened, own, optional = {}, {}, {}
     for side, files in tables.items():
         if not (key := keys.get(SIDES[side])):
             raise SerrateError(
                 f"--{side} is joined by a key. Name its column with --{SIDES[side]}."
             )
-        opened[side] = open_sources(files, data, [key])
-        unite(opened[side], [key])
+        opened[side], optional[side] = open_table(files, side, key, data)
         skipped = {fold(key), fold(clock.column) if clock else None}
         own[side] = [name for name in opened[side][0].columns if fold(name) not in skipped]
         if not own[side]:
@@ -117,7 +116,8 @@ def open_events(
         written = {f"{side}.{name}" if fold(name) in taken else name: name for name in names}
         raws[side] = RawTable.read(opened[side], keys[SIDES[side]], clock, written, data)
         _compare_keys(events, keys[SIDES[side]], raws[side])
-    return Context(keys, clock, {side: raw.as_written() for side, raw in raws.items()}), raws
+    written_tables = {side: raw.as_written() for side, raw in raws.items()}
+    return Context(keys, clock, written_tables, optional=optional), raws
 
 
 def _plan_clock(

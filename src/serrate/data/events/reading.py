@@ -1,7 +1,7 @@
 """Side tables and events from files, and sources that have a context's columns joined on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from serrate.data.features.number import Number
 from serrate.data.features.timestamp import Timestamp
 from serrate.data.schema import Schema
 from serrate.data.sources import Source, expand, open_sources, parse_all, unite
+from serrate.data.sources.parts import Part, allow_absent, pass_over_others, require
+from serrate.data.sources.paths import Listing
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs, title_of, with_date_forms
 from serrate.data.targets import Label, as_labels
@@ -288,6 +290,15 @@ def read_histories(
     return log.read(sources, reading), log
 
 
+def open_table(
+    files: Any, side: str, key: str, reading: Reading, expected: Iterable[str] = ()
+) -> tuple[Listing[Part], list[str]]:
+    """A side table's files, and its columns that are from folders' names or in only some."""
+    sources = open_sources(files, reading, [key, *expected])
+    require(sources, [key], f"--{side} is joined by it: give the table's key column that name.")
+    return sources, unite(sources, [key])
+
+
 def read_rows(context: Context, side: str, files: Any, reading: Reading) -> RawTable:
     """Further rows for a side table that a model has."""
     if side not in context.tables:
@@ -295,8 +306,11 @@ def read_rows(context: Context, side: str, files: Any, reading: Reading) -> RawT
             f"The model was trained without --{side}, and reads no such table. Leave it out."
         )
     key, written = context.key_of(side), context.tables[side].written
-    sources = open_sources(files, reading, [key, *written.values()])
-    unite(sources, [key])
+    sources, _ = open_table(files, side, key, reading, written.values())
+    allow_absent(sources, [n for n in context.optional.get(side, ()) if n in written.values()])
+    require(sources, written.values(), "Add it, with empty cells where there is no value.")
+    time = [context.clock.column] if context.clock else []
+    pass_over_others(sources, {key, *written.values(), *time})
     return RawTable.read(sources, key, context.clock, written, reading)
 
 
@@ -332,12 +346,13 @@ class Update:
         context, schema = encoder.context or Context({}), encoder.schema
         reading, former = reading or Reading(), former or cls({}, None, [])
         given = {name: expand(files) for name, files in given.items()}
-        notes = [note for side in SIDES if side in given for note in given[side].notes()]
+        notes: list[str] = []
         tables = former.tables | {
             side: read_rows(context, side, given[side], reading).settled(schema, notes)
             for side in SIDES
             if side in given
         }
+        notes += (note for side in SIDES if side in given for note in given[side].notes())
         if "history" not in given:
             return cls(tables, former.histories, notes)
         if not context.spans:

@@ -205,7 +205,7 @@ def _is_quantity(sample: Sample, numbers: Floats) -> bool:
     if (
         sample.rules >= 2
         and not named_as_quantity
-        and (_are_versions(common) or are_long_ids(values))
+        and (are_versions(common) or are_long_ids(values))
     ):
         return False
     if are_marked(common) or (values != np.round(values)).any():
@@ -219,10 +219,15 @@ def _is_quantity(sample: Sample, numbers: Floats) -> bool:
     return are_quantities(values, None if target is None else target[known])
 
 
-def _are_versions(common: list[str]) -> bool:
-    """As numbers, 10.1 and 10.10 would be one. No version is 10.05."""
+def may_be_versions(common: list[str]) -> bool:
+    """No version is 10.05."""
     plain = len(common) <= FEW_VALUES and share(common, r"\d+(\.(0|[1-9]\d*))?") == 1
-    return plain and any("." in text and f"{text}0" in common for text in common)
+    return plain and any("." in text for text in common)
+
+
+def are_versions(common: list[str]) -> bool:
+    """As numbers, 10.1 and 10.10 would be one."""
+    return may_be_versions(common) and any("." in text and f"{text}0" in common for text in common)
 
 
 def _fit_scaling(sample: Singles, scaling: Scaling) -> tuple[list[float], list[float]]:

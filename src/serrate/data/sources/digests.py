@@ -4,6 +4,7 @@ import hashlib
 import os
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +22,12 @@ _NOTED_BYTES = 1 << 20  # A smaller file is hashed in less time than a note take
 def stamp_of(source: Input) -> str:
     """What changes whenever the data does."""
     return f"{source!s} {source.stamp()}" if isinstance(source, File) else _of_table(source)
+
+
+def stamp_of_folder(name: str) -> list[str]:
+    """The same for every file in a folder. A name that is no folder has none."""
+    paths = sorted(Path(name).expanduser().resolve().rglob("*"))
+    return [stamp_of(File(str(path), 0)) for path in paths if path.is_file()]
 
 
 def fingerprint(sources: Any, rules: int = 2) -> str:

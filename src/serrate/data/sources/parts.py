@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import pyarrow as pa
 
+from serrate.data.sources.paths import Listing
 from serrate.data.sources.source import Jobs, Source, title_of
 from serrate.data.values.chunks import Chunk, Skipped, find_column, fold, locate
 from serrate.errors import SerrateError
@@ -75,6 +76,19 @@ def allow_absent(parts: Iterable[Part], names: Sequence[str]) -> None:
         ]
 
 
+def require(parts: Iterable[Part], names: Collection[str], fix: str) -> None:
+    for part in parts:
+        locate(names, part.columns, title_of(part), fix)
+
+
+def pass_over_others(parts: Listing[Part], used: set[str]) -> None:
+    """Name the columns that are not `used`, since one may be a used one that is misspelt."""
+    for columns in dict.fromkeys((*part.own, *part.partition) for part in parts):
+        respelled = set(map(fold, used.difference(columns)))
+        for name in (n for n in columns if n not in used and fold(n) not in respelled):
+            parts.passed_over["not read by the model"].append(f"the column {name!r}")
+
+
 def _is_place(name: str) -> bool:
     return name[:1] == "c" and name[1:].isdigit()
 
@@ -84,10 +98,7 @@ def _refuse_other_tables(parts: Sequence[Part], required: Collection[str]) -> No
     that shares less than half the columns."""
     whole = [p for p in parts if all(find_column(name, p.columns) for name in required)]
     for part in parts if whole else ():
-        try:
-            locate(required, part.columns, title_of(part))
-        except SerrateError as error:
-            raise SerrateError(f"{error} {_OTHER_TABLE}") from None
+        locate(required, part.columns, title_of(part), _OTHER_TABLE)
         own, first = set(map(fold, part.own)), set(map(fold, whole[-1].own))
         if not required and 2 * len(own & first) < min(len(own), len(first)):
             raise SerrateError(

@@ -140,7 +140,9 @@ def find_column(name: str, columns: Sequence[str], taken: Iterable[str] = ()) ->
     ]
 
 
-def locate(names: Iterable[str], columns: Sequence[str], source: str) -> dict[str, int]:
+def locate(
+    names: Iterable[str], columns: Sequence[str], source: str, fix: str = ""
+) -> dict[str, int]:
     """The position of each named column, or an error that says what the source does have."""
     wanted, first = dict.fromkeys(names), dict[str, list[int]]()
     for at, column in enumerate(columns):
@@ -154,6 +156,7 @@ def locate(names: Iterable[str], columns: Sequence[str], source: str) -> dict[st
             close = difflib.get_close_matches(name, columns, n=1)
             listed = ", ".join(map(show, columns[:50])) + (", ..." if len(columns) > 50 else "")
             hint = f"Did you mean {close[0]!r}? " if close and close[0] not in wanted else ""
-            raise SerrateError(f"{source} has no column {name!r}. {hint}Its columns: {listed}.")
+            fault = f"{source} has no column {name!r}. {hint}Its columns: {listed}."
+            raise SerrateError(f"{fault} {fix}".rstrip())
         positions[name] = found[0]
     return positions
