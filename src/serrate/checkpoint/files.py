@@ -100,13 +100,40 @@ def write_tensors(
     return [len(header) + end, len(header), zlib.crc32(header)], pieces
 
 
-def read_tensors(path: Path, framework: Literal["torch", "numpy"] = "torch") -> dict[str, Any]:
-    """All of a file. Torch's tensors are views of it: pages load when read, and are shared."""
+def read_tensors(
+    path: Path, framework: Literal["torch", "numpy"] = "torch", mapped: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """All of a file. Torch's tensors are views of it: pages load when read, and are shared.
+
+    NumPy's are copies, but for read-only views of those whose names start as one in `mapped`.
+    """
     try:
         with safe_open(path, framework) as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            views = _map_tensors(path, [name for name in names if name.startswith(mapped)])
+            return {name: views[name] if name in views else file.get_tensor(name) for name in names}
     except (SafetensorError, FileNotFoundError) as error:
         raise damaged(path, error, "export again") from error
+
+
+def _map_tensors(path: Path, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    if not names:
+        return {}
+    first, entries = _read_header(path)
+    data, dtypes = np.asarray(np.memmap(path, mode="r"))[first:], {v: k for k, v in DTYPES.items()}
+
+    def view(entry: Mapping[str, Any]) -> NDArray[Any]:
+        own = data[slice(*entry["data_offsets"])]
+        return own.view(dtypes[entry["dtype"]]).reshape(entry["shape"])
+
+    return {name: view(entries[name]) for name in names}
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the tensors begin, and their entries."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        return 8 + size, json.loads(file.read(size))
 
 
 def stream_tensors(path: Path) -> dict[str, Stream]:
@@ -114,11 +141,9 @@ def stream_tensors(path: Path) -> dict[str, Stream]:
 
     def blocks(start: int, end: int) -> Iterable[Array]:
         for at in range(start, end, BLOCK_BYTES):
-            yield np.fromfile(path, np.uint8, min(BLOCK_BYTES, end - at), offset=8 + size + at)
+            yield np.fromfile(path, np.uint8, min(BLOCK_BYTES, end - at), offset=first + at)
 
-    unread = read_tensors(path)
-    with path.open("rb") as file:
-        entries = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
+    unread, (first, entries) = read_tensors(path), _read_header(path)
     return {
         name: Stream(tensor.shape, tensor.dtype, 0, blocks(*entries[name]["data_offsets"]))
         for name, tensor in unread.items()

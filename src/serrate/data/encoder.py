@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from serrate.checkpoint.files import read_tensors, write_tensors
 from serrate.data.arrays import Arrays, Bags
 from serrate.data.events.context import Context
+from serrate.data.events.tables import COLUMNS
 from serrate.data.features.feature import (
     BagFeature,
     Encoding,
@@ -175,7 +176,8 @@ class Encoder:
     @classmethod
     def load(cls, folder: Path) -> "Encoder":
         record = read_record(folder / "encoder.json", "encoder", VERSION)
-        arrays = read_tensors(path := folder / "encoder.safetensors", "numpy")
+        path = folder / "encoder.safetensors"
+        arrays = read_tensors(path, "numpy", mapped=(COLUMNS,))
         return cls.from_state(record, arrays, f"{path}, or the encoder.json beside it,")
 
     @cached_property

@@ -14,6 +14,7 @@ Every later release must open version 1: add fields, but never change what one m
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -174,7 +175,9 @@ def require_only_model(folder: Path) -> None:
 def all_tensors(weights: Mapping[str, Tensor], arrays: Mapping[str, Any]) -> dict[str, Tensor]:
     """A model's weights and its encoder's arrays, under names that cannot clash."""
     tensors = {f"weights/{name}": tensor for name, tensor in weights.items()}
-    return tensors | {f"encoder/{name}": torch.tensor(array) for name, array in arrays.items()}
+    with warnings.catch_warnings():  # They are only read, and a copy may not fit in memory.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return tensors | {f"encoder/{name}": torch.from_numpy(a) for name, a in arrays.items()}
 
 
 def _listed(folder: Path, manifest: Mapping[str, Any]) -> Checksums:

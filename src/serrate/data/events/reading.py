@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from serrate.data.encoder import Encoder
 from serrate.data.events.context import SIDES, Clock, Context
 from serrate.data.events.histories import Histories
-from serrate.data.events.tables import ALWAYS, SideTable, moments_column, vectors_column
+from serrate.data.events.spill import gathered, rows_at_once, spilled, vectors_column
+from serrate.data.events.tables import ALWAYS, SideTable, moments_column
 from serrate.data.events.timeline import Numbering, Timeline, values_of_ids
 from serrate.data.features.feature import ArrayFeature, Feature
 from serrate.data.features.lists import List
@@ -30,6 +31,8 @@ from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, Skipped, find_column, locate
 from serrate.data.values.columns import Floats, Values, as_lists, as_texts, is_list, refuse
 from serrate.errors import SerrateError
+
+_CHUNK_ROWS = 1 << 16  # About the most that a source gives at once.
 
 
 class Joined:
@@ -61,7 +64,22 @@ class Joined:
 
         if not added:
             return self._source.jobs(own)
-        return (partial(join, job) for job in self._source.jobs(self._keys | own))
+        context, jobs = self._context, self._source.jobs(self._keys | own)
+        copied = [c for name, c in context.columns.items() if name in added.values()]
+        if context.staged:  # A vector is then only the number of its row.
+            copied = [c for c in copied if not pa.types.is_fixed_size_list(c.type)]
+        if (rows := rows_at_once(copied)) < _CHUNK_ROWS:
+            jobs = (part for job in jobs for part in _cut(job(), rows))
+        return (partial(join, job) for job in jobs)
+
+
+def _cut(chunk: Chunk, rows: int) -> Jobs:
+    """So that a chunk stays small once wide rows are joined to it."""
+    whole = {name: chunk.array(name) for name in chunk.columns}
+    for at in range(0, max(len(chunk), 1), rows):
+        columns = {name: column[at : at + rows] for name, column in whole.items()}
+        places, skipped = chunk.positions[at : at + rows], Skipped() if at else chunk.skipped
+        yield partial(replace, chunk, columns=columns, positions=places, skipped=skipped)
 
 
 def joined(sources: Sequence[Source], context: Context | None, reading: Reading) -> list[Any]:
@@ -128,10 +146,16 @@ class RawTable:
         numbering, chunks = Numbering(), list[Chunk]()
         codes, times = [], []
         names = [key, *written.values(), *([clock.column] if clock else [])]
-        for chunk, (keys, moments) in parse_all(sources, names, parse, reading):
-            codes.append(numbering.add(chunk.columns[key], keys))
-            times.append(moments)
-            chunks.append(replace(chunk, columns={n: chunk.array(w) for n, w in written.items()}))
+
+        def batches() -> Iterator[list[pa.Array]]:
+            for chunk, (keys, moments) in parse_all(sources, names, parse, reading):
+                codes.append(numbering.add(chunk.columns[key], keys))
+                times.append(moments)
+                chunks.append(replace(chunk, columns={}))
+                yield [chunk.array(name) for name in written.values()]
+
+        for columns, chunk in zip(spilled(batches()), chunks, strict=True):
+            chunk.columns = dict(zip(written, columns, strict=True))
         if not sum(map(len, chunks)):
             raise SerrateError(f"{sources[0].name} has no rows. Check the step that wrote it.")
         timeline = Timeline(numbering.ids(), np.concatenate(codes), np.concatenate(times))
@@ -147,23 +171,8 @@ class RawTable:
         return f"{chunk.place or 'row'} {chunk.positions[row]}"
 
     def as_written(self) -> SideTable:
-        """For planning. Where files differ in a column's type, it is text or lists of text."""
-        columns = {}
-        for name in self.written:
-            parts = [chunk.array(name) for chunk in self.chunks]
-            try:
-                tables = [pa.table([part], [name]) for part in parts]
-                whole = pa.concat_tables(tables, promote_options="permissive")[name]
-                columns[name] = whole.combine_chunks()
-            except pa.ArrowException:
-                convert = partial(
-                    _converted,
-                    name=name,
-                    feature=List(name, name) if any(is_list(p.type) for p in parts) else None,
-                )
-                columns[name] = pa.concat_arrays(
-                    [c.attempt(convert, False)[1] for c in self.chunks]
-                )
+        """For planning."""
+        columns = {name: _Written(self.chunks, name) for name in self.written}
         return SideTable(self.timeline, columns, self.written)
 
     def settled(self, schema: Schema, notes: list[str], everything: bool = False) -> SideTable:
@@ -181,16 +190,20 @@ class RawTable:
         def convert(chunk: Chunk) -> list[pa.Array]:
             return [_converted(chunk, name, readers[name]) for name in written]
 
-        parts, kept, first, skipped = [], [], 0, Skipped()
-        for chunk in self.chunks:
-            good, columns = replace(chunk).attempt(convert, self.skip_bad_rows)
-            parts.append(columns)
-            kept.append(first + np.flatnonzero(np.isin(chunk.positions, good.positions)))
-            first, skipped = first + len(chunk), skipped + good.skipped
-        notes += skipped.notes()
-        timeline = self.timeline.select(np.concatenate(kept))
-        whole = map(pa.concat_arrays, zip(*parts, strict=True))
-        return SideTable(timeline, dict(zip(written, whole, strict=True)), written)
+        kept, skips = [], []
+
+        def batches() -> Iterator[list[pa.Array]]:
+            for chunk in self.chunks:
+                good, columns = replace(chunk).attempt(convert, self.skip_bad_rows)
+                kept.append(np.isin(chunk.positions, good.positions))
+                skips.append(good.skipped)
+                yield columns
+
+        columns = dict(zip(written, gathered(batches()), strict=True))
+        notes += sum(skips, Skipped()).notes()
+        whole = np.concatenate(kept)
+        timeline = self.timeline if whole.all() else self.timeline.select(whole)
+        return SideTable(timeline, columns, written)
 
     def _refuse_repeats(self, key: str, timed: bool) -> None:
         rows, times, _ = self.timeline.sorted
@@ -208,6 +221,42 @@ class RawTable:
                 f" {show(self.timeline.ids.texts[codes[at]].as_py())} is repeated from"
                 f" {self.place(rows[at])}{fix}"
             )
+
+
+class _Written:
+    """A column of a raw table, with as much of an Arrow array's interface as a join needs.
+
+    Arrow would copy all the chunks into one before it took any row from them.
+    """
+
+    def __init__(self, chunks: Sequence[Chunk], name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self._starts = np.cumsum([0, *map(len, chunks)])
+        self.nbytes = sum(chunk.columns[name].nbytes for chunk in chunks)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def type(self) -> pa.DataType:
+        return self.take(pa.array([], pa.int32())).type
+
+    def take(self, places: pa.Array) -> pa.Array:
+        """Where files differ in the column's type, it is text or lists of text."""
+        rows, order = np.unique(places.fill_null(0).to_numpy(), return_inverse=True)
+        runs = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
+        name, chunks = self._name, []
+        for chunk, start, run in zip(self._chunks, self._starts, runs, strict=False):
+            columns = {name: chunk.columns[name].take(run - start)}
+            chunks.append(replace(chunk, columns=columns, positions=chunk.positions[run - start]))
+        tables = [pa.table(chunk.columns) for chunk in chunks]
+        try:
+            whole = pa.concat_tables(tables, promote_options="permissive")[name].combine_chunks()
+        except pa.ArrowException:
+            listed = any(is_list(table[name].type) for table in tables)
+            convert = partial(_converted, name=name, feature=List(name, name) if listed else None)
+            whole = pa.concat_arrays([chunk.attempt(convert, False)[1] for chunk in chunks])
+        return whole.take(pa.array(order, mask=np.asarray(places.is_null())))
 
 
 def _converted(chunk: Chunk, name: str, feature: Feature | None) -> pa.Array:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from serrate.data.features.vocabulary import RESERVED, Index, Ints, Tally
 from serrate.data.values.columns import Column, Floats, Values, as_array, as_texts
-from serrate.data.values.keys import Cells, Keys, Longs, Texts, kernel
+from serrate.data.values.keys import Keys, Longs, Texts, kernel
 from serrate.kernels.caching import cached_jit
 from serrate.kernels.intrinsics import prefetch_item
 
@@ -25,8 +25,20 @@ def values_of_ids(column: Column) -> Values:
     return Values.of(column, respelled=True)
 
 
+def texts_of(column: pa.Array) -> Texts:
+    """A view of large strings that have no nulls."""
+    if not len(column):
+        return Texts.of([])
+    _, offsets, data = column.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    return Texts(np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8), bounds)
+
+
 def store_texts(name: str, column: pa.Array) -> State:
-    data, offsets = Cells.from_arrow(column).texts()
+    """A null becomes an empty text. With none, the arrays share the column's memory."""
+    data, offsets = texts_of(column.fill_null("") if column.null_count else column)
+    if offsets[0] or offsets[-1] < len(data):
+        data, offsets = data[offsets[0] : offsets[-1]], offsets - offsets[0]
     return {f"{name}.text": data, f"{name}.offsets": offsets}
 
 

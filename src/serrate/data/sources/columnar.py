@@ -15,13 +15,15 @@ from serrate.data.values.chunks import Chunk
 from serrate.errors import SerrateError
 
 _CHUNK_CELLS = 1 << 20
+_CHUNK_BYTES = 16 << 20
+_BUFFER_BYTES = 1 << 20  # With none, a column of a row group is read whole.
 
 
 class Columnar:
     headerless = False
 
     def __init__(self, source: File | Stream | pa.Table, reading: Reading) -> None:
-        self._source = source
+        self._source, self._rules = source, reading.rules
         self._notation = Notation.of(reading.decimal, reading.date_format)
         if isinstance(source, File):
             self.name, self.description = str(source), "Parquet"
@@ -52,7 +54,12 @@ class Columnar:
             yield from table.to_batches(rows)
             return
         try:
-            with self._source.open() as opened, pq.ParquetFile(opened, pre_buffer=False) as file:
+            with (
+                self._source.open() as opened,
+                pq.ParquetFile(opened, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file,
+            ):
+                if self._rules > 1 and file.metadata.num_row_groups:
+                    rows = min(rows, _rows_that_fit(file.metadata.row_group(0), set(fields)))
                 yield from file.iter_batches(rows, columns=fields)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
@@ -61,3 +68,11 @@ class Columnar:
         return SerrateError(
             f"{self.name} is empty, damaged or not Parquet ({str(error).strip()}). Write it again."
         )
+
+
+def _rows_that_fit(group: pq.RowGroupMetaData, fields: set[str]) -> int:
+    """In a chunk, where cells may be vectors or long texts. A parsed value takes a word or more."""
+    leaves = map(group.column, range(group.num_columns))
+    read = [leaf for leaf in leaves if leaf.path_in_schema.partition(".")[0] in fields]
+    size = sum(max(leaf.total_uncompressed_size, 8 * leaf.num_values) for leaf in read)
+    return max(_CHUNK_BYTES * max(group.num_rows, 1) // max(size, 1), 256)
