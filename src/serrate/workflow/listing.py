@@ -45,7 +45,7 @@ def recommend(
 
     def lists(rows: slice) -> TopK:
         nonlocal blank
-        history = index.histories(users[rows], times[rows])
+        history = index.histories(users[rows])
         blank += np.count_nonzero(history.lengths == 0)
         search = index.search(users[rows], history, times[rows], include_seen)
         return index.recommend(search, job.filters)

@@ -9,7 +9,7 @@ import pytest
 from serrate import Recommender, SerrateError
 from serrate.cli import build_app
 from serrate.serving.exporting import export_model
-from serrate.workflow import recommend
+from serrate.workflow import evaluate, recommend
 
 SEEN = [100 + (21 + step) % 40 for step in range(8)]  # by user "003"
 
@@ -77,12 +77,22 @@ def test_a_cap_searches_on_when_the_best_items_all_share_a_value(shop):
 def test_a_history_stands_for_a_user_and_its_unknown_items_are_counted(shop):
     events = [(e["sku"], e["at"]) for e in shop.events.to_pylist() if e["shopper"] == "003"]
     assert shop.model.recommend(history=events) == shop.model.recommend("003")
-    then = events[3][1]
-    assert shop.model.recommend(history=events[:4], time=then) == shop.model.recommend(
-        "003", time=then
-    )
     answer = shop.model.recommend("003", history=[104, "none", 105, {"sku": 106}])
     assert answer["items"][0] == 107 and answer["unknown_items"] == 1
+
+
+@pytest.mark.parametrize("then", ["2001-01-01 00:00", "2023-11-15 01:13:20"])
+def test_the_time_of_a_request_removes_no_event(shop, client, tmp_path, then):
+    events = [(e["sku"], e["at"]) for e in shop.events.to_pylist() if e["shopper"] == "003"]
+    answer = shop.model.recommend("003", 40, time=then)
+    assert sorted(answer["items"] + SEEN) == list(range(100, 140))
+    assert shop.model.recommend(history=events, k=40, time=then) == answer
+    assert client.post("/recommend", json={"user": "003", "k": 40, "time": then}).json() == answer
+    asked = pa.table({"shopper": ["003"], "at": [then], "sku": answer["items"][:1]})
+    recommend(shop.run, tmp_path / "top.parquet", asked=asked, k=40)
+    assert pq.read_table(tmp_path / "top.parquet")["sku"].to_pylist() == answer["items"]
+    assert evaluate(shop.run, asked)["mrr@10"] == 1
+    assert evaluate(shop.run, asked.set_column(2, "sku", [SEEN[-1:]]))["recall@20"] == 0
 
 
 def test_a_user_with_no_history_gets_the_popular_items(shop, tmp_path):

@@ -100,10 +100,9 @@ class Index:
         self.counts = Counts(events, len(self.items), bool(self.context.clock), self.spec.repeats)
         self._columns: dict[str, Cells] = {}
 
-    def histories(self, users: pa.Array, times: Floats) -> Sequences:
-        """The stored events of these users, up to and at their times."""
-        events = self._events.take(find(self.users, users))
-        return events.keep(~(events.times > times[events.rows]))
+    def histories(self, users: pa.Array) -> Sequences:
+        """All the stored events of these users. A request's time never removes one."""
+        return self._events.take(find(self.users, users))
 
     @torch.no_grad()
     def search(self, users: pa.Array, history: Sequences, times: Floats, seen: bool) -> Search:

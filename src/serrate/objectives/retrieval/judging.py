@@ -40,7 +40,7 @@ _EXAMPLES, _SHOWN = 5, 5  # users, and items of each kind
 class Split:
     """The `held` events of `histories`, in the order that they came, are to be found.
 
-    Each user gets one list, at the time of their first such event, from the others up to then.
+    Each user gets one list, at the time of their first such event, from all their others.
     """
 
     def __init__(self, encoder: Encoder, histories: Histories, held: Mask, timed: bool) -> None:
@@ -50,7 +50,7 @@ class Split:
         self.users = np.flatnonzero(self.targets.lengths)
         self.times = np.full(len(events), -np.inf)
         self.times[self.users] = self.targets.times[self.targets.offsets[self.users]]
-        self.history = events.keep(~held & (events.times <= self.times[events.rows]))
+        self.history = events.keep(~held)
 
 
 class Trial:

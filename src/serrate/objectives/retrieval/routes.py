@@ -89,7 +89,7 @@ class Recommend(_Listing):
     def find(self, index: Index, row: Record, filters: Filters) -> tuple[TopK, dict[str, Any]]:
         users, times = texts_of([row.get("user")]), np.array([_moment(index, row.get("time"))])
         given = row.get("history")
-        history = index.histories(users, times) if given is None else _history(index, given)
+        history = index.histories(users) if given is None else _history(index, given)
         search = index.search(users, history, times, row.get("include_seen", False))
         unknown = 0 if given is None else len(given) - len(history.items)
         return index.recommend(search, filters), {"unknown_items": unknown} if unknown else {}
