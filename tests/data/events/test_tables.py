@@ -165,7 +165,7 @@ def test_further_rows_may_lack_what_came_from_folders_or_only_some_files(fit, sh
     assert [note.split(" row")[0] for note in update.notes] == [
         f"Column {name!r} is absent from 1" for name in ("shelf", "size")
     ]
-    with pytest.raises(SerrateError, match="no column 'brand'.*Add it"):
+    with pytest.raises(SerrateError, match=r"no column 'brand'.*Add it"):
         Update.read(encoder, {"items": new.drop_columns("brand")}, None, None)
 
 
