@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels.positions import positions_of as positions_of
+from serrate.kernels.positions import row_of_each as row_of_each
 from serrate.sparse.bundle import Bundle, describe
 from serrate.torch_private import version_of
 
@@ -216,18 +218,6 @@ class Bags(Bundle):
 def offsets_of(lengths: Tensor) -> Tensor:
     """Lengths `[2, 0, 1]` give offsets `[0, 2, 2, 3]`."""
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
-
-
-def row_of_each(offsets: Tensor, count: int) -> Tensor:
-    """Offsets `[0, 2, 2, 3]` give `[0, 0, 2]`. Unlike `repeat_interleave`, it exports."""
-    ends = offsets[1:].long()
-    return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:count]
-
-
-def positions_of(starts: Tensor, lengths: Tensor) -> Tensor:
-    """Every position in some runs: starts `[7, 2]` and lengths `[2, 1]` give `[7, 8, 2]`."""
-    shifts = torch.repeat_interleave(starts - (lengths.cumsum(0) - lengths), lengths)
-    return shifts + torch.arange(shifts.shape[0], device=shifts.device)
 
 
 def row_numbers(rows: Rows, count: int, device: torch.device) -> Tensor:

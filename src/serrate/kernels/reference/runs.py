@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from serrate.sparse.bags import positions_of
+from serrate.kernels.positions import positions_of
 
 COPY, ADD, MULTIPLY = range(3)
 

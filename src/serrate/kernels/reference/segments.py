@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from serrate.sparse.bags import row_of_each
+from serrate.kernels.positions import row_of_each
 
 
 def softmax(x: Tensor, offsets: Tensor) -> Tensor:
