@@ -5,10 +5,12 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +106,39 @@ def cache_home() -> Path:
     """The folder in which what is derived from data is kept."""
     if chosen := os.environ.get("SERRATE_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
+    with suppress(RuntimeError):  # There is no home folder.
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "serrate")
+        if is_writable(home):
+            return home
+    try:
+        return temporary_home()
+    except OSError as error:
+        raise FileError(
+            f"neither the home folder nor the temporary one takes a cache ({error}). Set"
+            " SERRATE_CACHE to a folder that can be written to."
+        ) from error
+
+
+def temporary_home() -> Path:
+    """This user's own folder among temporary files. Its name is fixed, for later runs to find."""
+    if not hasattr(os, "getuid"):  # Windows gives each user a temporary folder.
+        return Path(tempfile.gettempdir(), "serrate")
+    home = Path(tempfile.gettempdir(), f"serrate-{os.getuid()}")
+    home.mkdir(0o700, exist_ok=True)
+    if (status := home.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{home} is not this user's alone")
+    return home
+
+
+@cache
+def is_writable(folder: Path) -> bool:
+    """Found by trying, which makes the folder: its permissions do not tell on every system."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (probe := draft_of(folder / "probe")).touch()
+        probe.unlink(missing_ok=True)
+        return True
+    return False
 
 
 def remove_drafts(folder: Path) -> None:
@@ -172,6 +206,9 @@ def _flush(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:  # Some file systems, such as SMB's, cannot flush a folder.
+            if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP, errno.EBADF)):
+                raise
         finally:
             os.close(descriptor)
 

@@ -72,5 +72,31 @@ def test_a_lookup_is_compiled_anew_after_an_edit_outside_the_kernels(copied):
 
 
 def test_nothing_is_cached_but_through_the_one_module():
-    asking = [file.name for file in PACKAGE.rglob("*.py") if "cache=True" in file.read_text()]
-    assert asking == ["caching.py"]
+    assert not [file for file in PACKAGE.rglob("*.py") if "cache=True" in file.read_text("utf-8")]
+
+
+@pytest.fixture
+def probed(copied, tmp_path, monkeypatch):
+    """Run a kernel with a cache and a temporary folder of its own."""
+    (copied / "probe.py").write_text(PROBE)
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("SERRATE_CACHE", str(tmp_path / "cache"))
+    program = "import serrate.probe as p; print(p.__file__); print(p.ahead())"
+    return lambda: run(copied, program)[1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="users share no temporary folder")
+def test_kernels_go_to_the_next_folder_and_never_to_one_that_others_share(probed, copied, tmp_path):
+    (copied / "__pycache__").touch()  # A file in its place, which stops root too.
+    assert probed()
+    (tmp_path / "cache").rename(private := tmp_path / f"tmp/serrate-{os.getuid()}")
+    (tmp_path / "cache").touch()
+    private.chmod(0o700)
+    os.utime(copied / "probe.py", (0, 0))
+    assert not probed()
+    private.chmod(0o777)
+    before = {file: file.stat().st_mtime_ns for file in private.rglob("*")}
+    shown = "import serrate.probe as p; print(p.__file__); p.ahead()"
+    assert run(copied, shown + "; print(len(p.ahead.stats.cache_hits))") == ("0", False)
+    assert before == {file: file.stat().st_mtime_ns for file in private.rglob("*")}

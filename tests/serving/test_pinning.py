@@ -170,7 +170,7 @@ def spare(tmp_path, monkeypatch):
     """Where copies go, now that the cache cannot be written."""
     (tmp_path / "cache").touch()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return tmp_path / f"serrate-models-{os.getuid()}"
+    return tmp_path / f"serrate-{os.getuid()}"
 
 
 def test_with_no_cache_a_model_still_outlives_its_files(run, folder, rows, spare):
@@ -180,7 +180,7 @@ def test_with_no_cache_a_model_still_outlives_its_files(run, folder, rows, spare
     assert_allclose(predictor.predict(rows), run.scores(rows), atol=1e-6)
     del predictor
     gc.collect()
-    assert not os.listdir(spare)
+    assert not os.listdir(spare / "models")
 
 
 def test_with_no_safe_place_for_a_copy_a_model_is_used_in_place(run, folder, rows, spare):

@@ -9,18 +9,18 @@ let go removes it.
 import hashlib
 import os
 import shutil
-import tempfile
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 from warnings import warn
 
 from serrate.checkpoint.files import BLOCK_BYTES
 from serrate.errors import FileError, SerrateError
-from serrate.storage import LOCK, cache_home, damaged
+from serrate.storage import LOCK, cache_home, damaged, temporary_home
 
 Checksums = Mapping[str, int | None]  # by file name; None where none was recorded
 
@@ -42,7 +42,7 @@ class Pinned:
         weakref.finalize(self, self._opened.close)
         self._files = {name: self._open(name) for name in checksums}
         self._stamps = {name: _stamp(file) for name, file in self._files.items()}
-        if copy and os.name == "posix":  # Windows lets nobody truncate a mapped file.
+        if copy and find_spec("fcntl"):  # Windows has none, and lets nobody cut a mapped file.
             try:
                 self.folder = self._copy()
             except OSError as error:
@@ -95,8 +95,8 @@ class Pinned:
     def _copy(self) -> Path:
         try:
             return self._copy_into(cache_home().absolute() / "models")
-        except (OSError, RuntimeError):  # The latter, if there is no home folder.
-            return self._copy_into(_temporary_home())
+        except OSError:
+            return self._copy_into(temporary_home() / "models")
 
     def _copy_into(self, home: Path) -> Path:
         from filelock import FileLock
@@ -134,15 +134,6 @@ def has_zeros(path: Path, count: int) -> bool:
             if bytes(count) in (window := window[-count:] + block):
                 return True
     return False
-
-
-def _temporary_home() -> Path:
-    """One name for each user, so that the next load finds what a killed process left."""
-    home = Path(tempfile.gettempdir(), f"serrate-models-{os.getuid()}")
-    home.mkdir(0o700, exist_ok=True)
-    if (status := home.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(f"others can write to {home}")
-    return home
 
 
 def _stream(file: BinaryIO, copy: BinaryIO | None = None) -> int:
