@@ -36,10 +36,10 @@ def predict(
     reading: "Reading",
 ) -> None:
     """Score each row of raw files, in their order."""
-    from serrate.workflow import scoring
+    from serrate.workflow import predicting
 
     kept = column_names(keep or [])
-    rows = scoring.predict(
+    rows = predicting.predict(
         run,
         files,
         out,

@@ -6,7 +6,8 @@ from serrate.lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from serrate.workflow.listing import recommend, similar
-    from serrate.workflow.scoring import evaluate, predict
+    from serrate.workflow.predicting import predict
+    from serrate.workflow.scoring import evaluate
     from serrate.workflow.training import train
 
 __all__ = ["evaluate", "predict", "recommend", "similar", "train"]
@@ -14,7 +15,8 @@ __getattr__ = lazy_getattr(
     __name__,
     {
         "listing": ["recommend", "similar"],
-        "scoring": ["evaluate", "predict"],
+        "predicting": ["predict"],
+        "scoring": ["evaluate"],
         "training": ["train"],
     },
 )

@@ -10,7 +10,8 @@ from serrate.metrics import Metrics, Scored
 from serrate.serving import Predictor
 from serrate.serving.exporting import export_model
 from serrate.workflow.click_log import generate_clicks
-from serrate.workflow.scoring import evaluate, predict
+from serrate.workflow.predicting import predict
+from serrate.workflow.scoring import evaluate
 from serrate.workflow.training import train
 
 TRAIN_ROWS, TEST_ROWS = 200_000, 20_000

@@ -18,7 +18,7 @@ from serrate.objectives.retrieval.reading import read_ids
 from serrate.ops.search import TopK
 from serrate.serving.recommender import Recommender
 from serrate.training.console import on_terminal, say
-from serrate.workflow.scoring import reading_of, refuse_overwriting
+from serrate.workflow.predicting import reading_of, refuse_overwriting
 
 _ROWS_AT_ONCE = 1 << 16
 
