@@ -18,6 +18,7 @@ class Ranking:
         groups = groups[order]
         scores, self.labels, self.weights = rows.take(order, axis=1)
         self.group_starts = run_starts(groups)
+        self.groups = groups[self.group_starts]
         self.group_sizes = np.diff(self.group_starts, append=len(groups))
         self.group_of_row = np.repeat(np.arange(len(self.group_starts)), self.group_sizes)
         self.tie_starts = run_starts(groups, scores)

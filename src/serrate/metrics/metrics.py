@@ -12,6 +12,7 @@ from torch import Tensor
 from serrate.errors import SerrateError
 from serrate.metrics import retrieval
 from serrate.metrics.curve import EXACT_ROWS, Floats
+from serrate.metrics.intervals import Estimate, Folds
 from serrate.metrics.meter import Meter
 from serrate.metrics.scored import Scored
 from serrate.metrics.tally import FORMULAS, Formula, Tally, Undefined
@@ -50,7 +51,8 @@ class Metrics(Meter):
         self.notes = []
         self.tallies = {task: self._new_tally(task) for task in self.tasks}
 
-    def update(self, output: Scored) -> None:
+    def update(self, output: Scored, folds: Folds | None = None) -> None:
+        """With each row's fold, `estimates` gives the values' uncertainty."""
         if not isinstance(output, tuple):
             raise SerrateError(
                 f"Metrics reads Scored(logits, labels), but the output is {type(output).__name__}."
@@ -74,7 +76,7 @@ class Metrics(Meter):
             raise SerrateError("a sample weight is negative or not finite. Use 0 or more.")
         logits, labels = logits.reshape(rows, columns), labels.reshape(rows, columns)
         for column, tally in enumerate(self._tallies_for(columns)):
-            tally.add(logits[:, column], labels[:, column], weights, groups)
+            tally.add(logits[:, column], labels[:, column], weights, groups, folds)
 
     def state_dict(self) -> dict[str, Any]:
         return {"tasks": [tally.state_dict() for tally in self.tallies.values()]}
@@ -108,6 +110,18 @@ class Metrics(Meter):
                 values |= {name: sum(by_task.values()) / len(by_task), **by_task}
         return values, notes
 
+    def estimates(self) -> dict[str, Estimate]:
+        """Under the names that `compute` gives."""
+        values, several, by_task = self.compute(quiet=True), len(self.tallies) > 1, {}
+        for task, tally in self.tallies.items():
+            keys = {name: f"{name}/{task}" if several else name for name in self.names}
+            own = tally.estimates({name: values[k] for name, k in keys.items() if k in values})
+            by_task |= {keys[name]: estimate for name, estimate in own.items()}
+        return {
+            key: Estimate.average([e for k, e in by_task.items() if key in (k, k.split("/")[0])])
+            for key in values
+        }
+
     def _covers(self, formula: Formula, task: str) -> bool:
         return task not in self.tasks or formula.kind in ("any", self.tasks[task])
 
@@ -132,9 +146,9 @@ class Automatic(Metrics):
     def __init__(self) -> None:
         super().__init__(["auc", "log_loss", "rmse"])
 
-    def update(self, output: Any) -> None:
+    def update(self, output: Any, folds: Folds | None = None) -> None:
         if isinstance(output, Scored):
-            super().update(output)
+            super().update(output, folds)
 
     def results(self) -> tuple[dict[str, float], list[str]]:
         return super().results() if self.tallies else ({}, [])

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.metrics.intervals import FOLDS, Estimate, Folds
 from serrate.metrics.meter import Meter
 from serrate.sparse import JaggedTensor
 
@@ -51,8 +52,10 @@ class RetrievalMetrics(Meter):
         self._sums = dict.fromkeys([*self.names, "users", "left_out"], 0.0)
         covers = [name for name, (kind, _) in self._cuts.items() if kind == "coverage"]
         self._shown: dict[str, set[int]] = {name: set() for name in covers}
+        self._folded = {name: np.zeros(FOLDS) for name in [*self.names, "users"]}
 
-    def update(self, output: Retrieved) -> None:
+    def update(self, output: Retrieved, folds: Folds | None = None) -> None:
+        """With each user's fold, `estimates` gives the values' uncertainty."""
         ids, relevant = output[0].numpy(force=True), output[1]
         bags = relevant.unsqueeze(1) if isinstance(relevant, Tensor) else relevant.to_dense()
         if ids.ndim != 2 or ids.shape[1] < self.k or len(bags) != len(ids):
@@ -65,14 +68,18 @@ class RetrievalMetrics(Meter):
             wanted = set(bag.tolist())
             counts[user] = len(wanted)
             hits[user, [listed.index(id) for id in wanted.intersection(listed) if id >= 0]] = True
+        folds = (np.zeros(len(ids), np.intp) if folds is None else folds)[counts > 0]
         hits, counts = hits[counts > 0], counts[counts > 0]
+        self._folded["users"] += np.bincount(folds, minlength=FOLDS)
         self._sums["users"] += len(hits)
         self._sums["left_out"] += len(ids) - len(hits)
         for name, (kind, k) in self._cuts.items():
             if kind == "coverage":
                 self._shown[name].update(ids[:, :k][ids[:, :k] >= 0].tolist())
             else:
-                self._sums[name] += float(_by_user(kind, hits[:, :k], counts).sum())
+                values = _by_user(kind, hits[:, :k], counts)
+                self._sums[name] += float(values.sum())
+                self._folded[name] += np.bincount(folds, values, FOLDS)
 
     def state_dict(self) -> dict[str, Any]:
         shown = {name: sorted(ids) for name, ids in self._shown.items()}
@@ -91,6 +98,14 @@ class RetrievalMetrics(Meter):
         notes = [f"{left_out:,.0f} users with no relevant item are left out."] if left_out else []
         empty = [name for name, value in values.items() if math.isnan(value)]
         return values, notes + [f"{name} is NaN: no user has a relevant item." for name in empty]
+
+    def estimates(self) -> dict[str, Estimate]:
+        """Of all but coverage, which is no mean over users."""
+        return {
+            name: Estimate.of_mean(value, self._folded[name], self._folded["users"])
+            for name, value in self.results()[0].items()
+            if name not in self._shown
+        }
 
 
 def _by_user(kind: str, hits: Any, counts: Any) -> Any:

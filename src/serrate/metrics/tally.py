@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,15 +10,58 @@ from numpy.typing import NDArray
 
 from serrate.metrics.curve import Curve, Floats, sigmoid
 from serrate.metrics.groups import Ranking
+from serrate.metrics.intervals import FOLDS, Estimate, Folds, folds_of, without_each
 
 _SUMS = (
     "weight", "label", "non_label", "score", "log_loss", "squared_error",
     "unlabelled", "not_finite", "negative", "above_one", "ungrouped",
 )  # fmt: skip
+_FOLDED = _SUMS[:6]
+_WAITING, _QUANTILES, _GRID = 1 << 15, 256, np.arange(-12, 8, 0.25)
 
 
 class Undefined(Exception):
     """These rows give the metric no value; the message says why."""
+
+
+class FoldSums:
+    """Each fold's sums, and its two classes' weights in bins of the logits.
+
+    The bins are the first rows' quantiles, with a grid in case later rows lie elsewhere.
+    """
+
+    def __init__(self) -> None:
+        self.sums, self.edges = np.zeros((FOLDS, len(_FOLDED))), np.empty(0)
+        self._classes = np.zeros((2, FOLDS, _QUANTILES + len(_GRID) + 1))
+        self._waiting: list[tuple[Folds, Floats]] = []
+
+    def add(self, folds: Folds, terms: Mapping[str, Any], points: Floats | None) -> None:
+        for column, name in enumerate(_FOLDED):
+            self.sums[:, column] += np.bincount(folds, terms[name], FOLDS)
+        if points is not None and len(folds):
+            self._waiting.append((folds, points))
+            if len(self.edges) or sum(len(each) for each, _ in self._waiting) >= _WAITING:
+                self._bin()
+
+    def _bin(self) -> None:
+        if not len(self.edges) and self._waiting:
+            logits = np.concatenate([points[0] for _, points in self._waiting])
+            self.edges = np.union1d(np.quantile(logits, np.linspace(0, 1, _QUANTILES)), _GRID)
+        for folds, (logits, *weights) in self._waiting:
+            cells = folds * self._classes.shape[2] + np.searchsorted(self.edges, logits)
+            for counts, own in zip(self._classes, weights, strict=True):
+                np.add.at(counts.reshape(-1), cells, own)
+        self._waiting.clear()
+
+    def replicates(self) -> list["Tally"]:
+        """The rows without each fold in turn."""
+        self._bin()
+        tallies = [Tally((), _QUANTILES + len(_GRID) + 1) for _ in range(FOLDS)]
+        classes = without_each(self._classes.swapaxes(0, 1))
+        for tally, sums, own in zip(tallies, without_each(self.sums), classes, strict=True):
+            tally.sums |= dict(zip(_FOLDED, sums.tolist(), strict=True))
+            tally.curve.add(np.vstack([np.arange(own.shape[1]), own])[:, own.any(0)])
+        return tallies
 
 
 class Tally:
@@ -29,9 +73,15 @@ class Tally:
         self._groups = [np.empty(0, dtype=np.int64)]
         self._rows = [np.empty((3, 0))]
         self._ranking: Ranking | None = None
+        self._folds: FoldSums | None = None
 
     def add(
-        self, logits: Floats, labels: Floats, weights: Floats, groups: NDArray[np.int64] | None
+        self,
+        logits: Floats,
+        labels: Floats,
+        weights: Floats,
+        groups: NDArray[np.int64] | None,
+        folds: Folds | None = None,
     ) -> None:
         unlabelled, finite = np.isnan(labels), np.isfinite(logits)
         self.sums["unlabelled"] += int(unlabelled.sum())
@@ -51,8 +101,12 @@ class Tally:
         }
         for name, values in terms.items():
             self.sums[name] += float(values.sum())
-        if "curve" in self.needs:
-            self.curve.add(np.stack([logits, positive, negative]))
+        points = np.stack([logits, positive, negative]) if "curve" in self.needs else None
+        if points is not None:
+            self.curve.add(points)
+        if folds is not None:
+            self._folds = self._folds or FoldSums()
+            self._folds.add(folds[kept], terms, points)
         if groups is None:
             self.sums["ungrouped"] += len(logits)
         elif "groups" in self.needs:
@@ -92,6 +146,23 @@ class Tally:
         if formula.kind == "binary" and not self.binary:
             raise Undefined("it needs labels from 0 to 1, and some lie outside")
         return formula.value(self, int(top)) if top else formula.value(self)
+
+    def estimates(self, values: Mapping[str, float]) -> dict[str, Estimate]:
+        """For some metrics' values, if the rows came with folds. A grouped metric's are groups'."""
+        folds, found = self._folds or FoldSums(), {}
+        tallies = folds.replicates()
+        for name, value in values.items():
+            replicates = np.full(FOLDS, np.nan)
+            found[name] = Estimate(value, replicates, folds.sums[:, 0])
+            if FORMULAS[name.partition("@")[0]].needs != "groups":
+                for fold, tally in enumerate(tallies):
+                    with suppress(Undefined):
+                        replicates[fold] = tally.measure(name)
+            elif not math.isnan(value):
+                self.measure(name)
+                found[name] = Estimate.of_mean(value, *self._by_fold)
+        self.remarks.clear()
+        return found
 
     def auc(self) -> float:
         self._require_both_classes()
@@ -143,6 +214,9 @@ class Tally:
             raise Undefined(f"every group has {flaw}")
         if skipped := (~kept).sum():
             self.remarks.append(f"skipped {skipped:,} of {len(kept):,} groups, with {flaw}")
+        folds = folds_of(self._ranked().groups[kept])
+        sums = (np.bincount(folds, each[kept], FOLDS) for each in (values * weights, weights))
+        self._by_fold = tuple(sums)
         return float(np.average(values[kept], weights=weights[kept]))
 
 

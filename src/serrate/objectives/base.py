@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
     from serrate.data.scan import Scan
     from serrate.data.settings import Reading
+    from serrate.objectives.evaluation import Evaluation, Slicing
     from serrate.recipe import Recipe
 
 _LEAST_EVALUATION_BATCH = 4096
@@ -68,6 +69,8 @@ class Objective(ABC):
     """How to ask for this objective, said when a recipe suits none."""
     modes: ClassVar[Mapping[str, Literal["min", "max"]]] = {}
     """Which way is better, for each of its metrics that `Metrics` does not have."""
+    gates: ClassVar[Sequence[str]] = ()
+    """The metrics in which `evaluate --against` lets no model be worse."""
 
     @abstractmethod
     def suits(self, recipe: Recipe) -> bool:
@@ -157,6 +160,32 @@ class Objective(ABC):
     @abstractmethod
     def judge(self, model: Runner, batch: Batch) -> Any:
         """What the metrics take for a batch of the `scan`, as they take the loss's output."""
+
+    def slicing(
+        self, encoder: Encoder, sources: Any, reading: Reading, user: str | None, by: str | None
+    ) -> Slicing | None:
+        """How to resample and slice these data, if its metrics have intervals."""
+        return None
+
+    def evaluate(
+        self, model: Runner, sources: Any, reading: Reading, slicing: Slicing | None = None
+    ) -> Evaluation:
+        """The metrics on raw data; with a `slicing`, their intervals and slices too."""
+        from serrate.objectives.evaluation import Evaluation
+
+        metrics, scan, rows = (
+            self.metrics(model.encoder),
+            self.scan(model.encoder, sources, reading),
+            0,
+        )
+        for batch, _ in scan:
+            metrics.update(self.judge(model, batch))
+            rows += len(batch)
+        return Evaluation(metrics, rows, scan.notes)
+
+    def as_rival(self, old: Encoder, new: Encoder) -> Encoder:
+        """An old model's encoder, with the targets of a new one that it is compared with."""
+        return old
 
     def exhibits(self, evaluations: Mapping[str, Any]) -> Iterable[Plot | Listing]:
         """What the report shows besides their values, given each set's filled `metrics`."""

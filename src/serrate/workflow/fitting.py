@@ -133,8 +133,11 @@ def _finish(
     if job.test is not None:
         model = ServedModel.load(run.path, trust_code=True)
         model.runner.encoder = job.objective.with_test(model.encoder, job.test, job.recipe.data)
-        evaluations["test"], rows = measure(model, job.test, job.recipe.data)
-        results["test"] = results_of(evaluations["test"], rows)
+        tested = measure(model, job.test, job.recipe.data)
+        evaluations["test"], results["test"] = (
+            tested.metrics,
+            results_of(tested.metrics, tested.rows),
+        )
 
     write_report(
         run.report,

@@ -21,6 +21,8 @@ from serrate.sparse import Batch
 
 if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
+    from serrate.data.settings import Reading
+    from serrate.objectives.evaluation import Evaluation, Slicing
     from serrate.recipe import Recipe
 
 
@@ -30,6 +32,7 @@ class Ranking(Objective):
     model_arguments = 3  # tables, dense_in_features, out_features
     routes = (PREDICT,)
     advice = "there is no label. Name the column to predict with --label."
+    gates = "auc", "log_loss", "rmse"
 
     def suits(self, recipe: Recipe) -> bool:
         return bool(recipe.data.label)
@@ -93,6 +96,27 @@ class Ranking(Objective):
     def judge(self, model: Runner, batch: Batch) -> Scored:
         assert batch.labels is not None
         return Scored(model.outputs(batch)[1], batch.labels, batch.weights, batch.groups)
+
+    def slicing(
+        self, encoder: Encoder, sources: Any, reading: Reading, user: str | None, by: str | None
+    ) -> Slicing:
+        from serrate.objectives.ranking.evaluation import slice_rows
+
+        return slice_rows(encoder, sources, reading, user, by)
+
+    def evaluate(
+        self, model: Runner, sources: Any, reading: Reading, slicing: Slicing | None = None
+    ) -> Evaluation:
+        from serrate.objectives.ranking.evaluation import evaluate_rows
+
+        if slicing is None:
+            return super().evaluate(model, sources, reading)
+        return evaluate_rows(self, model, sources, reading, slicing)
+
+    def as_rival(self, old: Encoder, new: Encoder) -> Encoder:
+        from serrate.objectives.ranking.evaluation import with_targets
+
+        return with_targets(old, new)
 
     def exhibits(self, evaluations: Mapping[str, Metrics]) -> Iterator[Plot]:
         rocs, reliabilities = [], []

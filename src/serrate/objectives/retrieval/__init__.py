@@ -17,7 +17,7 @@ from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
 from serrate.objectives.base import Listing, Objective
 from serrate.objectives.retrieval.index import Index
-from serrate.objectives.retrieval.judging import Answer, Comparison, Trial
+from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
 from serrate.objectives.retrieval.sequences import user_features
 from serrate.objectives.retrieval.spec import MODELS, RetrieverSpec
@@ -25,6 +25,7 @@ from serrate.objectives.routes import Runner
 
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
+    from serrate.objectives.evaluation import Evaluation, Slicing
     from serrate.recipe import Recipe
 
 
@@ -36,6 +37,7 @@ class Retrieval(Objective):
     routes = RECOMMEND, SIMILAR
     advice = "Or, to train a recommender, name the columns of --user and --item."
     modes = dict.fromkeys(NAMES, "max")
+    gates = (MAIN,)
 
     def suits(self, recipe: Recipe) -> bool:
         return bool(recipe.data.user and recipe.data.item)
@@ -123,6 +125,22 @@ class Retrieval(Objective):
         trial: Trial = batch
         search = index.search(trial.ids, trial.history, trial.times, index.spec.repeats)
         return Answer(trial, search, index.spec.blend)
+
+    def slicing(
+        self, encoder: Encoder, sources: Any, reading: Reading, user: str | None, by: str | None
+    ) -> Slicing:
+        from serrate.objectives.retrieval.evaluation import slice_events
+
+        return slice_events(encoder, sources, reading, user, by)
+
+    def evaluate(
+        self, model: Runner, sources: Any, reading: Reading, slicing: Any = None
+    ) -> Evaluation:
+        from serrate.objectives.retrieval.evaluation import evaluate_lists
+
+        if slicing is None:
+            return super().evaluate(model, sources, reading)
+        return evaluate_lists(self, model, sources, reading, slicing)
 
     def exhibits(self, evaluations: Mapping[str, Comparison]) -> Iterator[Listing]:
         for part, comparison in evaluations.items():
