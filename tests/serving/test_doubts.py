@@ -2,6 +2,7 @@
 
 import asyncio
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -50,9 +51,10 @@ def test_a_doubtful_value_is_named(run, predictor, field, value, message, tmp_pa
 
 def test_a_doubt_goes_only_to_the_request_that_raised_it(predictor):
     async def ask():
-        await asyncio.gather(*map(batcher.score, requests, [None] * 3, doubts))
+        await asyncio.gather(*map(batcher.score, [job] * 3, requests, [None] * 3, doubts))
 
-    batcher = Batcher(lambda rows, _: predictor.predict(rows), 9)
+    batcher = Batcher(9)
+    job = SimpleNamespace(answer=lambda rows, _: predictor.predict(rows), count=lambda *_: None)
     requests, doubts = [[SOUND], [SOUND | {"price": True}], [SOUND]], [[], [], []]
     asyncio.run(ask())
     batcher.close()

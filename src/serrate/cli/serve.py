@@ -3,14 +3,21 @@ from typing import Annotated
 
 import typer
 
-from serrate.cli.options import History, Items, Run, TrustCode, Users, Verify
+from serrate.cli.options import History, Items, TrustCode, Users, Verify
 from serrate.errors import SerrateError
 
 
 def serve(
-    run: Run,
+    run: Annotated[
+        Path,
+        typer.Argument(
+            help="A run, an export, or a folder of exports named 1, 2, 3, ...",
+            metavar="RUN_OR_VERSIONS",
+        ),
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    workers: Annotated[int, typer.Option(min=1, max=1024, help="Processes that answer.")] = 1,
     deltas: Annotated[
         Path | None,
         typer.Option(help="Apply the deltas that appear in this folder.", metavar="DIR"),
@@ -26,6 +33,7 @@ def serve(
 ) -> None:
     """Answer over HTTP: POST /predict for a ranker, /recommend and /similar for a recommender."""
     import logging
+    from functools import partial
     from importlib.util import find_spec
 
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
@@ -36,7 +44,7 @@ def serve(
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
-    model = ServedModel.load(
-        run, users=users, items=items, history=history, trust_code=trust_code, verify=verify
-    )
-    server.serve(model, host, port, server.Limits(max_body, max_rows, max_queue), deltas)
+    given = {"users": users, "items": items, "history": history}
+    load = partial(ServedModel.load, **given, trust_code=trust_code, verify=verify)
+    limits = server.Limits(max_body, max_rows, max_queue)
+    server.serve_folder(run, load, host, port, limits, deltas, workers)

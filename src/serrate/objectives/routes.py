@@ -10,6 +10,7 @@ from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.models.base import Spec
+from serrate.objectives.unknown import Tally
 from serrate.sparse import Batch
 
 CHUNK_ROWS = 8192  # run at a time, so that activations stay small whatever the input's size
@@ -32,6 +33,9 @@ class Runner(Protocol):
 
     def outputs(self, rows: Arrays | Batch) -> tuple[Tensor, ...]:
         """The `spec.outputs` of encoded rows: from the export's graph, where it has one."""
+
+    def unknown(self, rows: Arrays | Batch) -> Tally:
+        """For each sparse feature, how many of these rows' values have no row in its table."""
 
 
 class Refusal(SerrateError):

@@ -126,6 +126,13 @@ class Pinned:
         draft.replace(target)
 
 
+def remove_unused_copies() -> None:
+    """Those of processes that ended without a word."""
+    for home in (cache_home, temporary_home):
+        with suppress(OSError, RuntimeError):
+            _remove_unheld(home() / "models")
+
+
 def has_zeros(path: Path, count: int) -> bool:
     """Whether it holds so many zero bytes in a row, which is what a lost write leaves."""
     with path.open("rb") as file:

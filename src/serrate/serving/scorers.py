@@ -6,8 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from serrate.data.arrays import Arrays
+from serrate.data.features.vocabulary import MISSING, UNKNOWN
+from serrate.embedding.row_map import RowMap
+from serrate.embedding.table import Table
 from serrate.export.formats import FORMATS
 from serrate.objectives.routes import CHUNK_ROWS
+from serrate.objectives.unknown import Tally
 from serrate.serving.graph import Signature
 from serrate.serving.stored import StoredModel
 from serrate.sparse import Batch
@@ -37,6 +41,27 @@ class Scorer:
         self.stored.check()
         return outputs
 
+    def unknown(self, rows: Encoded) -> Tally:
+        arrays = self._as_arrays(rows)
+        if not len(arrays.dense):
+            return []
+        unknown, counts = (part.tolist() for part in arrays.occurrences(UNKNOWN))
+        for key, id_map in self._id_maps.items():  # The encoder only hashes these.
+            ids = arrays.values[sum(counts[:key]) :][: counts[key]]
+            unknown[key] = int((id_map.find(torch.from_numpy(ids[ids != MISSING])) < 0).sum())
+        return list(zip(self.encoder.keys, unknown, counts, strict=True))
+
+    @cached_property
+    def _id_maps(self) -> dict[int, RowMap]:
+        """Of the features with dynamic ids, by their places among the keys."""
+        if not any(table.dynamic for table in self.spec.tables):
+            return {}
+        if self.spec.runs_user_code and not self.trust_code:  # Only its graph knows.
+            return {}
+        tables = (table for table in self.module.modules() if isinstance(table, Table))
+        maps = {name: table.id_map for table in tables for name in table.config.feature_names}
+        return {at: found for at, key in enumerate(self.encoder.keys) if (found := maps.get(key))}
+
     def _in_chunks(self, rows: Encoded) -> Outputs:
         count = len(rows.dense) if isinstance(rows, Arrays) else len(rows)
         if not count:
@@ -58,6 +83,16 @@ class Scorer:
     def _as_batch(self, rows: Encoded) -> Batch:
         return rows.to_batch(self.encoder.keys) if isinstance(rows, Arrays) else rows
 
+    def _as_arrays(self, rows: Encoded) -> Arrays:
+        """With one bag a row."""
+        if isinstance(rows, Arrays):
+            return rows
+        features = rows.sparse_features.expanded().select_keys(self.encoder.keys)
+        weights = features.weights_or_none()
+        parts = rows.dense_features, features.values().long(), features.lengths().long()
+        dense, values, lengths = (part.numpy() for part in parts)
+        return Arrays(dense, values, lengths, None if weights is None else weights.numpy())
+
 
 class GraphScorer(Scorer):
     def __init__(self, stored: StoredModel, trust_code: bool) -> None:
@@ -73,16 +108,11 @@ class GraphScorer(Scorer):
             raise damaged(path, f"or is for another machine or release: {error}") from error
 
     def _run(self, rows: Encoded) -> Outputs:
-        if isinstance(rows, Batch):
-            # A graph takes one bag a row, and would look a shared one up for each.
-            if rows.sparse_features.inverse_indices_or_none() and not self.spec.runs_user_code:
-                return super()._run(rows)
-            features = rows.sparse_features.expanded().select_keys(self._signature.keys)
-            weights = features.weights_or_none()
-            parts = rows.dense_features, features.values().long(), features.lengths().long()
-            dense, values, lengths = (part.numpy() for part in parts)
-            rows = Arrays(dense, values, lengths, None if weights is None else weights.numpy())
-        return tuple(self._graph(self._signature.inputs(rows)))
+        # A graph takes one bag a row, and would look a shared one up for each.
+        shares = isinstance(rows, Batch) and rows.sparse_features.inverse_indices_or_none()
+        if shares and not self.spec.runs_user_code:
+            return super()._run(rows)
+        return tuple(self._graph(self._signature.inputs(self._as_arrays(rows))))
 
 
 def scorer_for(stored: StoredModel, trust_code: bool) -> Scorer:

@@ -252,5 +252,5 @@ def _model_folder(path: Path) -> Path:
         raise SerrateError(f"there is no folder {path}. Give a run, or an export of one.")
     raise SerrateError(
         f"{path} holds no trained model. Give a finished run (`serrate train --resume` finishes an"
-        " interrupted one), or an export of one."
+        " interrupted one), or an export of one. To serve versions, name their folders 1, 2, 3, ..."
     )

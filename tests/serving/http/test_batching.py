@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -10,13 +11,14 @@ def score_all(requests, max_rows=100):
     batches = []
 
     def score(rows, shared):
-        scores = np.array([1 / row for row in rows]) * (shared or 1)
+        return np.array([1 / row for row in rows]) * (shared or 1)
+
+    def count(rows, shared, tally):
         batches.append(list(rows))
-        return scores
 
     async def send():
-        batcher = Batcher(score, max_rows)
-        calls = [batcher.score(*request) for request in requests]
+        batcher, job = Batcher(max_rows), SimpleNamespace(answer=score, count=count)
+        calls = [batcher.score(job, rows, *(shared or [None]), []) for rows, *shared in requests]
         return await asyncio.gather(*calls, return_exceptions=True)
 
     answers = asyncio.run(send())

@@ -2,35 +2,20 @@ import json
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPResponse
 
+import httpx
 import pytest
 from numpy.testing import assert_allclose
 
 from serrate import Predictor, SerrateError
 from serrate.serving.exporting import export_model
-
-httpx = pytest.importorskip("httpx")
-server = pytest.importorskip("serrate.serving.http.server")
+from serrate.serving.http import server
+from tests.serving.http.running import metric, serving, wait_for
 
 BODY, ROWS, QUEUE = 20_000, 70, 12
-
-
-@contextmanager
-def serving(*arguments):
-    line = [sys.executable, "-m", "serrate", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stdout.readline().split()[-1]
-            with httpx.Client(base_url=url, timeout=300, trust_env=False) as client:
-                yield process, client
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +23,6 @@ def client(run):
     limits = "--max-body", BODY, "--max-rows", ROWS, "--max-queue", QUEUE
     with serving(run.folder, *limits) as (_, client):
         yield client
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def metric(client, name):
-    lines = client.get("/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + " "))
 
 
 @contextmanager
@@ -72,8 +45,9 @@ def half_sent(client, rows):
 def test_the_server_listens_on_loopback_and_gives_the_trained_scores(client, run, rows):
     assert client.base_url.host == "127.0.0.1"
     answer = client.post("/predict", json={"rows": rows}).json()
+    name = Predictor.load(run.folder).fingerprint
     assert_allclose(answer["scores"], run.scores(rows), atol=1e-6)
-    assert client.post("/predict", json={"rows": []}).json() == {"scores": []}
+    assert client.post("/predict", json={"rows": []}).json() == {"scores": [], "model": name}
     shared = {key: value for key, value in rows[5].items() if key != "item"}
     answer = client.post("/predict", json={"rows": [{"item": "i2"}], "shared": shared}).json()
     assert_allclose(answer["scores"], run.scores([rows[5] | {"item": "i2"}]), atol=1e-6)

@@ -10,6 +10,7 @@ from serrate.data.encoder import Encoder
 from serrate.data.features.feature import JSON_SCALAR
 from serrate.objectives.ranking.sharing import encode_shared
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
+from serrate.objectives.unknown import TALLY
 from serrate.sparse import Batch
 
 Scores = NDArray[np.float32]
@@ -21,6 +22,12 @@ def scores_of(model: Runner, rows: Arrays | Batch) -> Scores:
     """`[B]`, or `[B, K]` for K labels."""
     scores = model.outputs(rows)[0].numpy()
     return scores[:, 0] if scores.shape[1] == 1 else scores
+
+
+def _counted(model: Runner, rows: Arrays | Batch) -> Scores:
+    if (tally := TALLY.get()) is not None:
+        tally += model.unknown(rows)
+    return scores_of(model, rows)
 
 
 class Predict(Route):
@@ -44,8 +51,8 @@ class Predict(Route):
     def answer(self, model: Runner, rows: Any, shared: Record | None) -> Scores:
         if shared:
             batches = encode_shared(model.encoder, rows, shared)
-            return np.concatenate([scores_of(model, batch) for batch in batches])
-        return scores_of(model, model.encoder.encode_arrays(rows))
+            return np.concatenate([_counted(model, batch) for batch in batches])
+        return _counted(model, model.encoder.encode_arrays(rows))
 
     def reply(self, results: Scores) -> dict[str, Any]:
         if not np.isfinite(results).all():  # JSON could not hold it.

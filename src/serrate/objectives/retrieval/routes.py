@@ -11,6 +11,7 @@ from serrate.data.values.cells import BadCell, show
 from serrate.objectives.retrieval.index import MAX_K, Filters, Index, as_written, find, texts_of
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
+from serrate.objectives.unknown import count_unknown
 from serrate.ops.search import TopK
 
 MAX_HISTORY = 10_000
@@ -92,6 +93,10 @@ class Recommend(_Listing):
         history = index.histories(users) if given is None else _history(index, given)
         search = index.search(users, history, times, row.get("include_seen", False))
         unknown = 0 if given is None else len(given) - len(history.items)
+        if "user" in row:
+            count_unknown(index.context.keys["user"], int(find(index.users, users)[0] < 0), 1)
+        if given:
+            count_unknown(index.context.keys["item"], unknown, len(given))
         return index.recommend(search, filters), {"unknown_items": unknown} if unknown else {}
 
     def warm_up(self, model: Runner) -> None:

@@ -2,19 +2,29 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from serrate.data.values.doubts import hearing
 from serrate.objectives.routes import Record
+from serrate.objectives.unknown import Tally, tallying
 
 Results = Any  # a list or an array, with an entry for each row
-Score = Callable[[Sequence[Record], Record | None], Results]
+
+
+class Job(Protocol):
+    """What answers a request. Only requests with equal jobs share a batch."""
+
+    def answer(self, rows: Sequence[Record], shared: Record | None) -> Results: ...
+
+    def count(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
+        """Called once for each row that is answered, however often it was tried."""
 
 
 class _Request(NamedTuple):
+    job: Job
     rows: Sequence[Record]
     shared: Record | None
     answer: "asyncio.Future[Results]"
@@ -24,18 +34,17 @@ class _Request(NamedTuple):
 class Batcher:
     """Scores on one thread, in order of arrival. No request is held back to wait for company."""
 
-    def __init__(self, score: Score, max_rows: int) -> None:
-        self._score, self._max_rows = score, max_rows
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
         self._waiting: deque[_Request] = deque()
         self._thread = ThreadPoolExecutor(1, "serrate-scoring")
         self._draining: asyncio.Task[None] | None = None
 
     async def score(
-        self, rows: Sequence[Record], shared: Record | None = None, doubts: list[str] | None = None
+        self, job: Job, rows: Sequence[Record], shared: Record | None, doubts: list[str]
     ) -> Results:
         """Any doubts about these rows are added to `doubts`."""
-        answer = asyncio.get_running_loop().create_future()
-        request = _Request(rows, shared, answer, [] if doubts is None else doubts)
+        request = _Request(job, rows, shared, asyncio.get_running_loop().create_future(), doubts)
         self._waiting.append(request)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -61,19 +70,22 @@ class Batcher:
         rows = len(batch[0].rows)
         while self._waiting and self._waiting[0].shared is None and batch[0].shared is None:
             rows += len(self._waiting[0].rows)
-            if rows > self._max_rows:
+            if rows > self._max_rows or self._waiting[0].job != batch[0].job:
                 break
             batch.append(self._waiting.popleft())
         return batch
 
     def _results(self, batch: Sequence[_Request]) -> list[Results | Exception]:
+        job, shared = batch[0].job, batch[0].shared
+        rows = [row for each in batch for row in each.rows]
         try:
-            with hearing() as doubts:
-                scores = self._score([row for each in batch for row in each.rows], batch[0].shared)
+            with hearing() as doubts, tallying() as tally:
+                scores = job.answer(rows, shared)
         except Exception as error:
             return [error] if len(batch) == 1 else self._halved(batch)
         if doubts and len(batch) > 1:
             return self._halved(batch)
+        job.count(rows, shared, tally)
         batch[0].doubts.extend(doubts)
         bounds = accumulate((len(each.rows) for each in batch), initial=0)
         return [scores[start:end] for start, end in pairwise(bounds)]

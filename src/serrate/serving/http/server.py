@@ -1,20 +1,21 @@
 """The HTTP server: the routes of the model's objective, health, its schema and its metrics."""
 
 import asyncio
+import gc
 import json
 import logging
+import multiprocessing
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -23,14 +24,21 @@ from starlette.requests import ClientDisconnect
 from serrate.data.values.chunks import RecordError
 from serrate.data.values.doubts import doubt
 from serrate.errors import SerrateError
-from serrate.objectives.routes import Record, Refusal, Route
+from serrate.objectives import OBJECTIVES
+from serrate.objectives.routes import Record, Refusal, Route, Runner
+from serrate.objectives.unknown import Tally
 from serrate.serving.http.batching import Batcher
-from serrate.serving.http.openapi import operation_of
+from serrate.serving.http.openapi import document_of
+from serrate.serving.http.versions import Load, OneVersion, Version, open_versions
 from serrate.serving.http.watching import DeltaWatcher
+from serrate.serving.http.workers import Announce, run_workers
 from serrate.serving.served import ServedModel
 
+if TYPE_CHECKING:
+    from serrate.serving.http.metrics import Metrics
+
 BODY_SECONDS = 30  # A client that stalls must not keep its place in the queue, nor delay a stop.
-WATCH_SECONDS = 0.5
+WATCH_SECONDS = 0.25
 
 _log = logging.getLogger(__name__)
 
@@ -42,68 +50,76 @@ class Limits:
     queue: int  # requests in hand: being read, waiting or being scored
 
 
+class _Job(NamedTuple):
+    """A request keeps the runner that it began with, so one model makes the whole answer."""
+
+    route: Route
+    runner: Runner
+    version: str
+    metrics: "Metrics"
+
+    def answer(self, rows: Sequence[Record], shared: Record | None) -> Any:
+        return self.route.answer(self.runner, rows, shared)
+
+    def count(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
+        absent = self.runner.encoder.parser.count_absent(rows, shared)
+        self.metrics.scored(self.version, len(rows), absent, tally)
+
+
 class Service:
-    """The routes, and the figures that `GET /metrics` gives of them."""
+    """Answers each route with the current version."""
 
-    def __init__(self, model: ServedModel, limits: Limits) -> None:
-        self.model, self.limits = model, limits
-        self.batchers = {
-            route: Batcher(partial(self._run, route), limits.rows)
-            for route in model.objective.routes
-        }
+    def __init__(self, versions: OneVersion, limits: Limits) -> None:
+        from serrate.serving.http.metrics import Metrics  # only now, for `METRICS_FOLDER`
+
+        self.versions, self.limits, self.metrics = versions, limits, Metrics()
+        self.batchers = defaultdict[str, Batcher](partial(Batcher, limits.rows))
         self.in_hand = 0
-        self.registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=self.registry)
-        ours: dict[str, Any] = {"namespace": "serrate", "registry": self.registry}
-        self._answered = prometheus.Counter("requests", "Requests answered.", ["status"], **ours)
-        self._seconds = prometheus.Histogram(
-            "request_seconds", "Time to answer.", buckets=[2**n / 4000 for n in range(16)], **ours
-        )
-        self._batches = prometheus.Histogram(
-            "batch_rows", "Rows scored at once.", buckets=[2**n for n in range(15)], **ours
-        )
-        self._absent = prometheus.Counter(
-            "absent_fields", "Rows scored without a field that may be absent.", ["field"], **ours
-        )
-        queue = prometheus.Gauge("queue_requests", "Requests in hand.", **ours)
-        queue.set_function(lambda: self.in_hand)
 
-    def endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
+    def endpoint(self, name: str) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
-            return await self._respond(route, request)
+            return await self._respond(name, request)
 
         return respond
 
-    async def _respond(self, route: Route, request: Request) -> Response:
-        start = time.perf_counter()
-        self.in_hand += 1
+    async def _respond(self, name: str, request: Request) -> Response:
+        start, (model, _, number) = time.perf_counter(), self.versions.current
+        runner, named = model.runner, {} if number is None else {"version": number}
+        routes = {route.name: route for route in model.objective.routes}
+        self._hold(1)
         try:
-            status, body = 200, await self._answer(route, request)
+            if name not in routes:
+                raise Refusal(404, f"this model has no /{name}. Use /{' or /'.join(routes)}.")
+            job = _Job(routes[name], runner, _label(number), self.metrics)
+            status, body = 200, await self._answer(job, request)
         except Refusal as refusal:
             status, body = refusal.status, refusal.body
         except Exception:
             _log.exception("A request failed")
             status, body = 500, {"error": "the model failed. The server's log has the cause."}
         finally:
-            self.in_hand -= 1
-        self._answered.labels(status).inc()
-        self._seconds.observe(time.perf_counter() - start)
+            self._hold(-1)
+        self.metrics.answered(status, time.perf_counter() - start)
         headers = {"Retry-After": "1"} if status == 503 else None
+        body = body | {"model": body.get("model", runner.fingerprint), **named}
         return Response(json.dumps(body), status, headers, "application/json")
 
-    async def _answer(self, route: Route, request: Request) -> dict[str, Any]:
+    def _hold(self, requests: int) -> None:
+        self.in_hand += requests
+        self.metrics.in_hand.set(self.in_hand)
+
+    async def _answer(self, job: _Job, request: Request) -> dict[str, Any]:
         if self.in_hand > self.limits.queue:
             raise Refusal(503, f"{self.limits.queue} requests are in hand already. Try again.")
-        body = await self._read(request)
+        route, body = job.route, await self._read(request)
         try:
             asked = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise Refusal(400, f"the body is not JSON: {error}.") from error
         doubts: list[str] = []
         try:
-            results = await self.batchers[route].score(
-                *route.parse(asked, self.limits.rows), doubts
-            )
+            rows, shared = route.parse(asked, self.limits.rows)
+            results = await self.batchers[route.name].score(job, rows, shared, doubts)
         except RecordError as error:
             raise Refusal(422, str(error), row=error.row, field=error.column) from error
         for text in doubts:
@@ -125,21 +141,21 @@ class Service:
             raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} seconds.") from error
         return body
 
-    def _run(self, route: Route, rows: Sequence[Record], shared: Record | None) -> Any:
-        results = route.answer(self.model.runner, rows, shared)
-        self._batches.observe(len(rows))
-        for name, count in self.model.encoder.parser.count_absent(rows, shared).items():
-            self._absent.labels(name).inc(count)
-        return results
 
-
-def build_app(model: ServedModel, limits: Limits, deltas: DeltaWatcher | None = None) -> FastAPI:
-    service = Service(model, limits)
+def build_app(
+    model: ServedModel | OneVersion, limits: Limits, deltas: DeltaWatcher | None = None
+) -> FastAPI:
+    versions = model if isinstance(model, OneVersion) else OneVersion(Version(model, deltas))
+    service = Service(versions, limits)
 
     async def watch() -> None:
-        while deltas is not None:
+        while True:
+            service.metrics.refused.set(len(versions.refused))
             await asyncio.sleep(WATCH_SECONDS)
-            await asyncio.to_thread(deltas.catch_up)
+            try:
+                await asyncio.to_thread(versions.catch_up)
+            except OSError as error:  # The folder may be back at the next look.
+                _log.warning("Cannot look for a new model: %s", error)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -149,33 +165,24 @@ def build_app(model: ServedModel, limits: Limits, deltas: DeltaWatcher | None = 
         for batcher in service.batchers.values():
             batcher.close()
 
-    # FastAPI's documentation pages are left out: they load their scripts from another site.
-    app = FastAPI(
-        title="Serrate",
-        version=version("serrate"),
-        lifespan=lifespan,
-        docs_url=None,
-        redoc_url=None,
-    )
-    for route in model.objective.routes:
-        operation = operation_of(route, model.encoder, limits.rows)
-        app.post(f"/{route.name}", name=route.name, openapi_extra=operation)(
-            service.endpoint(route)
-        )
+    # FastAPI's own schema would be the first model's, and its pages load another site's scripts.
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for objective in (*OBJECTIVES, versions.current.model.objective):  # The next may be of any.
+        for route in objective.routes:
+            app.add_route(f"/{route.name}", service.endpoint(route.name), ["POST"])
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        status = "conflict" if deltas and deltas.conflict else "ok"
-        state = {"status": status, "model": model.fingerprint, "format": model.format}
-        counts = (
-            {"deltas_applied": deltas.applied, "deltas_refused": deltas.refused} if deltas else {}
-        )
-        return JSONResponse({**state, **counts})
+        return JSONResponse(versions.health())
 
-    @app.get("/metrics", response_class=Response)
+    @app.get("/openapi.json")
+    async def openapi() -> JSONResponse:
+        return JSONResponse(document_of(versions.current.model, limits.rows))
+
+    @app.get("/metrics")
     async def metrics() -> Response:
-        text = prometheus.generate_latest(service.registry)
-        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+        text = service.metrics.text(_label(versions.current.number))
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app
 
@@ -184,26 +191,65 @@ def serve(
     model: ServedModel, host: str, port: int, limits: Limits, deltas: Path | None = None
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the requests in hand and return."""
-    watcher = None if deltas is None else DeltaWatcher(model, deltas)
-    if watcher is not None:
-        watcher.catch_up()
-    for route in model.objective.routes:
-        route.warm_up(model.runner)
+    _serve(lambda: OneVersion(Version.ready(model, deltas)), host, port, limits, 1)
+
+
+def serve_folder(
+    folder: Path,
+    load: Load,
+    host: str,
+    port: int,
+    limits: Limits,
+    deltas: Path | None,
+    workers: int,
+) -> None:
+    """As `serve`, for a run, an export or a folder of versions, which each worker will `load`."""
+    _serve(partial(open_versions, folder, load, deltas), host, port, limits, workers)
+
+
+def _serve(
+    open: Callable[[], OneVersion], host: str, port: int, limits: Limits, workers: int
+) -> None:
+    gc.freeze()  # What is imported stays shared among workers, and a collection is quick.
     with _listen(host, port) as listener:
-        config = uvicorn.Config(
-            build_app(model, limits, watcher),
-            access_log=False,
-            log_level="warning",
-            timeout_graceful_shutdown=2 * BODY_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        # Uvicorn raises the signal again once it has stopped, which would look like a failure.
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, server.handle_exit)
-        address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}"
-        print(f"Serving model {model.fingerprint} ({model.format}) at {url}", flush=True)
-        server.run([listener])
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+        def announce(model: str) -> None:
+            print(f"Serving {model} at {url}", flush=True)
+
+        work = partial(_work, open, listener, limits)
+        if workers == 1:
+            work(announce)
+        else:
+            run_workers(workers, work, announce)
+
+
+def _work(
+    open: Callable[[], OneVersion], listener: socket.socket, limits: Limits, announce: Announce
+) -> None:
+    versions, parent = open(), multiprocessing.parent_process()
+
+    async def stop_if_orphaned() -> None:
+        server.should_exit |= parent is not None and not parent.is_alive()
+
+    config = uvicorn.Config(
+        build_app(versions, limits),
+        access_log=False,
+        log_level="warning",
+        timeout_graceful_shutdown=2 * BODY_SECONDS,
+        callback_notify=stop_if_orphaned,
+        timeout_notify=0,
+    )
+    server = uvicorn.Server(config)
+    # Uvicorn raises the signal again once it has stopped, which would look like a failure.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, server.handle_exit)
+    announce(str(versions.current))
+    server.run([listener])
+
+
+def _label(number: int | None) -> str:
+    return "" if number is None else str(number)
 
 
 def _listen(host: str, port: int) -> socket.socket:
