@@ -1,4 +1,7 @@
-"""`serrate train` under torchrun, with two network namespaces as its two hosts."""
+"""`serrate train` under torchrun, with two network namespaces as its two hosts.
+
+In neither does the host's name resolve to an address that the other could reach.
+"""
 
 import os
 import shutil
@@ -53,7 +56,7 @@ def test_two_hosts_train_the_model_that_one_process_does(hosts, tmp_path):
         torchrun = f"-m torch.distributed.run --nnodes 2 --node-rank {number} --nproc-per-node 1"
         serrate = "-m serrate train clicks.csv --recipe recipe.toml --out two --device cpu"
         line = f"{torchrun} --master-addr {ADDRESSES[0]} {serrate}".split()
-        own = {"GLOO_SOCKET_IFNAME": "cable", "SERRATE_CACHE": str(tmp_path / hosts[number])}
+        own = {"SERRATE_CACHE": str(tmp_path / hosts[number])}
         inside = ["ip", "netns", "exec", hosts[number], sys.executable]
         return subprocess.Popen([*inside, *line], cwd=tmp_path, env=os.environ | own)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from serrate.cli.options import (
+    Device,
     Files,
     History,
     Items,
@@ -53,6 +54,7 @@ def evaluate(
     history: History = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
+    device: Device = "cpu",
     *,
     reading: "Reading",
 ) -> None:
@@ -77,6 +79,7 @@ def evaluate(
         reading=reading.model_dump(),
         trust_code=trust_code,
         verify=verify,
+        device=device,
     )
     details = format_details(results) if "intervals" in results else ""
     if detailed and details:

@@ -28,6 +28,9 @@ def export(
         typer.Option(help="Remove these users from a recommender's histories.", metavar="FILE"),
     ] = None,
     trust_code: TrustCode = False,
+    device: Annotated[
+        str, typer.Option(help="With cuda, also check that the export scores alike on the GPU.")
+    ] = "cpu",
 ) -> None:
     """Write a folder that scores as RUN does, with no need of the run or its data."""
     from rich.filesize import decimal
@@ -36,7 +39,7 @@ def export(
 
     default = format == "safetensors"
     model = export_model(
-        run, out, None if default else format, bits, since or (), trust_code, without_users
+        run, out, None if default else format, bits, since or (), trust_code, without_users, device
     )
     size = decimal(sum(file.stat().st_size for file in out.iterdir()))
     print(f"Wrote {'a delta to model' if since else 'model'} {model.fingerprint}: {out} ({size})")

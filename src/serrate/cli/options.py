@@ -18,6 +18,7 @@ Files = Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, fold
 Verify = Annotated[
     bool, typer.Option(help="Check every byte of the model, and map a copy. Slow for huge tables.")
 ]
+Device = Annotated[str, typer.Option(help="cpu or cuda; auto takes the GPU if any.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the model class or graph that RUN holds.")
 ]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from serrate.cli.options import (
+    Device,
     Files,
     History,
     Items,
@@ -32,6 +33,7 @@ def predict(
     history: History = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
+    device: Device = "cpu",
     *,
     reading: "Reading",
 ) -> None:
@@ -50,5 +52,6 @@ def predict(
         reading=reading.model_dump(),
         trust_code=trust_code,
         verify=verify,
+        device=device,
     )
     print(f"Wrote {rows:,} scores to {out}.")

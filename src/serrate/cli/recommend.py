@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from serrate.cli.options import Items, Run, TrustCode, Users, Verify, with_reading
+from serrate.cli.options import Device, Items, Run, TrustCode, Users, Verify, with_reading
 from serrate.errors import SerrateError
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def recommend(
     items: Items = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
+    device: Device = "cpu",
     *,
     reading: "Reading",
 ) -> None:
@@ -55,7 +56,13 @@ def recommend(
 
     files = {"asked": asked, "only": only, "exclude": exclude, "users": users, "items": items}
     count = listing.recommend(
-        run, out, history=events or None, include_seen=include_seen, **files, **options
+        run,
+        out,
+        history=events or None,
+        include_seen=include_seen,
+        device=device,
+        **files,
+        **options,
     )
     print(f"Wrote lists for {count:,} users to {out}.")
 

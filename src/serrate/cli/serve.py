@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from serrate.cli.options import History, Items, TrustCode, Users, Verify
+from serrate.cli.options import Device, History, Items, TrustCode, Users, Verify
 from serrate.errors import SerrateError
 
 
@@ -30,6 +30,7 @@ def serve(
     history: History = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
+    device: Device = "cpu",
 ) -> None:
     """Answer over HTTP: POST /predict for a ranker, /recommend and /similar for a recommender."""
     import logging
@@ -45,6 +46,6 @@ def serve(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
     given = {"users": users, "items": items, "history": history}
-    load = partial(ServedModel.load, **given, trust_code=trust_code, verify=verify)
+    load = partial(ServedModel.load, **given, trust_code=trust_code, verify=verify, device=device)
     limits = server.Limits(max_body, max_rows, max_queue)
     server.serve_folder(run, load, host, port, limits, deltas, workers)

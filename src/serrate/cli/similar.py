@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from serrate.cli.options import Items, Run, TrustCode, Verify, with_reading
+from serrate.cli.options import Device, Items, Run, TrustCode, Verify, with_reading
 from serrate.cli.recommend import Exclude, K, MaxPer, Only, Out, Where, list_options
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ def similar(
     items: Items = None,
     trust_code: TrustCode = False,
     verify: Verify = True,
+    device: Device = "cpu",
     *,
     reading: "Reading",
 ) -> None:
@@ -33,4 +34,5 @@ def similar(
     from serrate.workflow import listing
 
     files = {"asked": asked, "only": only, "exclude": exclude, "items": items}
-    print(f"Wrote lists for {listing.similar(run, out, **files, **options):,} items to {out}.")
+    count = listing.similar(run, out, device=device, **files, **options)
+    print(f"Wrote lists for {count:,} items to {out}.")

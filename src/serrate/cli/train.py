@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from serrate.cli.options import Files, with_data
+from serrate.cli.options import Device, Files, with_data
 
 if TYPE_CHECKING:
     from serrate.data.settings import DataSettings
@@ -30,7 +30,7 @@ def train(
     batch_size: Annotated[int | None, Option(min=1, help="Rows a step, over all workers.")] = None,
     seed: Annotated[int | None, Option(min=0, help="For weights, order and held-out rows.")] = None,
     workers: Annotated[int, Option(min=1, help="Processes to shard the tables over.")] = 1,
-    device: Annotated[str, Option(help="cpu or cuda; auto takes the GPU if any.")] = "auto",
+    device: Device = "auto",
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     start_from: Annotated[
         Path | None, Option("--from", help="A finished run to continue on the new data.")

@@ -4,10 +4,19 @@ from importlib import import_module
 from typing import Any
 
 from serrate.distributed.clipping import clip_grad_norm_
+from serrate.distributed.launch import process_group
 from serrate.distributed.plan.cluster import Cluster
 from serrate.distributed.sharding import plan_of, shard
 
-__all__ = ["Cluster", "clip_grad_norm_", "load_state", "plan_of", "save_state", "shard"]
+__all__ = [
+    "Cluster",
+    "clip_grad_norm_",
+    "load_state",
+    "plan_of",
+    "process_group",
+    "save_state",
+    "shard",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,9 @@ from torch.multiprocessing.spawn import start_processes
 
 from serrate.distributed import ranks
 from serrate.distributed.ranks import RankFailed
+from serrate.distributed.rendezvous import choose_gloo_interface, fresh_part_of
 from serrate.errors import SerrateError
+from serrate.kernels.devices import device_named
 
 T = TypeVar("T")
 
@@ -33,12 +35,20 @@ _GRACE_SECONDS = 5.0  # After a failure, how long the other workers have to end 
 
 @contextmanager
 def process_group(device: str = "auto") -> Iterator[torch.device]:
-    """Join torchrun's group, if torchrun started this process, and yield this rank's device."""
-    if not _under_torchrun() or ranks.in_group():
-        yield _choose_device(device, ranks.world_size() > 1)
-        return
-    with _joined(device) as chosen:
-        yield chosen
+    """Join torchrun's group, if torchrun started this process, and yield this rank's device.
+
+    Unlike `init_process_group`, it also joins after a restart by `torchrun --max-restarts`.
+    """
+    if ranks.world_size() > 1:
+        yield _own_device(device)
+    elif not _under_torchrun():  # A card is left untouched: this may only wait for workers.
+        chosen = device_named(device)
+        yield torch.device("cuda", chosen.index or 0) if chosen.type == "cuda" else chosen
+    else:
+        store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        store.set_timeout(TIMEOUT)
+        with _joined(device, fresh_part_of(store, rank, world), rank, world) as chosen:
+            yield chosen
 
 
 def run_ranks(
@@ -65,7 +75,7 @@ def run_workers(
         raise SerrateError(
             f"cannot start {workers} workers: use 1 to {MOST_WORKERS}, or torchrun on more hosts."
         )
-    _device_named(device, workers)
+    device = str(device_named(device, workers))
     threads = max(1, torch.get_num_threads() // workers)
     with tempfile.TemporaryDirectory(prefix="serrate-") as folder, ExitStack() as pipes:
         ours, theirs = zip(*(map(pipes.enter_context, Pipe()) for _ in range(workers)), strict=True)
@@ -90,40 +100,28 @@ def _under_torchrun() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
-def _device_named(device: str, neighbours: int) -> torch.device:
-    """With "auto", GPUs are used only if each of this host's ranks can have its own."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.device_count() >= neighbours else "cpu"
-    other = torch.accelerator.current_accelerator() or torch.device("cpu")
-    if not re.fullmatch(rf"(cpu|cuda|{other.type})(:(0|[1-9]\d?))?", device):
-        raise SerrateError(f"{device!r} is not a device of this machine. Use auto, cpu or cuda.")
-    named = torch.device(device)
-    if named.type != "cuda":
-        return named
-    if named.index is not None and neighbours > 1:
-        raise SerrateError(f"{neighbours} ranks cannot share {device}. Use the device 'cuda'.")
-    if torch.cuda.device_count() < (needed := max(neighbours, (named.index or 0) + 1)):
-        raise SerrateError(
-            f"{needed} GPU(s) are needed, and PyTorch sees {torch.cuda.device_count()}."
-            " Use fewer workers, or the device 'cpu'."
-        )
-    return named
-
-
-def _choose_device(device: str, in_group: bool) -> torch.device:
-    chosen = _device_named(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group else 1)
+def _own_device(device: str) -> torch.device:
+    """This rank's device, made the current one, so that nothing opens a context on another."""
+    chosen = device_named(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if chosen.type == "cuda":
         if chosen.index is None:
-            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if in_group else 0)
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(chosen)
     return chosen
 
 
 @contextmanager
-def _joined(device: str, **rendezvous: Any) -> Iterator[torch.device]:
-    chosen = _choose_device(device, in_group=True)
+def _joined(device: str, store: Any, rank: int, world: int) -> Iterator[torch.device]:
+    chosen = _own_device(device)
+    store.set(f"serrate/device/{rank}", chosen.type)
+    if (first := store.get("serrate/device/0").decode()) != chosen.type:
+        raise SerrateError(
+            f"rank 0 runs on {first}, and rank {rank} on {chosen.type}. Give both --device cuda to"
+            " see which host lacks what, or --device cpu."
+        )
+    choose_gloo_interface(store, rank, world)
     backend = "nccl" if chosen.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=TIMEOUT, **rendezvous)
+    dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=rank, world_size=world)
     try:
         yield chosen
     except RuntimeError as error:
@@ -160,7 +158,7 @@ def _work(
     torch.set_num_threads(threads)
     try:
         meeting = dist.FileStore(store, workers)  # type: ignore[attr-defined]
-        with _joined(device, store=meeting, rank=rank, world_size=workers):
+        with _joined(device, meeting, rank, workers):
             result = function(*arguments)
         parent.send((result if rank == 0 else None, None))
     except BaseException as error:

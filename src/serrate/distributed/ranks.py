@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from serrate.distributed.rendezvous import choose_gloo_interface
 from serrate.errors import SerrateError
 
 T = TypeVar("T")
@@ -91,9 +92,17 @@ def on_first_rank(function: Callable[[], T]) -> T:
     return first
 
 
+def new_gloo_group(timeout: timedelta) -> dist.ProcessGroup:
+    """A group of all ranks for tensors in host memory, whatever the default group runs on."""
+    world: Any = dist.group.WORLD
+    if "gloo" not in dist.get_backend_config():
+        choose_gloo_interface(world.get_group_store(), rank(), world_size())
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+    return group
+
+
 def _patient_group() -> dist.ProcessGroup:
     """It still fails at once when a process dies, because that closes its connections."""
     if dist.group.WORLD not in _patient_groups:
-        group = dist.new_group(backend="gloo", timeout=PATIENCE)
-        _patient_groups[dist.group.WORLD] = group
+        _patient_groups[dist.group.WORLD] = new_gloo_group(PATIENCE)
     return _patient_groups[dist.group.WORLD]

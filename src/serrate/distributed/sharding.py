@@ -191,7 +191,7 @@ def _refuse_hooks(name: str, parameter: torch.Tensor) -> None:
 
 
 def _device_for(model: nn.Module, device: torch.device | str | None) -> torch.device:
-    if device is None and ranks.in_group() and dist.get_backend() == "nccl":
+    if device is None and ranks.in_group() and "cuda:nccl" in dist.get_backend_config():
         device = "cuda"
     device = device_of(model) if device is None else device
     return torch.empty(0, device=device).device  # With its index.

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -58,8 +57,10 @@ class Backend(Protocol):
 
 @cache
 def backend_for(device: torch.device) -> Backend:
+    from serrate.kernels.devices import has_triton
+
     name = "reference"
-    if device.type == "cpu" or (device.type == "cuda" and find_spec("triton")):
+    if device.type == "cpu" or (device.type == "cuda" and has_triton()):
         name = device.type
     backend: Backend = import_module(f"serrate.kernels.{name}")
     return backend

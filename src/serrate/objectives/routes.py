@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from serrate.data.arrays import Arrays
@@ -26,6 +27,7 @@ class Runner(Protocol):
     encoder: Encoder
     stored_encoder: Encoder  # without the side tables and histories that were given at scoring
     fingerprint: str
+    device: torch.device  # of its `module`; `outputs` are always in host memory
 
     @property
     def module(self) -> nn.Module:

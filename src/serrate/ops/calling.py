@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from serrate.kernels.devices import has_triton
 from serrate.kernels.dispatch import processor_features
 from serrate.shapes import check_sizes
 
@@ -53,7 +53,7 @@ def _package(name: str, tensor: Tensor) -> str:
         return "reference"
     if tensor.is_cpu and {"avx2", "fma"} <= processor_features():
         return "cpu.jagged"
-    return "cuda.jagged" if tensor.is_cuda and find_spec("triton") else "reference"
+    return "cuda.jagged" if tensor.is_cuda and has_triton() else "reference"
 
 
 def size_from(number: Tensor, least: int = 0) -> int:

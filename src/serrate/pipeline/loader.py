@@ -89,6 +89,8 @@ class Loader:
     def _read(self, earlier: Thread | None) -> None:
         if earlier:
             earlier.join()
+        if self._side.stream:  # A new thread starts on card 0, and would open a context there.
+            torch.cuda.set_device(self._side.stream.device)
         while self._orders.get():
             with stage("load"), self._side.use():
                 self._loaded.put(self._load())

@@ -9,8 +9,10 @@ from typing import Any
 from serrate.checkpoint.files import digest
 from serrate.errors import SerrateError
 from serrate.export.formats import writable_format
+from serrate.kernels.devices import device_named
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.graph import write_model_graph
+from serrate.serving.scorers import Scorer
 from serrate.serving.stored import FULL_BITS, StoredModel, all_tensors
 from serrate.storage import output
 
@@ -25,11 +27,13 @@ def export_model(
     since: Sequence[Path] = (),
     trust_code: bool = False,
     without_users: Any = None,
+    device: str = "cpu",
 ) -> StoredModel:
     """Write the new folder `out`, whole or not at all, and return the model that it stands for.
 
     `since` is a run or an export, and then any deltas that have been applied to it.
     `without_users` is a file or a frame of users whom a recommender is to hold nothing of.
+    An export suits every device. With a `device` other than the CPU, it is tried there first.
     """
     if bits not in (None, *BITS):
         raise SerrateError(f"tables cannot be exported in {bits} bits. Choose from {list(BITS)}.")
@@ -53,6 +57,8 @@ def export_model(
         start = StoredModel.open(since[0]).with_bits(bits, trust_code)
         base = reduce(apply_delta, since[1:], start)
     model = model.with_bits(bits if base is None else base.bits, trust_code)
+    if device_named(device).type != "cpu":
+        _require_same_outputs(model, trust_code, device)
     with output(out) as draft:
         if base is not None:
             write_delta(base, model, draft)
@@ -63,3 +69,13 @@ def export_model(
         for each in filter(None, (model, base)):
             each.check()  # What was read is what was verified.
     return model
+
+
+def _require_same_outputs(model: StoredModel, trust_code: bool, device: str) -> None:
+    row = model.encoder.encode_arrays([dict.fromkeys(model.encoder.inputs)])
+    here, there = (Scorer(model, trust_code, each).outputs(row)[0] for each in ("cpu", device))
+    if not there.allclose(here, rtol=1e-2, atol=1e-3, equal_nan=True):
+        raise SerrateError(
+            f"a row scores {there.tolist()} on {device}, and {here.tolist()} on the CPU. Serve this"
+            " model on the CPU, and report the fault with the output of `make gpu-check`."
+        )

@@ -26,13 +26,13 @@ class Predictor(ServedModel):
     array([0.8312], dtype=float32)
     """
 
-    def __init__(self, stored: StoredModel, trust_code: bool = False) -> None:
+    def __init__(self, stored: StoredModel, trust_code: bool = False, device: str = "cpu") -> None:
         if not isinstance(stored.spec, RankerSpec):
             raise SerrateError(
                 f"this model was trained for {stored.spec.objective}, and only a ranker scores"
                 " rows. Train one with --label."
             )
-        super().__init__(stored, trust_code)
+        super().__init__(stored, trust_code, device)
         self.absent = Counter[str]()
         """For each column that may be absent, the rows that `predict` has scored without it."""
         self._counting = threading.Lock()

@@ -21,13 +21,13 @@ class Recommender(ServedModel):
     {'items': [31, 4], 'scores': [9.41, 8.77], 'model': '5c1f...'}
     """
 
-    def __init__(self, stored: StoredModel, trust_code: bool = False) -> None:
+    def __init__(self, stored: StoredModel, trust_code: bool = False, device: str = "cpu") -> None:
         if not isinstance(stored.spec, RetrieverSpec):
             raise SerrateError(
                 f"this model was trained for {stored.spec.objective}, and only a recommender lists"
                 " items. Train one with --user and --item, and no --label."
             )
-        super().__init__(stored, trust_code)
+        super().__init__(stored, trust_code, device)
 
     def recommend(
         self,

@@ -10,6 +10,8 @@ from serrate.data.features.vocabulary import MISSING, UNKNOWN
 from serrate.embedding.row_map import RowMap
 from serrate.embedding.table import Table
 from serrate.export.formats import FORMATS
+from serrate.kernels import raise_faults
+from serrate.kernels.devices import device_named
 from serrate.objectives.routes import CHUNK_ROWS
 from serrate.objectives.unknown import Tally
 from serrate.serving.graph import Signature
@@ -26,14 +28,16 @@ class Scorer:
 
     format = "safetensors"
 
-    def __init__(self, stored: StoredModel, trust_code: bool) -> None:
+    def __init__(self, stored: StoredModel, trust_code: bool, device: str = "cpu") -> None:
+        self.device = device_named(device)
         self.stored, self.trust_code, self.stored_encoder = stored, trust_code, stored.encoder
         self.spec, self.encoder, self.fingerprint = stored.spec, stored.encoder, stored.fingerprint
 
     @cached_property
     def module(self) -> nn.Module:
         self.stored.check()
-        return self.stored.build(self.trust_code)
+        module = self.stored.build(self.trust_code)
+        return module if self.device.type == "cpu" else module.to(self.device)
 
     def outputs(self, rows: Encoded) -> Outputs:
         self.stored.check()  # Before, lest a shortened file be read; after, lest versions be mixed.
@@ -74,11 +78,16 @@ class Scorer:
 
     @torch.no_grad()
     def _run(self, rows: Encoded) -> Outputs:
-        batch = self._as_batch(rows)
+        batch, on_host = self._as_batch(rows), self.device.type == "cpu"
+        batch = batch if on_host else batch.to(self.device)
         features = batch.sparse_features
         # A user's class may read the features itself, and was trained on one bag a row.
         features = features.expanded() if self.spec.runs_user_code else features
-        return self.spec.infer(self.module, batch.dense_features, features, **(batch.fields or {}))
+        found = self.spec.infer(self.module, batch.dense_features, features, **(batch.fields or {}))
+        if not on_host:
+            found = tuple(output.cpu() for output in found)
+            raise_faults()
+        return found
 
     def _as_batch(self, rows: Encoded) -> Batch:
         return rows.to_batch(self.encoder.keys) if isinstance(rows, Arrays) else rows
@@ -115,11 +124,11 @@ class GraphScorer(Scorer):
         return tuple(self._graph(self._signature.inputs(self._as_arrays(rows))))
 
 
-def scorer_for(stored: StoredModel, trust_code: bool) -> Scorer:
+def scorer_for(stored: StoredModel, trust_code: bool, device: str = "cpu") -> Scorer:
     """The graph, if there is one that can and may be run here. The weights give the same scores."""
-    format = stored.graph and FORMATS.get(stored.graph[0])
+    format = device_named(device).type == "cpu" and stored.graph and FORMATS.get(stored.graph[0])
     if format and format.can_load and (trust_code or not format.runs_code):
         return GraphScorer(stored, trust_code)
-    scorer = Scorer(stored, trust_code)
+    scorer = Scorer(stored, trust_code, device)
     _ = scorer.module  # Weights that do not fit should fail now, and not in a request.
     return scorer

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class ServedModel:
     """Holds the version that answers, and moves to the next. Any number of threads may share it."""
 
-    def __init__(self, stored: StoredModel, trust_code: bool = False) -> None:
+    def __init__(self, stored: StoredModel, trust_code: bool = False, device: str = "cpu") -> None:
         self.objective = objective_of(stored.spec)
-        self.runner = scorer_for(stored, trust_code)  # Read once a call, and replaced whole.
+        self.runner = scorer_for(stored, trust_code, device)  # Read once a call, replaced whole.
         self._applying = threading.Lock()
         self._update: Update | None = None
 
@@ -38,6 +38,7 @@ class ServedModel:
         history: Any = None,
         trust_code: bool = False,
         verify: bool = True,
+        device: str = "cpu",
     ) -> Self:
         """Open a run or an export, checking every byte as it makes the copy that it maps.
 
@@ -45,9 +46,10 @@ class ServedModel:
 
         Without `trust_code`, nothing that the folder chooses is run: a pt2 or AOTInductor graph is
         passed over for the weights beside it, and a user's own class needs an ONNX graph.
-        `users`, `items` and `history` go to `use`.
+        `users`, `items` and `history` go to `use`. On a `device` other than the CPU, the weights
+        are used and not a graph; answers still come back in host memory.
         """
-        model = cls(StoredModel.open(folder, verify, copy=verify), trust_code)
+        model = cls(StoredModel.open(folder, verify, copy=verify), trust_code, device)
         model.use(users=users, items=items, history=history)
         return model
 
@@ -76,7 +78,8 @@ class ServedModel:
         """
         with self._applying:
             stored = apply_delta(self.runner.stored, Path(delta))
-            self._move_to(scorer_for(stored, self.runner.trust_code), self._update)
+            scorer = scorer_for(stored, self.runner.trust_code, str(self.runner.device))
+            self._move_to(scorer, self._update)
 
     def use(
         self,

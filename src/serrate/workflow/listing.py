@@ -35,7 +35,7 @@ def recommend(
 
     The `options` are `k`, `where` and `max_per`, as for `Recommender.recommend`; `asked` (the file
     of `--for`), `only`, `exclude`, `users` and `items`, each a file or a frame; and `reading`,
-    `trust_code` and `verify`, as for `predict`.
+    `trust_code`, `verify` and `device`, as for `predict`.
     """
     job = _Job(run, Path(out), history, **options)
     index, keys, blank = job.index, job.index.context.keys, 0
@@ -85,8 +85,9 @@ class _Job:
         reading: Mapping[str, Any] | None = None,
         trust_code: bool = False,
         verify: bool = True,
+        device: str = "cpu",
     ) -> None:
-        model = Recommender.load(run, trust_code=trust_code, verify=verify)
+        model = Recommender.load(run, trust_code=trust_code, verify=verify, device=device)
         found = [
             x if x is None else expand(x) for x in (history, asked, only, exclude, users, items)
         ]

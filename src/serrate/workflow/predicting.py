@@ -28,10 +28,11 @@ def predict(
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     verify: bool = True,
+    device: str = "cpu",
 ) -> int:
     """Write a score for each row, in order, after the `keep` columns. Returns the row count."""
     out, rows = Path(out), 0
-    predictor = Predictor.load(run, trust_code=trust_code, verify=verify)
+    predictor = Predictor.load(run, trust_code=trust_code, verify=verify, device=device)
     given = data, users, items, history
     found = [x if x is None else expand(x, predictor.encoder.schema.rules) for x in given]
     refuse_overwriting(out, found)

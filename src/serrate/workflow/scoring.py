@@ -33,6 +33,7 @@ def evaluate(
     reading: Mapping[str, Any] | None = None,
     trust_code: bool = False,
     verify: bool = True,
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """The row count and the metrics of a run or an export on data that hold its targets.
 
@@ -44,14 +45,14 @@ def evaluate(
     than the old model's by more than the share `margin` of it.
     """
     options = reading_of(reading)
-    model = ServedModel.load(run, trust_code=trust_code, verify=verify)
+    model = ServedModel.load(run, trust_code=trust_code, verify=verify, device=device)
     objective, rules = model.objective, model.encoder.schema.rules
     given = {"users": users, "items": items, "history": history}
     given = {name: expand(files, rules) for name, files in given.items() if files is not None}
     model.use(**given, reading=options)
     data, old, slicing = expand(data, rules), None, None
     if against is not None:
-        old = ServedModel.load(against, trust_code=trust_code, verify=verify)
+        old = ServedModel.load(against, trust_code=trust_code, verify=verify, device=device)
         make_rival(old, model, given, options)
     elif metrics or margin != MARGIN:
         raise SerrateError("--metric and --margin are for a comparison. Add --against OLD.")

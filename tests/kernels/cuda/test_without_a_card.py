@@ -31,14 +31,17 @@ def test_the_tests_of_the_kernels_pass_under_the_interpreter():
     assert int(re.findall(r"(\d+) passed", run.stdout)[-1]) > 30
 
 
-@pytest.fixture(params=[80, 90])
-def compiled(request, monkeypatch):
+@pytest.fixture(params=[80, 90, "gfx942"])
+def compiled(request, monkeypatch, cuda):
     """Makes each launch stop after `triton.compile`, for this target and its real arguments."""
     from triton.backends.compiler import GPUTarget
 
-    target, kernels, run = GPUTarget("cuda", request.param, 32), [], triton.JITFunction.run
+    amd, kernels, run = request.param == "gfx942", [], triton.JITFunction.run
+    target = GPUTarget("hip", request.param, 64) if amd else GPUTarget("cuda", request.param, 32)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if amd else None)
+    cuda.pooling._plan.cache_clear()
     driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{request.param}",
+        get_current_device=lambda: request.param,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: target,
     )
@@ -50,8 +53,12 @@ def compiled(request, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     yield kernels
     assert kernels
-    assert all(re.search(f"target sm_{request.param}", k.asm["ptx"]) for k in kernels)
-    assert all(kernel.asm["cubin"] for kernel in kernels)
+    assert all(re.search(f"target .*{request.param}", assembly(kernel)) for kernel in kernels)
+    assert all(kernel.asm["hsaco" if amd else "cubin"] for kernel in kernels)
+
+
+def assembly(kernel):
+    return kernel.asm.get("ptx") or kernel.asm["amdgcn"]
 
 
 def piece(width, bits=0, pooled=True):
@@ -69,13 +76,13 @@ def test_every_kernel_compiles_and_moves_aligned_rows_16_bytes_at_a_time(cuda, c
     cuda.sum_rows([target])
     cuda.update([target], "row_wise_adagrad", Settings(0.1))
 
-    kernels = {kernel.name: kernel.asm["ptx"] for kernel in compiled}
+    kernels = {kernel.name: assembly(kernel) for kernel in compiled}
     modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
     source = "".join(Path(module.__file__).read_text() for module in modules)
     assert {*kernels} == {*re.findall(r"(\w+)\[(?:\(.*\)|group\.grid)\]\(", source)}
     for name in ("_pool", "_multiply", "_sum_chunks", "_write_sums", "_step"):
-        assert "ld.global.v4" in kernels[name], name
-        assert "st.global.v4" in kernels[name] or name == "_multiply", name
+        assert re.search("ld.global.v4|_load_dwordx4", kernels[name]), name
+        assert re.search("st.global.v4|_store_dwordx4", kernels[name]) or name == "_multiply", name
 
 
 def test_the_kernels_for_small_types_odd_widths_and_the_longest_rule_compile(cuda, compiled):

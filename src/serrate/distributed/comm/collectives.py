@@ -30,11 +30,12 @@ def group(channel: Channel) -> "dist.ProcessGroup":
     world: Any = dist.group.WORLD
     known = _groups.setdefault(world, {"rows": None})
     if channel not in known:
-        known[channel] = dist.new_group(
-            channel if isinstance(channel, tuple) else None,
-            timeout=timeout_of(world),  # A new group would not inherit it.
-            backend="gloo" if channel == "control" else None,
-        )
+        timeout = timeout_of(world)  # A new group would not inherit it.
+        if channel == "control":
+            known[channel] = ranks.new_gloo_group(timeout)
+        else:
+            members = channel if isinstance(channel, tuple) else None
+            known[channel] = dist.new_group(members, timeout=timeout)
     found: dist.ProcessGroup = known[channel] or world
     return found
 
@@ -60,7 +61,7 @@ class AllToAll:
             self._channel = _CHANNELS.index(channel)
             self._parts = self._link.start(self._channel, flat.split_with_sizes(sending))
         else:
-            self._received = flat.new_empty(sum(receiving))
+            self._sent, self._received = flat, flat.new_empty(sum(receiving))
             self._work: Any = dist.all_to_all_single(
                 self._received, flat, list(receiving), list(sending), group(channel), async_op=True
             )
@@ -71,7 +72,9 @@ class AllToAll:
             return torch.cat(self.parts())
         self._work.wait()
         if self._received.is_cuda:
-            self._received.record_stream(torch.cuda.current_stream(self._received.device))
+            # Only this stream has waited for NCCL. The one that made them must not reuse them yet.
+            for tensor in (self._sent, self._received):
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return self._received
 
     def parts(self) -> list[Tensor]:

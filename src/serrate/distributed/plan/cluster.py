@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -16,6 +17,7 @@ from serrate.errors import SerrateError
 from serrate.storage import read_record
 
 MOST_RANKS = 4096
+_UNKNOWN_MEMORY = 10**15  # bytes, so that no table is refused
 USABLE = 0.85  # Of a rank's memory; the rest is left to dense layers, activations and the runtime.
 
 
@@ -99,8 +101,11 @@ def host_name() -> str:
 
 
 def _host_memory() -> int:
-    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The least of what the system says, where it says anything."""
+    sizes = [_UNKNOWN_MEMORY]
+    with suppress(AttributeError, OSError, ValueError):
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(limit).is_file() and (text := Path(limit).read_text().strip()).isdigit():
-            size = min(size, int(text))
-    return size
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path(limit).read_bytes()))
+    return min(size for size in sizes if size > 0)

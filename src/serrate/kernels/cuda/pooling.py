@@ -40,7 +40,7 @@ def lookup(tables: Sequence[Tensor], request: Request, skipped: Tensor | None) -
         for programs, slots, constants in _plan(layout, kinds, *starts):
             _pool[(programs,)](
                 upload(slots, ids.device), len(slots), ids, ids.shape[0], offsets, weights,
-                output, skipped, faults, maxnreg=_REGISTERS, **constants,
+                output, skipped, faults, **constants,
             )  # fmt: skip
     return output
 
@@ -65,7 +65,8 @@ def _plan(layout: Layout, kinds: tuple[tuple[torch.dtype, int], ...], *tables: i
             vector = min(vector, vector_for([at], [width, slot.start, slot.stride]))
         shape = {"BAGS": bags, "COLUMNS": columns, "VECTOR": vector, "num_warps": warps}
         storage = {"DTYPE": DTYPES[dtype], "BITS": bits}
-        launches.append(Launch(programs, tuple(records), {**shape, **storage}))
+        registers = {} if torch.version.hip else {"maxnreg": _REGISTERS}  # AMD's has no such limit.
+        launches.append(Launch(programs, tuple(records), {**shape, **storage, **registers}))
     return launches
 
 

@@ -93,7 +93,8 @@ class Index:
             stored.items,
             Sequences.of(stored),
         )
-        (self._vectors,) = model.outputs(describe_ids(model.encoder, "items", self.items.texts))
+        (vectors,) = model.outputs(describe_ids(model.encoder, "items", self.items.texts))
+        self._vectors = vectors.to(model.device)
         self._keys = self._module.keys(self._vectors)
         learnt = context_of(model.stored_encoder)[1]
         events = self._events if learnt is stored else Sequences.of(learnt)
