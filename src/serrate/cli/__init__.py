@@ -7,6 +7,7 @@ from importlib import import_module
 
 import typer
 
+from serrate.cores import follow_quota
 from serrate.errors import FileError, SerrateError
 
 COMMANDS = (
@@ -36,6 +37,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     # Collecting among the objects that importing torch makes, then and at exit, takes 0.6 s.
     gc.set_threshold(200_000)
+    follow_quota()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         build_app()(prog_name="serrate")

@@ -10,8 +10,8 @@ from serrate.errors import SerrateError
 
 _SUITE = (
     "step: a whole DLRM step. quality: from files to a test AUC. trainer: the Trainer against a"
-    " bare loop. sharded: a step over several ranks. The default is step, or quality with --data,"
-    " or sharded with --workers."
+    " bare loop. sharded: a step over several ranks. layers: MLPs. busy: two trainings at once."
+    " The default is step, or quality with --data, or sharded with --workers."
 )
 
 
@@ -29,7 +29,7 @@ def bench_train(
     """Time training beside TorchRec and plain torch."""
     suite = suite or ("quality" if data else "sharded" if workers else "step")
     peers = split_names(against)
-    check_choices("--suite", [suite], ["step", "quality", "trainer", "sharded"])
+    check_choices("--suite", [suite], ["step", "quality", "trainer", "sharded", "layers", "busy"])
     check_choices("--against", peers, ["torchrec", "torch"])
     if (workers and suite != "sharded") or ((data or recipe) and suite != "quality"):
         raise SerrateError("--workers goes with --suite sharded, --data and --recipe with quality.")
@@ -46,6 +46,14 @@ def bench_train(
         from serrate.bench.train.trainer import race_trainer
 
         report = race_trainer(rounds)
+    elif suite == "layers":
+        from serrate.bench.train import layers
+
+        report = layers.race_layers(layers.SHAPES, rounds)
+    elif suite == "busy":
+        from serrate.bench.train.busy import race_together
+
+        report = race_together(rounds)
     else:
         from serrate.bench.train.sharded import race_sharded
 

@@ -26,7 +26,9 @@ def race_to_quality(
     _serrate(files, label, recipe, "--epochs", "1")
     results = {OURS: _serrate(files, label, recipe)}
     if against_plain and find_spec("pandas"):
-        seconds, printed = _timed(PEER, "serrate.bench.peers.deepfm", *files, label, str(target))
+        seconds, printed = run_module(
+            PEER, "serrate.bench.peers.deepfm", *files, label, str(target)
+        )
         peer = json.loads(printed)
         results[PEER] = seconds, peer["auc"]
         report.note(
@@ -52,14 +54,15 @@ def _serrate(
         run = Path(scratch, "run")
         line = ["train", files[0], "--valid", files[1], "--test", files[2], f"--label={label}"]
         line += ["--out", str(run), *options, *([f"--recipe={recipe}"] if recipe else [])]
-        seconds, _ = _timed(OURS, "serrate", *line, SERRATE_CACHE=str(Path(scratch, "cache")))
+        seconds, _ = run_module(OURS, "serrate", *line, SERRATE_CACHE=str(Path(scratch, "cache")))
         metrics = RunFolder(run).results()["test"]
     if metrics.get("auc") is None:
         raise SerrateError(f"the label {label!r} has no AUC. Race on one with two classes.")
     return seconds, metrics["auc"]
 
 
-def _timed(name: str, module: str, *arguments: str, **environment: str) -> tuple[float, str]:
+def run_module(name: str, module: str, *arguments: str, **environment: str) -> tuple[float, str]:
+    """The seconds that it takes in a new process, and what it prints."""
     print(f"running {name} ...", file=sys.stderr, flush=True)
     start = time.perf_counter()
     line = [sys.executable, "-m", module, *arguments]

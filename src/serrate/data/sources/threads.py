@@ -1,11 +1,12 @@
 """Jobs on several cores, with their results in order."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
+
+from serrate.cores import usable_cores
 
 T = TypeVar("T")
 
@@ -14,8 +15,7 @@ _MOST_THREADS = 8  # More could not be fed by the one thread that reads and coun
 
 def in_order(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
     """Run jobs a few ahead of the caller, who keeps one core, and takes a job rather than wait."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers, jobs = min(max((cores or 1) - 1, 1), _MOST_THREADS), iter(jobs)
+    workers, jobs = min(max(usable_cores() - 1, 1), _MOST_THREADS), iter(jobs)
     queue: deque[tuple[Callable[[], T], Future[T]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         while True:

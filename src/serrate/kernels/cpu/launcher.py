@@ -5,20 +5,18 @@ from `job_type`, and the kernel does one of that job's `parts`. Jobs of any mix 
 share a launch. No two parts write the same place, so the number of threads changes no result.
 """
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from serrate.kernels import CACHE_LINE
 from serrate.kernels.caching import cached_cfunc, cached_jit
-from serrate.kernels.intrinsics import call, fetch_add, pointer
+from serrate.kernels.cpu.team import TEAM
+from serrate.kernels.intrinsics import call, fetch_add, pointer, record
 from serrate.kernels.memory import aligned_bytes
 
 Kernel = Callable[[int, int, int], int]
@@ -27,7 +25,6 @@ Job = tuple[int, ...]  # the fields of a record that has only integers
 SMALL = 1 << 15  # below about this many values, waking a second thread costs more than it saves
 
 _KERNELS: list[Any] = []  # compiled code lives only as long as its Python object
-_pool = threading.Lock()
 _local = threading.local()
 
 
@@ -40,6 +37,11 @@ def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:
 def job_type(integers: str, floats: str = "") -> np.dtype[np.void]:
     """A record that begins with the address of its `kernel`, and its number of `parts`."""
     return record_type(f"kernel parts {integers}", floats)
+
+
+# The threads' scratch follows it, past the pair of cache lines that a processor fetches together.
+_QUEUE, _QUEUE_BYTES = record_type("faults tickets seats jobs count stride each"), 2 * CACHE_LINE
+_FAULTS, _TICKETS, _SEATS = range(3)
 
 
 def compile_kernel(kernel: Kernel, *variant: object) -> int:
@@ -78,78 +80,54 @@ def launch(jobs: NDArray[Any], size: float, scratch_bytes: int = 0) -> int:
     They are records, or rows of int64. `size` is roughly how many values they move. Each thread
     gets `scratch_bytes` of its own.
     """
-    threads = thread_count(size)
-    # Numba's fallback threading layer must not be entered twice, so a second caller runs alone.
-    if threads > 1 and not _pool.acquire(blocking=False):
-        threads = 1
-    try:
-        each = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
-        counters = np.zeros(2, np.int64)  # parts handed out, and faults
-        arguments = jobs.ravel().view(np.int64), len(jobs), counters, _scratch(threads * each)
-        if threads == 1:
-            _work(*arguments)
-        else:
-            _size_pool(threads)
-            _work_in_parallel(*arguments, each, threads)
-        return int(counters[1])
-    finally:
-        if threads > 1:
-            _pool.release()
+    threads, each = thread_count(size), -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
+    queue, words = _scratch(_QUEUE_BYTES + threads * each), jobs.ravel().view(np.int64)
+    _fill(queue, words, len(jobs), each, compiled(_work) if threads == 1 else 0)
+    if threads > 1:
+        TEAM.run(compiled(_work), queue, threads)
+    return int(_local.queue[_FAULTS])
 
 
 def thread_count(size: float) -> int:
-    return 1 if size < SMALL else int(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    return 1 if size < SMALL else TEAM.size()
 
 
 def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def _size_pool(threads: int) -> None:
-    if getattr(_local, "threads", None) != threads:
-        # Where both use one OpenMP, starting Numba's pool overwrites torch's thread count.
-        theirs = torch.get_num_threads()
-        numba.set_num_threads(threads)
-        if torch.get_num_threads() != theirs:
-            torch.set_num_threads(theirs)
-        _local.threads = threads
-        _close_pool_to_forks()
-
-
-@cache
-def _close_pool_to_forks() -> None:
-    """A forked child has none of the pool's threads, and Numba would end it for asking."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
-
-
 def _scratch(size: int) -> int:
     """Kept between calls, as fresh memory would cost a page fault every 4 KB."""
     if getattr(_local, "size", -1) < size:
         _local.size = size + size // 4
-        _local.buffer = aligned_bytes(_local.size + 1)  # An empty slice would not be aligned.
-        _local.start = address(_local.buffer)
+        memory = aligned_bytes(_local.size)
+        _local.queue, _local.start = memory[:_QUEUE_BYTES].view(np.int64), address(memory)
     return int(_local.start)
 
 
 @cached_jit(nogil=True)
-def _work(words: Any, count: int, counters: Any, scratch: int) -> None:
+def _fill(address: int, words: Any, count: int, each: int, worker: int) -> None:
+    """Fill the queue; and given a worker, empty it on this thread."""
+    queue = record(address, _QUEUE)
+    queue.faults = queue.tickets = queue.seats = 0
+    queue.jobs, queue.count, queue.each = np.int64(words.ctypes.data), count, each
+    queue.stride = 8 * len(words) // max(count, 1)
+    if worker:
+        call(worker, address, 0, 0)
+
+
+def _work(address: int, _: int, __: int) -> int:
     """Take the next part until none is left, so that threads stay balanced whatever the sizes."""
-    next_part, faults = np.int64(counters.ctypes.data), 0
-    job, before, ticket = np.int64(words.ctypes.data), 0, fetch_add(next_part, 1)
+    queue = record(address, _QUEUE)
+    job, count, stride, before, faults = queue.jobs, queue.count, queue.stride, 0, 0
+    scratch = address + _QUEUE_BYTES + fetch_add(address + 8 * _SEATS, 1) * queue.each
+    ticket = fetch_add(address + 8 * _TICKETS, 1)
     for _ in range(count):
         header = pointer(job, np.int64)
         while ticket < before + header[1]:
             faults += call(header[0], job, ticket - before, scratch)
-            ticket = fetch_add(next_part, 1)
+            ticket = fetch_add(address + 8 * _TICKETS, 1)
         before += header[1]
-        job += len(words) // count * 8
-    fetch_add(next_part + 8, faults)
-
-
-@cached_jit(nogil=True, parallel=True)
-def _work_in_parallel(
-    words: Any, count: int, counters: Any, scratch: int, each: int, threads: int
-) -> None:
-    for thread in numba.prange(threads):
-        _work(words, count, counters, scratch + np.int64(thread) * each)
+        job += stride
+    fetch_add(address + 8 * _FAULTS, faults)
+    return 0
