@@ -183,3 +183,10 @@ def group(tmp_path):
 
 def test_a_group_tells_its_timeout(group):
     assert torch_private.timeout_of(group) == timedelta(seconds=77)
+
+
+def test_a_sharded_tensor_is_made_on_the_given_memory(group):
+    (module, make), local = torch_private.sharded_tensors(), torch.ones(2)
+    place = module.ShardMetadata([0], [2], "rank:0/cpu")
+    made = make([module.Shard(local, place)], module.ShardedTensorMetadata([place], local.shape))
+    assert isinstance(made, module.ShardedTensor) and made.local_tensor() is local

@@ -100,3 +100,11 @@ def timeout_of(group: Any) -> timedelta:
     device = torch.device(torch.distributed.get_backend_config(group).partition(":")[0])
     limit: timedelta = group._get_backend(device).options._timeout
     return limit
+
+
+def sharded_tensors() -> tuple[Any, Callable[..., Any]]:
+    """The module of `ShardedTensor`, which TorchRec's users test values against; and the one way
+    to make such a tensor without the other ranks, from local shards and global metadata."""
+    from torch.distributed._shard import sharded_tensor as module
+
+    return module, module.ShardedTensor._init_from_local_shards_and_global_metadata
