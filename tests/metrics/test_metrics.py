@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from serrate.errors import SerrateError
-from serrate.metrics import Means, Metrics, Scored, curve
+from serrate.metrics import Means, Metrics, Scored, curve, runs
 
 
 def scored(scores, labels, groups=None):
@@ -99,7 +100,7 @@ def test_grouped_auc_weighs_by_rows_and_reports_skipped_groups():
 
 @pytest.mark.parametrize("order", ["random", "rising", "narrowing"])
 def test_a_large_set_stays_within_the_bound_in_bounded_memory(order, monkeypatch):
-    monkeypatch.setattr(curve, "BINS", 2**10)
+    monkeypatch.setattr(curve, "_MOST_BINS", 2**10)
     logits, labels, weights = random_rows(0, 200_000, 10**6)
     logits[::10] = 0.25
     keys = {"random": np.arange(len(logits)), "rising": logits, "narrowing": -abs(logits)}
@@ -115,6 +116,26 @@ def test_a_large_set_stays_within_the_bound_in_bounded_memory(order, monkeypatch
         sk.average_precision_score(labels, logits, sample_weight=weights), abs=1e-3
     )
     assert sum(part.shape[1] for part in [held["recent"], *held["summaries"].values()]) < 25_000
+
+
+@pytest.mark.parametrize("ties", [3, 9999])
+def test_blocks_change_no_value(ties, monkeypatch):
+    rows = *random_rows(0, 3000, ties), np.random.default_rng(0).zipf(1.3, 3000)
+    names = ["auc", "pr_auc", "grouped_auc", "ndcg@3"]
+    whole, notes = measure(names, *in_batches(700, *rows))
+    for name, size in {"_RUN": 256, "_BLOCK": 128, "_STRIDE": 8}.items():
+        monkeypatch.setattr(runs, name, size)
+    assert measure(names, *in_batches(700, *rows)) == (pytest.approx(whole, rel=1e-12), notes)
+
+
+def test_a_row_takes_the_bytes_that_the_manual_says():
+    def peak(rows):
+        logits, labels, _ = (part.astype(np.float32) for part in random_rows(0, rows, rows))
+        tracemalloc.start()
+        measure(["auc", "pr_auc"], *in_batches(8192, logits, labels))
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(1_500_000)[0] - peak(500_000)[0] < 9 * 1_000_000
 
 
 def test_each_task_gets_the_metrics_of_its_kind():

@@ -1,22 +1,24 @@
 """How positives and negatives are spread over the scores: the source of AUC and its plots."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serrate.metrics.runs import Runs
+
 Floats: TypeAlias = NDArray[np.float64]
 
 EXACT_ROWS = 2**22
-BINS = 2**18
+_MOST_BINS, _LEAST_BINS, _DRAWN_BINS = 2**18, 2**15, 2**14
 
 
 class Curve:
-    """Points of [logit, positive weight, negative weight], held as arrays of shape [3, n].
+    """Points of [logit, positive weight, negative weight], given as arrays of shape [3, n].
 
     Every row is a point until there are more than `exact_rows`. Then neighbours are pooled into a
-    summary, none of whose pools holds more than 1 / BINS of either class, so one pooling misorders
+    summary, none of whose pools holds more than 1 / bins of either class, so one pooling misorders
     at most that share of the pairs. Summaries merge like the digits of a binary counter: a row is
     pooled log2(rows / exact_rows) times at most, which keeps AUC within 1e-4 for 10^10 rows in any
     order, in a few megabytes a digit.
@@ -24,27 +26,26 @@ class Curve:
 
     def __init__(self, exact_rows: int = EXACT_ROWS) -> None:
         self.exact_rows = exact_rows
-        self._recent: list[Floats] = []
-        self._recent_rows = 0
+        self._bins = min(max(exact_rows // 16, _LEAST_BINS), _MOST_BINS)
+        self._recent = _no_points()
         self._summaries: dict[int, Floats] = {}
-        self._points: Floats | None = None
+        self.areas: Floats | None = None  # AUC and average precision, once measured
 
     def add(self, points: Floats) -> None:
-        self._points = None
-        self._recent.append(points)
-        self._recent_rows += points.shape[1]
-        if self._recent_rows > self.exact_rows:
-            recent, self._recent, self._recent_rows = self._recent, [], 0
-            self._carry(0, _pooled(_distinct(recent)))
+        self.areas = None
+        self._recent.add(list(points))
+        if self._recent.rows > self.exact_rows:
+            summary, self._recent = _pooled(self._recent, [], self._bins), _no_points()
+            self._carry(0, summary)
 
     def _carry(self, level: int, summary: Floats) -> None:
         while level in self._summaries:
-            summary = _pooled(_distinct([self._summaries.pop(level), summary]))
+            summary = _pooled(_no_points(), [self._summaries.pop(level), summary], self._bins)
             level += 1
         self._summaries[level] = summary
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": _joined(self._recent), "summaries": dict(self._summaries)}
+        return {"recent": np.stack(self._recent.columns()), "summaries": dict(self._summaries)}
 
     def add_state(self, state: Mapping[str, Any]) -> None:
         for level, summary in state["summaries"].items():
@@ -52,21 +53,22 @@ class Curve:
         self.add(state["recent"])
 
     def points(self) -> Floats:
-        """One point for each distinct logit, in rising order."""
-        if self._points is None:
-            summaries = [summary for _, summary in sorted(self._summaries.items())]
-            self._points = _distinct(summaries + self._recent)
-        return self._points
+        """One point for each distinct logit, in rising order; of many, enough to draw."""
+        return _pooled(self._recent, self._older(), _DRAWN_BINS)
 
     def auc(self) -> float:
-        _, positive, negative = self.points()
-        below = np.cumsum(negative) - negative / 2  # A tie counts as half.
-        return float((positive * below).sum() / positive.sum() / negative.sum())
+        return float(self._measured()[0])
 
     def average_precision(self) -> float:
-        _, positive, negative = self.points()[:, ::-1]
-        precision = np.cumsum(positive) / np.cumsum(positive + negative)
-        return float((positive * precision).sum() / positive.sum())
+        return float(self._measured()[1])
+
+    def _measured(self) -> Floats:
+        if self.areas is None:
+            self.areas = areas_of(block[1:] for block in _distinct(self._recent, self._older()))
+        return self.areas
+
+    def _older(self) -> list[Floats]:
+        return [summary for _, summary in sorted(self._summaries.items())]
 
     def roc(self, size: int = 200) -> tuple[Floats, Floats]:
         """False and true positive rates, at up to `size` points spread along the line."""
@@ -87,6 +89,20 @@ class Curve:
         return sums[0] / sums[2], sums[1] / sums[2]
 
 
+def areas_of(blocks: Iterable[Floats]) -> Floats:
+    """AUC and average precision, [2, ...], from the two classes' weights, [2, ..., n], at logits
+    that rise within a block and fall from one to the next."""
+    sums: Any = np.zeros((4, 1, 1))
+    for block in blocks:
+        positive, negative = classes = block.reshape(2, -1, block.shape[-1])[..., ::-1]
+        true, false = sums[2:] + classes.cumsum(-1)
+        right = negative * (true - positive / 2)  # A tie counts as half.
+        precise = positive * true / np.where(positive > 0, true + false, 1)
+        sums = sums + np.stack([right, precise, *classes]).sum(-1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        return np.array([sums[0] / sums[2] / sums[3], sums[1] / sums[2]]).squeeze()
+
+
 def sigmoid(logits: Floats) -> Floats:
     return np.asarray(np.exp(-np.logaddexp(0, -logits)))
 
@@ -100,24 +116,29 @@ def run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
     return np.flatnonzero(first)
 
 
-def _joined(parts: list[Floats]) -> Floats:
-    return np.concatenate([np.empty((3, 0)), *parts], axis=1)
+def _no_points() -> Runs:
+    return Runs(np.float64, np.float64, np.float64)
 
 
-def _distinct(parts: list[Floats]) -> Floats:
-    points = _joined(parts)
-    points = points.take(np.argsort(points[0]), axis=1)
-    return _summed(points, run_starts(points[0]))
+def _distinct(rows: Runs, summaries: list[Floats]) -> Iterator[Floats]:
+    """One point for each logit: in rising order within a block, and the highest block first."""
+    for columns in rows.blocks(*map(list, summaries)):
+        points = np.stack(columns).take(np.argsort(columns[0]), axis=1)
+        yield _summed(points, run_starts(points[0]))
 
 
-def _pooled(points: Floats) -> Floats:
-    if points.shape[1] <= BINS:
-        return points
-    share = sum(np.cumsum(weight) / (weight.sum() or 1) for weight in points[1:])
-    # A point that crosses a bin's edge stands alone, so a heavy tie keeps its exact logit.
-    crossing = run_starts(np.floor(share * BINS))
-    starts = np.union1d(crossing, crossing + 1)
-    return _summed(points, starts[starts < points.shape[1]])
+def _pooled(rows: Runs, summaries: list[Floats], bins: int) -> Floats:
+    count, totals = 0, np.zeros(3)
+    for columns in rows.blocks(*map(list, summaries)):
+        count, totals = count + len(columns[0]), totals + [column.sum() for column in columns]
+    blocks = []
+    for points in _distinct(rows, summaries):
+        share = sum(np.cumsum(points[at]) / (totals[at] or 1) for at in (1, 2))
+        # A point that crosses a bin's edge stands alone, so a heavy tie keeps its exact logit.
+        crossing = run_starts(np.floor(share * bins))
+        starts = np.union1d(crossing, crossing + 1)
+        blocks.append(_summed(points, starts[starts < len(points[0])]) if count > bins else points)
+    return np.concatenate([np.empty((3, 0)), *reversed(blocks)], axis=1)
 
 
 def _summed(points: Floats, starts: NDArray[np.intp]) -> Floats:

@@ -27,7 +27,10 @@ def folds_of(keys: NDArray[Any]) -> Folds:
 def without_each(sums: Floats) -> Floats:
     """From each fold's sums, [FOLDS, ...], those of all the others. Nothing is subtracted, so a
     class that lies in one fold leaves exactly 0."""
-    return np.asarray(np.einsum("ij,j...->i...", 1 - np.eye(FOLDS), sums))
+    others = np.zeros_like(sums, np.float64)
+    others[1:] = sums[:-1].cumsum(0)
+    others[:-1] += sums[:0:-1].cumsum(0)[::-1]
+    return others
 
 
 @dataclass(frozen=True, eq=False)

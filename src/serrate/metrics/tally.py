@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.metrics.curve import Curve, Floats, sigmoid
+from serrate.metrics.curve import Curve, Floats, areas_of, sigmoid
 from serrate.metrics.groups import Ranking
 from serrate.metrics.intervals import FOLDS, Estimate, Folds, folds_of, without_each
+from serrate.metrics.runs import Runs
 
 _SUMS = (
     "weight", "label", "non_label", "score", "log_loss", "squared_error",
@@ -56,11 +58,11 @@ class FoldSums:
     def replicates(self) -> list["Tally"]:
         """The rows without each fold in turn."""
         self._bin()
-        tallies = [Tally((), _QUANTILES + len(_GRID) + 1) for _ in range(FOLDS)]
-        classes = without_each(self._classes.swapaxes(0, 1))
-        for tally, sums, own in zip(tallies, without_each(self.sums), classes, strict=True):
+        tallies = [Tally((), 0) for _ in range(FOLDS)]
+        areas = areas_of([without_each(self._classes.swapaxes(0, 1)).swapaxes(0, 1)])
+        for tally, sums, own in zip(tallies, without_each(self.sums), areas.T, strict=True):
             tally.sums |= dict(zip(_FOLDED, sums.tolist(), strict=True))
-            tally.curve.add(np.vstack([np.arange(own.shape[1]), own])[:, own.any(0)])
+            tally.curve.areas = own
         return tallies
 
 
@@ -70,9 +72,8 @@ class Tally:
         self.sums = dict.fromkeys(_SUMS, 0.0)
         self.curve = Curve(exact_rows)
         self.remarks: list[str] = []
-        self._groups = [np.empty(0, dtype=np.int64)]
-        self._rows = [np.empty((3, 0))]
-        self._ranking: Ranking | None = None
+        self._rows = Runs(np.int64, np.float64, np.float64, np.float64)  # each with its group
+        self._by_fold: dict[str, Floats] = {}  # of the grouped metrics, once measured
         self._folds: FoldSums | None = None
 
     def add(
@@ -113,17 +114,13 @@ class Tally:
             self._add_grouped(groups[kept], np.stack([logits, labels, weights]))
 
     def _add_grouped(self, groups: NDArray[np.int64], rows: Floats) -> None:
-        self._groups.append(groups)
-        self._rows.append(rows)
-        self._ranking = None
+        self._rows.add([groups, *rows])
+        self._by_fold.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "sums": dict(self.sums),
-            "curve": self.curve.state_dict(),
-            "groups": np.concatenate(self._groups),
-            "rows": np.concatenate(self._rows, axis=1),
-        }
+        groups, *rows = self._rows.columns()
+        grouped = {"groups": groups, "rows": np.stack(rows)}
+        return {"sums": dict(self.sums), "curve": self.curve.state_dict(), **grouped}
 
     def add_state(self, state: Mapping[str, Any]) -> None:
         for name, value in state["sums"].items():
@@ -148,7 +145,7 @@ class Tally:
         return formula.value(self, int(top)) if top else formula.value(self)
 
     def estimates(self, values: Mapping[str, float]) -> dict[str, Estimate]:
-        """For some metrics' values, if the rows came with folds. A grouped metric's are groups'."""
+        """For the values just measured, if the rows came with folds. Groups have their own."""
         folds, found = self._folds or FoldSums(), {}
         tallies = folds.replicates()
         for name, value in values.items():
@@ -159,9 +156,7 @@ class Tally:
                     with suppress(Undefined):
                         replicates[fold] = tally.measure(name)
             elif not math.isnan(value):
-                self.measure(name)
-                found[name] = Estimate.of_mean(value, *self._by_fold)
-        self.remarks.clear()
+                found[name] = Estimate.of_mean(value, *self._by_fold[name][:2])
         return found
 
     def auc(self) -> float:
@@ -189,35 +184,38 @@ class Tally:
         return math.sqrt(self.sums["squared_error"] / self.sums["weight"])
 
     def grouped_auc(self) -> float:
-        return self._mean_over_groups(*self._ranked().auc(), "one class only")
+        return self._mean_over_groups("grouped_auc", Ranking.auc, "one class only")
 
     def ndcg(self, top: int | None = None) -> float:
         if self.sums["negative"]:
             raise Undefined("it needs labels of 0 or more")
-        return self._mean_over_groups(*self._ranked().ndcg(top), "no label above 0")
+        name = f"ndcg@{top}" if top else "ndcg"
+        return self._mean_over_groups(name, partial(Ranking.ndcg, top=top), "no label above 0")
 
     def _require_both_classes(self) -> None:
         if not self.sums["label"] or not self.sums["non_label"]:
             only = int(bool(self.sums["label"]))
             raise Undefined(f"it needs both classes, and every label is {only}")
 
-    def _ranked(self) -> Ranking:
+    def _mean_over_groups(self, name: str, measure: Callable[[Ranking], Any], flaw: str) -> float:
         if self.sums["ungrouped"]:
             raise Undefined("the rows have no groups")
-        if self._ranking is None:
-            self._ranking = Ranking(np.concatenate(self._groups), np.concatenate(self._rows, 1))
-        return self._ranking
-
-    def _mean_over_groups(self, values: Floats, weights: Floats, flaw: str) -> float:
-        kept = ~np.isnan(values)
-        if not kept.any():
+        if name not in self._by_fold:
+            sums = np.zeros((4, FOLDS))
+            for groups, *rows in self._rows.blocks():
+                values, weights = measure(ranking := Ranking(groups, np.stack(rows)))
+                kept, folds = ~np.isnan(values), folds_of(ranking.groups)
+                terms = np.nan_to_num(values) * weights, weights * kept, kept, ~kept
+                sums += [np.bincount(folds, each, FOLDS) for each in terms]
+            self._by_fold[name] = sums
+        total, weight, count, skipped = self._by_fold[name].sum(axis=1)
+        if not count:
             raise Undefined(f"every group has {flaw}")
-        if skipped := (~kept).sum():
-            self.remarks.append(f"skipped {skipped:,} of {len(kept):,} groups, with {flaw}")
-        folds = folds_of(self._ranked().groups[kept])
-        sums = (np.bincount(folds, each[kept], FOLDS) for each in (values * weights, weights))
-        self._by_fold = tuple(sums)
-        return float(np.average(values[kept], weights=weights[kept]))
+        if skipped:
+            self.remarks.append(
+                f"skipped {skipped:,.0f} of {count + skipped:,.0f} groups, with {flaw}"
+            )
+        return float(total / weight)
 
 
 class Formula(NamedTuple):
