@@ -8,6 +8,13 @@ from serrate.errors import SerrateError
 
 
 def bench_serve(
+    suite: Annotated[
+        str, Option(help="scores, of a ranker; or lists, of a recommender.")
+    ] = "scores",
+    items: Annotated[str, Option(help="For lists: the catalogues' sizes.")] = "100000,1000000",
+    requests: Annotated[
+        int, Option(min=1, help="For lists: how many to time, of each kind.")
+    ] = 200,
     formats: Annotated[
         str, Option(help="The formats to time. The server gets the first that can be made.")
     ] = "onnx,aoti,pt2,safetensors",
@@ -19,17 +26,28 @@ def bench_serve(
     ] = None,
     out: Annotated[Path | None, Option(help="Write JSON and plots here.", metavar="DIR")] = None,
 ) -> None:
-    """Time each export format beside plain torch, then put a server on loopback under load."""
+    """Time each export format beside plain torch, then put a server on loopback under load.
+
+    With --suite lists, time a recommender among many items instead.
+    """
     from tempfile import TemporaryDirectory
 
     from serrate.bench.serve.formats import Models, race_formats
+    from serrate.bench.serve.lists import time_lists
     from serrate.bench.serve.load import load_server
     from serrate.bench.train.dlrm import SHAPES
     from serrate.export.formats import FORMATS
 
     names = split_names(formats) or [formats]
     check_choices("--formats", names, ["safetensors", *FORMATS])
+    check_choices("--suite", [suite], ["scores", "lists"])
+    sizes = [int(size) if size.isdecimal() else 0 for size in split_names(items)]
+    if min(sizes, default=0) < 1000:
+        raise SerrateError(f"--items is {items!r}. Give numbers of 1000 or more, as A,B.")
     with TemporaryDirectory() as temporary:
+        if suite == "lists":
+            time_lists(work or Path(temporary), sizes, requests).publish(out)
+            return
         models = Models(work or Path(temporary))
         if rounds:
             race_formats(models, names, rounds).publish(out)

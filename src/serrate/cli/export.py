@@ -27,6 +27,9 @@ def export(
         list[str] | None,
         typer.Option(help="Remove these users from a recommender's histories.", metavar="FILE"),
     ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Build no approximate index of a large catalogue.")
+    ] = False,
     trust_code: TrustCode = False,
     device: Annotated[
         str, typer.Option(help="With cuda, also check that the export scores alike on the GPU.")
@@ -39,7 +42,15 @@ def export(
 
     default = format == "safetensors"
     model = export_model(
-        run, out, None if default else format, bits, since or (), trust_code, without_users, device
+        run,
+        out,
+        None if default else format,
+        bits,
+        since or (),
+        trust_code,
+        without_users,
+        device,
+        exact,
     )
     size = decimal(sum(file.stat().st_size for file in out.iterdir()))
     print(f"Wrote {'a delta to model' if since else 'model'} {model.fingerprint}: {out} ({size})")

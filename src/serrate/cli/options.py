@@ -28,6 +28,9 @@ Users = Annotated[
 Items = Annotated[
     list[str] | None, typer.Option(help="Add or replace rows of the items' table.", metavar="FILE")
 ]
+Ranker = Annotated[
+    Path | None, typer.Option(help="A ranker that rescores each list's candidates.", metavar="RUN2")
+]
 History = Annotated[
     list[str] | None,
     typer.Option(help="Events to take histories from, not the stored ones.", metavar="EVENTS"),

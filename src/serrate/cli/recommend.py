@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from serrate.cli.options import Device, Items, Run, TrustCode, Users, Verify, with_reading
+from serrate.cli.options import Device, Items, Ranker, Run, TrustCode, Users, Verify, with_reading
 from serrate.errors import SerrateError
 
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ def recommend(
     include_seen: Annotated[
         bool, Option("--include-seen", help="Also list items that the user has had.")
     ] = False,
+    ranker: Ranker = None,
+    candidates: Annotated[
+        int | None, Option(help="How many items the ranker rescores for each user; else 100.")
+    ] = None,
     only: Only = None,
     exclude: Exclude = None,
     where: Where = None,
@@ -51,6 +55,7 @@ def recommend(
 ) -> None:
     """Write each user's best items."""
     options = list_options(k, where, max_per, reading, trust_code, verify)
+    options |= {"ranker": ranker, "candidates": candidates}
 
     from serrate.workflow import listing
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from serrate.cli.options import Device, History, Items, TrustCode, Users, Verify
+from serrate.cli.options import Device, History, Items, Ranker, TrustCode, Users, Verify
 from serrate.errors import SerrateError
 
 
@@ -25,6 +25,7 @@ def serve(
     max_body: Annotated[int, typer.Option(min=1, help="Bytes in one request.")] = 8 << 20,
     max_rows: Annotated[int, typer.Option(min=1, help="Rows in one request.")] = 10_000,
     max_queue: Annotated[int, typer.Option(min=1, help="Requests in hand at once.")] = 256,
+    ranker: Ranker = None,
     users: Users = None,
     items: Items = None,
     history: History = None,
@@ -41,11 +42,13 @@ def serve(
         raise SerrateError("the server needs an extra: pip install 'serrate[serve]'.")
 
     from serrate.serving.http import server
+    from serrate.serving.recommender import Recommender
     from serrate.serving.served import ServedModel
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
     given = {"users": users, "items": items, "history": history}
-    load = partial(ServedModel.load, **given, trust_code=trust_code, verify=verify, device=device)
+    opener = partial(Recommender.load, ranker=ranker) if ranker else ServedModel.load
+    load = partial(opener, **given, trust_code=trust_code, verify=verify, device=device)
     limits = server.Limits(max_body, max_rows, max_queue)
     server.serve_folder(run, load, host, port, limits, deltas, workers)

@@ -187,6 +187,10 @@ class Objective(ABC):
         """An old model's encoder, with the targets of a new one that it is compared with."""
         return old
 
+    def export(self, model: Runner, folder: Path) -> list[str]:
+        """Write any further files of a whole export, and give what there is to tell of them."""
+        return []
+
     def exhibits(self, evaluations: Mapping[str, Any]) -> Iterable[Plot | Listing]:
         """What the report shows besides their values, given each set's filled `metrics`."""
         return ()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -28,6 +29,8 @@ class Runner(Protocol):
     stored_encoder: Encoder  # without the side tables and histories that were given at scoring
     fingerprint: str
     device: torch.device  # of its `module`; `outputs` are always in host memory
+    folder: Path | None  # with any further files that the objective exported
+    ranker: "Runner | None"  # a second stage, which rescores what this one retrieves
 
     @property
     def module(self) -> nn.Module:

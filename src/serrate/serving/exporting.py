@@ -10,6 +10,7 @@ from serrate.checkpoint.files import digest
 from serrate.errors import SerrateError
 from serrate.export.formats import writable_format
 from serrate.kernels.devices import device_named
+from serrate.objectives import objective_of
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.graph import write_model_graph
 from serrate.serving.scorers import Scorer
@@ -28,12 +29,14 @@ def export_model(
     trust_code: bool = False,
     without_users: Any = None,
     device: str = "cpu",
+    exact: bool = False,
 ) -> StoredModel:
     """Write the new folder `out`, whole or not at all, and return the model that it stands for.
 
     `since` is a run or an export, and then any deltas that have been applied to it.
     `without_users` is a file or a frame of users whom a recommender is to hold nothing of.
     An export suits every device. With a `device` other than the CPU, it is tried there first.
+    With `exact`, a large catalogue gets no approximate index.
     """
     if bits not in (None, *BITS):
         raise SerrateError(f"tables cannot be exported in {bits} bits. Choose from {list(BITS)}.")
@@ -60,6 +63,10 @@ def export_model(
     if device_named(device).type != "cpu":
         _require_same_outputs(model, trust_code, device)
     with output(out) as draft:
+        if base is None and not exact:
+            draft.mkdir()
+            for note in objective_of(model.spec).export(Scorer(model, trust_code), draft):
+                print(note, flush=True)
         if base is not None:
             write_delta(base, model, draft)
         elif format is None:

@@ -1,14 +1,21 @@
 """Lists of items for users and for items, from a run or an export."""
 
+import copy
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from serrate.errors import SerrateError
 from serrate.objectives.retrieval.routes import MAX_HISTORY, RECOMMEND, SIMILAR
 from serrate.objectives.retrieval.spec import RetrieverSpec
 from serrate.objectives.routes import Route
+from serrate.serving.predictor import Predictor
+from serrate.serving.scorers import Scorer
 from serrate.serving.served import ServedModel
 from serrate.serving.stored import StoredModel
+
+if TYPE_CHECKING:
+    from serrate.data.settings import Reading
 
 Ids = Iterable[Any] | None
 
@@ -28,6 +35,53 @@ class Recommender(ServedModel):
                 " items. Train one with --user and --item, and no --label."
             )
         super().__init__(stored, trust_code, device)
+        self._ranker: Predictor | None = None
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        ranker: str | os.PathLike[str] | None = None,
+        users: Any = None,
+        items: Any = None,
+        history: Any = None,
+        trust_code: bool = False,
+        verify: bool = True,
+        device: str = "cpu",
+    ) -> Self:
+        """As `Predictor.load`. A `ranker`, which is a run or an export too, rescores each list."""
+        loading: dict[str, Any] = {"trust_code": trust_code, "verify": verify, "device": device}
+        model = super().load(folder, **loading)
+        if ranker is not None:
+            model._ranker = Predictor.load(ranker, **loading)
+            model._move_to(copy.copy(model.runner), None)
+        model.use(users=users, items=items, history=history)
+        return model
+
+    def use(
+        self,
+        *,
+        users: Any = None,
+        items: Any = None,
+        history: Any = None,
+        reading: "Reading | None" = None,
+    ) -> None:
+        """As `Predictor.use`. A ranker gets those of the files that hold anything it reads."""
+        given = {"users": users, "items": items, "history": history}
+        given = {name: files for name, files in given.items() if files is not None}
+        if self._ranker and given:
+            from serrate.objectives.retrieval.reading import shared_out
+
+            given, theirs = shared_out(given, self.encoder, self._ranker.encoder, reading)
+            try:
+                self._ranker.use(**theirs, reading=reading)
+            except SerrateError as error:
+                raise SerrateError(f"for the ranker: {error}") from error
+            if not given:
+                with self._applying:
+                    self._move_to(copy.copy(self.runner), self._update)
+        super().use(**given, reading=reading)
 
     def recommend(
         self,
@@ -41,18 +95,23 @@ class Recommender(ServedModel):
         exclude: Ids = None,
         where: Mapping[str, Any] | None = None,
         max_per: Mapping[str, int] | None = None,
+        candidates: int | None = None,
+        context: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """The best `k` items at `time`, or the popular ones for a user with no history.
 
         `history` replaces the stored one: oldest first, ids or pairs of id and time. `where` keeps
         the items that have a value, or any of a list, in each column. `max_per` caps how many may
-        share a value of a column.
+        share a value of a column. A ranker rescores so many `candidates`, and finds in `context`
+        the columns that it has not stored.
         """
         asked = {
             "user": user,
             "history": _listed(history),
             "time": time,
             "include_seen": include_seen,
+            "candidates": candidates,
+            "context": context,
         }
         return self._ask(RECOMMEND, asked, k, only, exclude, where, max_per)
 
@@ -68,6 +127,10 @@ class Recommender(ServedModel):
     ) -> dict[str, Any]:
         """The `k` other items that are most like this one."""
         return self._ask(SIMILAR, {"item": item}, k, only, exclude, where, max_per)
+
+    def _move_to(self, scorer: Scorer, update: Any) -> None:
+        scorer.ranker = self._ranker.runner if self._ranker else None
+        super()._move_to(scorer, update)
 
     def _ask(
         self, route: Route, asked: dict[str, Any], k: int, only: Ids, exclude: Ids, *columns: Any

@@ -12,7 +12,7 @@ from serrate.embedding.table import Table
 from serrate.export.formats import FORMATS
 from serrate.kernels import raise_faults
 from serrate.kernels.devices import device_named
-from serrate.objectives.routes import CHUNK_ROWS
+from serrate.objectives.routes import CHUNK_ROWS, Runner
 from serrate.objectives.unknown import Tally
 from serrate.serving.graph import Signature
 from serrate.serving.stored import StoredModel
@@ -32,6 +32,8 @@ class Scorer:
         self.device = device_named(device)
         self.stored, self.trust_code, self.stored_encoder = stored, trust_code, stored.encoder
         self.spec, self.encoder, self.fingerprint = stored.spec, stored.encoder, stored.fingerprint
+        self.folder = stored.files.folder if stored.files else None
+        self.ranker: Runner | None = None
 
     @cached_property
     def module(self) -> nn.Module:

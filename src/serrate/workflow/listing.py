@@ -12,9 +12,10 @@ from rich.progress import track
 
 from serrate.data.scores import write_scores
 from serrate.data.sources import expand
-from serrate.objectives.retrieval.index import Filters, Index, as_written
+from serrate.objectives.retrieval.filters import Filters
+from serrate.objectives.retrieval.index import Index, as_written
 from serrate.objectives.retrieval.judging import USERS_AT_ONCE
-from serrate.objectives.retrieval.reading import read_ids
+from serrate.objectives.retrieval.reading import Asked, read_ids
 from serrate.ops.search import TopK
 from serrate.serving.recommender import Recommender
 from serrate.training.console import on_terminal, say
@@ -29,28 +30,32 @@ def recommend(
     *,
     history: Any = None,
     include_seen: bool = False,
+    candidates: int | None = None,
     **options: Any,
 ) -> int:
     """Do what `serrate recommend` does, and return how many users were answered.
 
     The `options` are `k`, `where` and `max_per`, as for `Recommender.recommend`; `asked` (the file
-    of `--for`), `only`, `exclude`, `users` and `items`, each a file or a frame; and `reading`,
-    `trust_code`, `verify` and `device`, as for `predict`.
+    of `--for`), `only`, `exclude`, `users` and `items`, each a file or a frame; `ranker`; and
+    `reading`, `trust_code`, `verify` and `device`, as for `predict`.
     """
     job = _Job(run, Path(out), history, **options)
     index, keys, blank = job.index, job.index.context.keys, 0
-    users, times = index.users.texts, np.full(len(index.users), np.nan)
+    users, times, columns = Asked(index.users.texts, np.full(len(index.users), np.nan), {})
     if job.asked is not None:
-        users, times = read_ids(index.context, "user", job.asked, job.reading, timed=True)
+        others = index.reranker.columns if index.reranker else ()
+        users, times, columns = read_ids(keys["user"], job.asked, job.reading, index.clock, others)
 
     def lists(rows: slice) -> TopK:
         nonlocal blank
         history = index.histories(users[rows])
         blank += np.count_nonzero(history.lengths == 0)
-        search = index.search(users[rows], history, times[rows], include_seen)
-        return index.recommend(search, job.filters)
+        context = {name: column[rows] for name, column in columns.items()}
+        return index.recommend(
+            users[rows], history, times[rows], job.filters, include_seen, candidates, context
+        )
 
-    job.write(as_written(index.users, users), [keys["user"], keys["item"]], lists)
+    job.write(as_written(index.users, users), [keys["user"], keys["item"]], lists, candidates or 1)
     if blank:
         say(f"{blank:,} of {len(users):,} users have no history, and get the popular items.")
     return len(users)
@@ -61,7 +66,7 @@ def similar(run: str | os.PathLike[str], out: str | os.PathLike[str], **options:
     job = _Job(run, Path(out), None, **options)
     index, items = job.index, job.index.items.texts
     if job.asked is not None:
-        items = read_ids(index.context, "item", job.asked, job.reading)[0]
+        items = read_ids(index.context.keys["item"], job.asked, job.reading).ids
     names = [index.context.keys["item"], "similar"]
     job.write(as_written(index.items, items), names, lambda r: index.similar(items[r], job.filters))
     return len(items)
@@ -82,12 +87,15 @@ class _Job:
         max_per: Mapping[str, int] | None = None,
         users: Any = None,
         items: Any = None,
+        ranker: str | os.PathLike[str] | None = None,
         reading: Mapping[str, Any] | None = None,
         trust_code: bool = False,
         verify: bool = True,
         device: str = "cpu",
     ) -> None:
-        model = Recommender.load(run, trust_code=trust_code, verify=verify, device=device)
+        model = Recommender.load(
+            run, ranker=ranker, trust_code=trust_code, verify=verify, device=device
+        )
         found = [
             x if x is None else expand(x) for x in (history, asked, only, exclude, users, items)
         ]
@@ -97,14 +105,16 @@ class _Job:
         model.use(users=users, items=items, history=history, reading=self.reading)
         self.index = index = Index.of(model.runner)
         only, exclude = (
-            None if files is None else read_ids(index.context, "item", files, self.reading)[0]
+            None if files is None else read_ids(index.context.keys["item"], files, self.reading).ids
             for files in (only, exclude)
         )
         self.filters: Filters = index.filters(k, only, exclude, where or {}, max_per or {})
 
-    def write(self, asked: pa.Array, names: list[str], lists: Callable[[slice], TopK]) -> None:
+    def write(
+        self, asked: pa.Array, names: list[str], lists: Callable[[slice], TopK], least: int = 1
+    ) -> None:
         items, k = as_written(self.index.items, self.index.items.texts), self.filters.k
-        step, short = min(USERS_AT_ONCE, _ROWS_AT_ONCE // k), 0
+        step, short = min(USERS_AT_ONCE, _ROWS_AT_ONCE // max(k, least) or 1), 0
         starts, shown = range(0, len(asked) or 1, step), Console(stderr=True)
         with write_scores(self.out, self.index.encoder) as write:
             for start in track(starts, "Listing", console=shown, disable=not on_terminal()):

@@ -1,1 +1,1 @@
-"""`serrate bench serve`: the export formats, and a server under load."""
+"""`serrate bench serve`: the export formats, a server under load, and a recommender's lists."""

@@ -16,7 +16,7 @@ from serrate.errors import SerrateError
 from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
 from serrate.objectives.base import Listing, Objective
-from serrate.objectives.retrieval.index import Index
+from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
 from serrate.objectives.retrieval.sequences import user_features
@@ -141,6 +141,9 @@ class Retrieval(Objective):
         if slicing is None:
             return super().evaluate(model, sources, reading)
         return evaluate_lists(self, model, sources, reading, slicing)
+
+    def export(self, model: Runner, folder: Path) -> list[str]:
+        return export_index(model, folder)
 
     def exhibits(self, evaluations: Mapping[str, Comparison]) -> Iterator[Listing]:
         for part, comparison in evaluations.items():

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from serrate.data.encoder import Encoder
-from serrate.data.events.context import SIDES, Context
+from serrate.data.events.context import SIDES, Clock, Context
 from serrate.data.events.histories import Histories
 from serrate.data.events.reading import Log, RawTable
 from serrate.data.events.tables import ALWAYS, SideTable
 from serrate.data.events.timeline import Ids, Timeline, values_of_ids
 from serrate.data.schema import Schema
-from serrate.data.sources import Source, find_jobs, open_sources, parse_all, unite
+from serrate.data.sources import Source, expand, find_jobs, open_sources, parse_all, unite
 from serrate.data.sources.reading import Reading
 from serrate.data.targets import Label
 from serrate.data.values.chunks import find_column, fold
@@ -167,6 +167,21 @@ class Update:
             )
 
 
+def shared_out(
+    given: Mapping[str, Any], encoder: Encoder, ranker: Encoder, reading: Reading | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of any "users", "items" and "history": those for the recommender, and for its ranker."""
+    ours, context = {name: expand(files) for name, files in given.items()}, ranker.context
+    theirs = {"history": ours["history"]} if context and context.spans and "history" in ours else {}
+    for side, table in context.tables.items() if context else ():
+        sources = open_sources(ours[side], reading or Reading(), []) if side in ours else ()
+        if any(find_column(name, s.columns) for name in table.written.values() for s in sources):
+            theirs[side] = ours[side]
+    if "users" in theirs and "users" not in context_of(encoder)[0].tables:
+        del ours["users"]
+    return ours, theirs
+
+
 class Trials:
     """The users of some later events, to evaluate on. A missing column raises at once."""
 
@@ -206,7 +221,7 @@ def without(encoder: Encoder, users: Any) -> Encoder:
     if encoder.labels:
         raise SerrateError("a ranker has learnt a row for each user. Train it again without them.")
     context, events = context_of(encoder)
-    keys = values_of_ids(read_ids(context, "user", users, Reading())[0]).keys
+    keys = values_of_ids(read_ids(context.keys["user"], users, Reading()).ids).keys
 
     def kept(timeline: Timeline) -> Any:
         return ~np.isin(timeline.ids.keys(), keys)[timeline.codes]
@@ -230,21 +245,34 @@ def without(encoder: Encoder, users: Any) -> Encoder:
     return Encoder(encoder.schema, encoder.vocabularies, context)
 
 
+class Asked(NamedTuple):
+    ids: pa.Array  # as texts
+    times: Floats  # NaN where there are none
+    columns: dict[str, pa.ChunkedArray]
+
+
 def read_ids(
-    context: Context, key: str, files: Any, reading: Reading, timed: bool = False
-) -> tuple[pa.Array, Floats]:
-    """The column of the "user" or the "item" as texts; and, if `timed`, any times, or NaN."""
-    name, texts, times = context.keys[key], [pa.array([], pa.large_string())], [np.empty(0)]
-    for source in open_sources(files, reading, [name]):
-        clock = context.clock if timed else None
-        clock = clock if clock and find_column(clock.column, source.columns) else None
+    key: str, files: Any, reading: Reading, clock: Clock | None = None, others: Sequence[str] = ()
+) -> Asked:
+    """The column `key`; and, where the files have them, the `clock`'s and the `others`."""
+    sources = open_sources(files, reading, [key])
+    others = [name for name in others if all(find_column(name, s.columns) for s in sources)]
+    tables, times = [pa.table({key: pa.array([], pa.large_string())})], [np.empty(0)]
+    for source in sources:
+        own = clock if clock and find_column(clock.column, source.columns) else None
 
-        def parse(chunk: Any, clock: Any = clock) -> tuple[pa.Array, Floats]:
-            moments = clock.read(chunk) if clock else np.full(len(chunk), np.nan)
-            return chunk.read(name, as_texts).cast(pa.large_string()), moments
+        def parse(chunk: Any, clock: Clock | None = own) -> tuple[pa.Table, Floats]:
+            columns = {name: chunk.array(name) for name in others}
+            columns[key] = chunk.read(key, as_texts).cast(pa.large_string())
+            return pa.table(columns), clock.read(chunk) if clock else np.full(len(chunk), np.nan)
 
-        names = [name, clock.column] if clock else [name]
-        for _, (ids, moments) in parse_all([source], names, parse, reading):
-            texts.append(ids)
+        names = [key, *others, *([own.column] if own else [])]
+        for _, (table, moments) in parse_all([source], names, parse, reading):
+            tables.append(table)
             times.append(moments)
-    return pa.concat_arrays(texts), np.concatenate(times)
+    try:
+        whole = pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise SerrateError(f"the files differ in a column's type: {error}. Give one.") from None
+    columns = dict(zip(whole.column_names, whole.columns, strict=True))
+    return Asked(columns.pop(key).combine_chunks(), np.concatenate(times), columns)

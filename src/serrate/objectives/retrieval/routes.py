@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from serrate.data.encoder import Encoder
 from serrate.data.values.cells import BadCell, show
-from serrate.objectives.retrieval.index import MAX_K, Filters, Index, as_written, find, texts_of
+from serrate.objectives.retrieval.filters import MAX_K, Filters, find, texts_of
+from serrate.objectives.retrieval.index import Index, as_written
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
 from serrate.objectives.unknown import count_unknown
@@ -84,6 +86,8 @@ class Recommend(_Listing):
         "history": {"type": "array", "description": 'Oldest first: ids, or {"item", "time"}.'},
         "time": _ID,
         "include_seen": {"type": "boolean", "default": False},
+        "candidates": {"type": "integer", "description": "How many items a ranker rescores."},
+        "context": {"type": "object", "description": "Further columns that a ranker reads."},
         **_FILTERS,
     }
 
@@ -91,17 +95,24 @@ class Recommend(_Listing):
         users, times = texts_of([row.get("user")]), np.array([_moment(index, row.get("time"))])
         given = row.get("history")
         history = index.histories(users) if given is None else _history(index, given)
-        search = index.search(users, history, times, row.get("include_seen", False))
+        stages = row.get("candidates"), _context(row.get("context", {})), given is not None
+        found = index.recommend(
+            users, history, times, filters, row.get("include_seen", False), *stages
+        )
         unknown = 0 if given is None else len(given) - len(history.items)
         if "user" in row:
             count_unknown(index.context.keys["user"], int(find(index.users, users)[0] < 0), 1)
         if given:
             count_unknown(index.context.keys["item"], unknown, len(given))
-        return index.recommend(search, filters), {"unknown_items": unknown} if unknown else {}
+        rest: dict[str, Any] = {"unknown_items": unknown} if unknown else {}
+        if index.reranker:
+            rest["ranker"] = index.reranker.ranker.fingerprint
+        return found, rest
 
     def warm_up(self, model: Runner) -> None:
-        first = Index.of(model).items.texts[0].as_py()
-        self.answer(model, [{}, {"history": [first]}], None)
+        index = Index.of(model)
+        blank = {"context": dict.fromkeys(index.reranker.columns)} if index.reranker else {}
+        self.answer(model, [blank, {"history": [index.items.texts[0].as_py()], **blank}], None)
 
 
 class Similar(_Listing):
@@ -117,10 +128,17 @@ class Similar(_Listing):
         self.answer(model, [{"item": Index.of(model).items.texts[0].as_py()}], None)
 
 
+def _context(fields: Mapping[str, Any]) -> dict[str, pa.Array]:
+    try:
+        return {name: pa.array([value]) for name, value in fields.items()}
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise Refusal(422, f"the context cannot be read: {error}.", field="context") from None
+
+
 def _moment(index: Index, value: Any) -> float:
     if value is None:
         return math.nan
-    if not (clock := index.context.clock):
+    if not (clock := index.clock):
         raise Refusal(422, "the model was trained without --time. Leave the times out.")
     try:
         moment = clock.read_value(value)
@@ -133,7 +151,7 @@ def _moment(index: Index, value: Any) -> float:
 
 def _history(index: Index, entries: Sequence[Any]) -> Sequences:
     """The known items of a list of ids, of pairs of id and time, or of objects with both."""
-    clock, items, times = index.context.clock, [], []
+    clock, items, times = index.clock, [], []
     own = {index.context.keys["item"]: "item", **({clock.column: "time"} if clock else {})}
     for entry in entries:
         if isinstance(entry, Mapping):

@@ -1,6 +1,6 @@
 """Users' best items: by the model, by its baselines, and by a blend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from serrate.data.values.columns import Floats
+from serrate.objectives.retrieval.approximate import Approximate
 from serrate.objectives.retrieval.neighbours import Counts
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.ops.search import TopK, merge_top_k, top_k
@@ -40,13 +41,29 @@ class Search:
     counts: Counts
     include_seen: bool
     allowed: Tensor | None = None
+    approximate: Approximate | None = None
+
+    def row(self, at: int) -> "Search":
+        history = self.history.take(np.array([at]))
+        return replace(self, queries=self.queries[at : at + 1], history=history)
 
     def model(self, k: int) -> TopK:
         """A user with no history gets the popular items."""
-        found = self._best(self.queries, self.keys, k)
-        if (blank := torch.from_numpy(self.history.lengths == 0)).any():
-            pairs = zip(self.popular(k), found, strict=True)
-            found = TopK(*(popular.where(blank[:, None], own) for popular, own in pairs))
+        blank = self.history.lengths == 0
+        if blank.all():
+            return self.popular(k)
+        if self.approximate and len(blank) > 1:
+            rows = [self.row(at).model(k) for at in range(len(blank))]
+            return TopK(*map(torch.cat, zip(*rows, strict=True)))
+        seen, index = self.history.items[: 0 if self.include_seen else None], self.approximate
+        found = index.search(self.queries, self.keys, k, seen, self.allowed) if index else None
+        found = found or self._best(self.queries, self.keys, k)
+        if blank.any():
+            pairs, rows_B1 = (
+                zip(self.popular(k), found, strict=True),
+                torch.from_numpy(blank)[:, None],
+            )
+            found = TopK(*(popular.where(rows_B1, own) for popular, own in pairs))
         return found
 
     def popular(self, k: int) -> TopK:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import types
+from numba.core.cgutils import alloca_once_value, for_range
 from numba.extending import register_jitable
 from torch import Tensor
 
@@ -23,8 +24,8 @@ from serrate.kernels.cpu.jagged.panels import (
     whole_vectors,
 )
 from serrate.kernels.cpu.launcher import job, job_type, run, thread_count
-from serrate.kernels.cpu.simd import VLEN
-from serrate.kernels.intrinsics import Builder, Value, llvm_function, pointer, record
+from serrate.kernels.cpu.simd import VECTOR, VECTOR_BYTES, VLEN, fma, load, shuffle
+from serrate.kernels.intrinsics import I32, I64, Builder, Value, llvm_function, pointer, record
 from serrate.kernels.memory import addressable, addresses
 from serrate.kernels.reference.top_k import Search, merge
 
@@ -53,7 +54,17 @@ def search(call: Search) -> tuple[Tensor, Tensor]:
     )
     sizes = count, len(items), width, k, group, shares
     scratch = BLOCK * ROW + 4 * group * (width + 1)
-    run([job(_search, math.ceil(count / group) * shares, *fields, *sizes)], scratch)
+    run(
+        [
+            job(
+                _search_one if count == 1 else _search,
+                math.ceil(count / group) * shares,
+                *fields,
+                *sizes,
+            )
+        ],
+        scratch,
+    )
     return merge(scores, ids, call.k)
 
 
@@ -85,6 +96,39 @@ def _search(address: int, part: int, scores: int) -> int:
                 product(items, (panels + i * row, ROW), (scores, ROW), (rows, width, lanes), 0)
                 _sift(job, share, (top + i, lanes), (first, rows), scores, bars + 4 * i)
     return 0
+
+
+def _search_one(address: int, share: int, cell: int) -> int:
+    """A lone query would fill one lane of a panel, so its values go along the lanes instead."""
+    job, bar = record(address, JOB), cell + 4
+    allowed, width, count = pointer(job.allowed, np.uint8), job.width, job.item_count
+    fill(bar, 1, -np.inf)
+    for item in range(share * count // job.shares, (share + 1) * count // job.shares):
+        if allowed[item]:
+            score = _dot(job.queries, job.items + 4 * width * item, width)
+            if not score <= pointer(bar, np.float32)[0]:
+                fill(cell, 1, score)
+                _offer(job, share, 0, item, 1, cell, bar)
+    return 0
+
+
+@llvm_function(types.float32)
+def _dot(builder: Builder, left: Value, right: Value, width: Value) -> Value:
+    total, whole = alloca_once_value(builder, VECTOR(None)), builder.udiv(width, I64(VLEN))
+
+    def add(vector: Value, count: Value = None) -> None:
+        start = builder.mul(vector, I64(VECTOR_BYTES))
+        fma(builder, total, *(load(builder, builder.add(s, start), count) for s in (left, right)))
+
+    with for_range(builder, whole) as loop:
+        add(loop.index)
+    rest = builder.urem(width, I64(VLEN))
+    with builder.if_then(builder.icmp_signed("!=", rest, I64(0))):
+        add(whole, rest)
+    sums = builder.load(total)
+    while half := sums.type.count // 2:
+        sums = builder.fadd(*(shuffle(builder, sums, range(at, at + half)) for at in (0, half)))
+    return builder.extract_element(sums, I32(0))
 
 
 @register_jitable
