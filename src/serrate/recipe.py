@@ -69,6 +69,11 @@ class Training(Section):
     ahead: Literal["copy", "ids", "rows", "lookup", "stale_lookup"] = "ids"
     cache_folder: str | None = Field(default=None, min_length=1)
     masks: list[Mask] = []
+    # These are on by default, which a run records. A stored run that lacks one does without it.
+    learn_held_out: bool | None = None
+    calibrate: bool | None = None
+    keep_earlier: bool | None = None
+    carry_counts: bool | None = None
 
 
 class Optimizers(Section):

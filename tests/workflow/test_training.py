@@ -45,7 +45,7 @@ def test_a_run_stores_its_results_as_evaluate_gives_them(run, files):
 
 
 def test_the_stored_model_is_the_one_that_validated_best(clicks, quick, tmp_path):
-    recipe = quick(training={"epochs": 20, "patience": 2})
+    recipe = quick(training={"epochs": 20, "patience": 2, "calibrate": False})
     results = train(clicks[:3000], tmp_path, valid=clicks[3000:], recipe=recipe)
     losses = [record["loss"] for record in log_of(tmp_path) if record["phase"] == "valid"]
     assert np.argmin(losses) == len(losses) - 3

@@ -76,11 +76,13 @@ def load_state(
     extra: Mapping[str, ParameterState] | None = None,
     *,
     grow: bool = False,
+    like_row: int | None = None,
 ) -> None:
     """Load in place what this rank holds, after checking it all. No other rank takes part.
 
     With `grow`, training starts anew from the saved state: tensors may have gained rows, which
     keep their values and get optimizer state of zero, and the optimizers keep their own settings.
+    With `like_row`, those rows become copies of that one instead.
     """
     saved, optimizers = Index(Path(folder)), as_sequence(optimizers)
     state = model.state_dict()
@@ -103,6 +105,11 @@ def load_state(
 
     for name, target in targets.items():
         saved.fill(name, target.local, target.region)
+        if like_row is not None and saved.shape(name) != tuple(target.shape):
+            (first, *start), (_, *size) = target.region
+            row = torch.empty(1, *size, dtype=saved.dtype(name), device="cpu")
+            saved.fill(name, row, Region((like_row, *start), (1, *size)))
+            target.local[max(saved.shape(name)[0] - first, 0) :] = row
     plain = {key: saved.values[f"model/{key}"] for key in state if f"model/{key}" not in targets}
     state.update(plain)
     model.load_state_dict(state)  # Copies nothing, but modules may act on being loaded.

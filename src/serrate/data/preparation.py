@@ -15,7 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from serrate.data.cache.dataset import Dataset, Layout
+from serrate.checkpoint.files import read_tensors, write_tensors
+from serrate.data.cache.dataset import Dataset, Layout, Whole
 from serrate.data.cache.fitting import fit_encoder
 from serrate.data.cache.holdout import Holdout
 from serrate.data.cache.staging import Pass, Stage
@@ -41,6 +42,8 @@ from serrate.data.values.chunks import find_column
 from serrate.errors import FileError, SerrateError
 from serrate.storage import DRAFT, atomic, cache_home, read_record, write_record
 
+RARE = "rare.safetensors"  # How often each value that has no table row was seen.
+
 _VERSION = 1
 _KEPT_SECONDS = 7 * 86400
 _PROGRESS = ".progress-"
@@ -55,6 +58,7 @@ class Prepared:
     summary: Summary
     folder: Path
     reused: bool = True
+    whole: Any = None  # With the held-out rows, if they are to be learnt in the end.
 
     @classmethod
     def open(cls, folder: Path) -> "Prepared":
@@ -62,8 +66,9 @@ class Prepared:
         encoder, summary = Encoder.load(folder), Summary.from_json(record["summary"])
         if any((folder / name).stat().st_size != size for name, size in record["sizes"].items()):
             raise SerrateError(f"The encoded data in {folder} is cut short. Run the command again.")
-        train, valid = _datasets(folder, Layout(**record["layout"]), encoder)
-        return cls(encoder, train, valid or None, summary, folder)
+        train, valid = _datasets(folder, layout := Layout(**record["layout"]), encoder)
+        whole = Whole(folder, layout, encoder) if record["whole"] else None
+        return cls(encoder, train, valid or None, summary, folder, whole=whole)
 
 
 def prepare(
@@ -77,12 +82,17 @@ def prepare(
     cache: Path | None = None,
     users: Any = None,
     items: Any = None,
+    whole: bool = False,
+    rare: Path | None = None,
 ) -> Prepared:
     """Fit an encoder to `train`, and encode both sets: paths, URIs, globs, frames or streams.
 
     With no `valid`, rows are held out as `data` says. With `base`, its features are kept, and its
     vocabularies gain the new values. Memory grows with the distinct values, not with the rows,
     but for histories. The side tables `users` and `items` stand in for those that `data` names.
+
+    With `whole`, rows that are held out are to be learnt in the end, and so earn table rows too.
+    `rare` is the `RARE` file of the base's data, whose counts are added to these.
 
     Processes that ask one cache for the same share the work, and go on from one that was killed.
     """
@@ -98,6 +108,7 @@ def prepare(
     key = _key(
         {name: [*map(stamp_of, found), *found.notes()] for name, found in inputs.items()},
         base and digest_encoder(base),
+        [whole, rare and hashlib.sha256(rare.read_bytes()).hexdigest()],
         stamp_of_folder(data.text_model),
         [data.model_dump(), {name: settings.model_dump() for name, settings in features.items()}],
         None if validation or data.split_by else seed,
@@ -109,7 +120,7 @@ def prepare(
     def build(features: Mapping[str, FeatureSettings]) -> None:
         with atomic(folder) as draft:
             draft.mkdir()
-            _build(draft, *plan(features), base)
+            _build(draft, *plan(features), base, whole, rare)
 
     def assist() -> None:
         # Not with side tables or histories, of which each process would hold a copy.
@@ -206,7 +217,13 @@ def _plan(
 
 
 def _build(
-    folder: Path, work: Pass, plan: Plan, context: Context | None, base: Encoder | None
+    folder: Path,
+    work: Pass,
+    plan: Plan,
+    context: Context | None,
+    base: Encoder | None,
+    whole: bool,
+    rare: Path | None,
 ) -> None:
     train, valid = work.train, work.valid
     stage = Stage(work, plan, base.vocabularies if base else {})
@@ -218,7 +235,9 @@ def _build(
         raise SerrateError(" ".join([f"{train[0].name} has no rows to train on.", *reasons]))
     if valid and not stage.valid_rows:
         raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
-    encoder = fit_encoder(plan, stage, extending=base is not None)
+    whole, counts = whole and stage.held_rows > 0, read_tensors(rare, "numpy") if rare else {}
+    encoder = fit_encoder(plan, stage, base is not None, whole, counts)
+    write_tensors(folder / RARE, counts)
     writer = stage.writer
     writer.move_to(folder)
     encoder = with_context(encoder, context) if context else encoder
@@ -237,7 +256,7 @@ def _build(
     )
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     record = {"summary": asdict(summary), "layout": asdict(writer.layout), "sizes": sizes}
-    write_record(folder / "dataset.json", "dataset", _VERSION, record)
+    write_record(folder / "dataset.json", "dataset", _VERSION, record | {"whole": whole})
 
 
 def _datasets(folder: Path, layout: Layout, encoder: Encoder) -> tuple[Dataset, Dataset]:

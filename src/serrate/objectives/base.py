@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from serrate import data
 from serrate.data.encoder import Encoder
@@ -20,6 +20,7 @@ from serrate.objectives.routes import Route, Runner
 from serrate.sparse import Batch
 
 if TYPE_CHECKING:
+    from serrate.data.drift import Observed
     from serrate.data.preparation import Prepared
     from serrate.data.scan import Scan
     from serrate.data.settings import Reading
@@ -53,6 +54,25 @@ class Listing(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
+class Course(NamedTuple):
+    """How a run's training went."""
+
+    steps: int
+    epochs: int
+    kept_epochs: int  # Those behind the best weights: 0 if an earlier run's won.
+    harmful: bool  # Whether they won by so much that the training rows are suspect.
+
+
+class Calibration(NamedTuple):
+    """Values for some of a model's buffers, which its stored weights take, and what they do."""
+
+    buffers: Mapping[str, Tensor]
+    notes: Sequence[str]
+
+
+Score = Callable[[Iterable[Batch], Meter], None]  # Fills a meter, over all ranks.
+
+
 class Objective(ABC):
     """What is learnt, and what the stored model answers. The methods are in a run's order."""
 
@@ -80,20 +100,31 @@ class Objective(ABC):
         return find_model(name, self.models)
 
     def prepare(
-        self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None, **tables: Any
+        self,
+        recipe: Recipe,
+        train: Any,
+        valid: Any,
+        base: Encoder | None,
+        rare: Path | None = None,
+        **tables: Any,
     ) -> Prepared:
-        """Encode the raw data and its targets. `base` is the encoder of the run to continue, and
-        `tables` are any `users` and `items`."""
-        seed = recipe.training.seed
-        return data.prepare(
-            train, valid, data=recipe.data, features=recipe.features, seed=seed, base=base, **tables
-        )
+        """Encode the raw data and its targets. `base` is the encoder of the run to continue,
+        `rare` its counts of the values without a row, and `tables` are any `users` and `items`."""
+        options = {"data": recipe.data, "features": recipe.features, "base": base, "rare": rare}
+        whole, seed = bool(recipe.training.learn_held_out), recipe.training.seed
+        return data.prepare(train, valid, seed=seed, whole=whole, **options, **tables)
 
     def reopen(self, folder: Path) -> Prepared:
         """What `prepare` made, in each of the ranks."""
         from serrate.data.preparation import Prepared
 
         return Prepared.open(folder)
+
+    def observe(self, prepared: Prepared) -> Mapping[str, Observed]:
+        """The columns to compare with those of the run that this one continues."""
+        from serrate.data.drift import observe
+
+        return observe(prepared.train)
 
     @abstractmethod
     def defaults(
@@ -125,15 +156,32 @@ class Objective(ABC):
         size = max(size, _LEAST_EVALUATION_BATCH)
         return train, prepared.valid.loader(size, shuffle=False, **share)
 
-    def closing(
-        self, recipe: Recipe, prepared: Prepared, rank: int, world_size: int
-    ) -> Iterable[Batch] | None:
-        """Batches to learn once the model is judged, if what was held out is not to be lost."""
-        return None
-
     @abstractmethod
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Meter:
         """All its metrics; or, between epochs, the cheap ones and any that hooks have `watched`."""
+
+    def calibrate(
+        self,
+        spec: Spec,
+        model: nn.Module,
+        prepared: Prepared,
+        score: Score,
+        former: Calibration | None,
+    ) -> Calibration:
+        """What suits its outputs to the validation rows. There is a `former` one if the model has
+        learnt those rows since."""
+        return Calibration({}, [])
+
+    def closing(
+        self, recipe: Recipe, prepared: Prepared, course: Course, rank: int, world_size: int
+    ) -> tuple[Iterable[Batch], int]:
+        """Once the model is judged, the batches and epochs in which it learns what was held out of
+        `prepared.whole`. Rows that were harmful are not learnt again."""
+        training, others = recipe.training, len(prepared.train)
+        if course.kept_epochs or course.harmful:  # More of the others would be learnt by heart.
+            others = prepared.summary.valid_rows * (not course.harmful)
+        order = training.batch_size, training.seed, rank, world_size
+        return prepared.whole.held_out(others, training.masks, *order), course.kept_epochs or 1
 
     def settle(self, spec: Spec, valid: Meter | None) -> Spec:
         """The description to store, with anything that validation has chosen."""

@@ -29,8 +29,9 @@ class Trainer:
     """Trains a model whose `model(batch)` returns `(loss, output)`, the loss a mean over rows.
 
     `metrics` measures the outputs of each evaluation; by default, `Scored` outputs get AUC and log
-    loss, or RMSE. Evaluation follows each epoch, and also every `evaluate_every` steps. Other
-    options are `TrainPipeline`'s: `ahead`, `device`, `accumulate`, `clip_norm` and `autocast`.
+    loss, or RMSE. Evaluation follows each epoch, and also every `evaluate_every` steps. With
+    `evaluate_first` it comes before the first step too, so that the given weights can be the best.
+    Other options are `TrainPipeline`'s: `ahead`, `device`, `accumulate`, `clip_norm`, `autocast`.
     A loss that is NaN or infinite stops the run, unless `check_finite` is off. In a process group
     every rank runs it, with the same hooks.
     """
@@ -44,6 +45,7 @@ class Trainer:
         metrics: Meter | None = None,
         train_metrics: Meter | None = None,
         evaluate_every: int | None = None,
+        evaluate_first: bool = False,
         check_finite: bool = True,
         **options: Any,
     ) -> None:
@@ -51,7 +53,7 @@ class Trainer:
         hooks = [Progress()] if hooks is None else hooks
         self.hooks = sorted(hooks, key=lambda hook: isinstance(hook, Checkpoint))
         self.metrics, self.train_metrics = metrics or Automatic(), train_metrics or Means()
-        self.evaluate_every = evaluate_every
+        self.evaluate_every, self.evaluate_first = evaluate_every, evaluate_first
         self.pipeline = TrainPipeline(
             model, self.optimizers, by_rows=True, check_finite=check_finite, **options
         )
@@ -107,7 +109,8 @@ class Trainer:
         _warn_if_ranks_train_apart(self.model)
         _check_batches("training", train, again=epochs > 1)
         if valid is not None:
-            _check_batches("validation", valid, again=epochs > 1 or bool(self.evaluate_every))
+            again = epochs > 1 or bool(self.evaluate_every) or self.evaluate_first
+            _check_batches("validation", valid, again)
         feeds = (
             self._new_feed(train, self.train_metrics),
             None if valid is None else self._new_feed(valid, self.metrics),
@@ -128,9 +131,10 @@ class Trainer:
     def _next_phase(self, task: Task) -> bool:
         """Move on from where the task stands, which a checkpoint may have set. False at the end."""
         _agree_on_stop(task)
+        first = self.evaluate_first and task.valid is not None and not task.history
         if task.phase.batches and not task.phase.ended:
             self.model.train(task.training)
-        elif task.phase.ended and not task.judging:
+        elif first or (task.phase.ended and not task.judging):
             self._start_phase(task, training=False)
         else:
             if task.train.exhausted:

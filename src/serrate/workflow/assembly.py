@@ -106,7 +106,7 @@ def _groups_by_decay(
 
 
 def make_hooks(
-    objective: Objective, recipe: Recipe, run: RunFolder, validating: bool
+    objective: Objective, recipe: Recipe, run: RunFolder, validating: bool, continuing: bool
 ) -> list[Hook]:
     """The recipe's hooks come before those that read or record the metrics, so they can add one."""
     training, schedule, named = recipe.training, recipe.schedule, list[Hook]()
@@ -123,10 +123,12 @@ def make_hooks(
     usual: list[Hook] = [hooks.MovingAverage(training.average)] if training.average else []
     if training.time_limit:
         usual.append(hooks.TimeLimit(training.time_limit))
+    mode = objective.modes.get(training.metric.partition("/")[0].partition("@")[0])
     if validating and training.patience:
-        mode = objective.modes.get(training.metric.partition("/")[0].partition("@")[0])
         usual.append(hooks.EarlyStopping(training.metric, training.patience, mode=mode))
-        usual.append(hooks.BestWeights(training.metric, mode=mode))
+    if validating and (training.patience or (continuing and training.keep_earlier)):
+        ends_only = not training.patience
+        usual.append(hooks.BestWeights(training.metric, mode=mode, ends_only=ends_only))
     usual.append(hooks.Progress())
     replaced = {type(hook) for hook in named}
     usual = [hook for hook in usual if type(hook) not in replaced]

@@ -1,11 +1,16 @@
 """A run that starts from the tables, weights and optimizer state of an earlier one."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from serrate.data.drift import Profile
+from serrate.data.preparation import RARE
 from serrate.data.settings import Reading
 from serrate.errors import SerrateError
+from serrate.objectives.base import Course
 from serrate.recipe import Recipe, overlay, parse_recipe
 from serrate.serving.stored import StoredModel
 from serrate.workflow.run_folder import RunFolder
@@ -65,6 +70,19 @@ class EarlierRun:
         """Smaller batches give larger gradients, beside which the optimizers' sums would vanish."""
         return self.folder.recipes()[1].training.batch_size or 1
 
+    @property
+    def rare(self) -> Path | None:
+        """Its counts of the values that have no row, if it kept any."""
+        return path if (path := self.folder.state / RARE).exists() else None
+
+    @property
+    def profile(self) -> Profile:
+        """Of a run that stored none, only the labels are known."""
+        labels = self.model.encoder.labels
+        known = {"rows": math.inf, "missing": 0}
+        profiles = {y.name: known | {"mean": y.mean, "deviation": y.std} for y in labels}
+        return self.folder.profile or {"profiles": profiles}
+
     def _user_class(self, trust_code: bool) -> str:
         name = self.model.spec.model
         if not trust_code:
@@ -73,6 +91,39 @@ class EarlierRun:
                 " code. Name the class in a recipe, or pass --trust-code."
             )
         return f"{self.model.code}:{name.rpartition(':')[2]}" if self.model.code else name
+
+
+@dataclass(frozen=True)
+class Start:
+    """What each rank knows of the earlier run."""
+
+    run: RunFolder
+    load: bool  # Not if there is a checkpoint to resume.
+    moved: dict[str, str]  # How, for each column that did.
+
+    def warnings(self) -> list[str]:
+        since = f"has moved since {self.run.path}"
+        return [f"Warning: {name!r} {since}: {how}." for name, how in self.moved.items()]
+
+    def verdicts(self, first: dict[str, Any], course: Course, closing: bool) -> Iterator[str]:
+        """What came of the earlier weights, whose evaluation is the `first`."""
+        earlier = f"the weights of {self.run.path}"
+        now, then = first.get("auc"), self.run.results().get("valid", {}).get("auc")
+        # Labels that were swapped or shuffled may have their usual rate, but not their usual rows.
+        if now is not None and then and now - 0.5 < (then - 0.5) / 3 - 2 / first["rows"] ** 0.5:
+            yield (
+                f"Warning: {earlier} have an AUC of {now:.3f} on these validation rows, and had"
+                f" {then:.3f} on their own. Check the labels."
+            )
+        if not course.kept_epochs:
+            sequel = "and nothing new is learnt"
+            if closing:
+                rows = "only the held-out rows" if course.harmful else "all the new rows"
+                sequel = f"and then learn {rows}, at a falling rate"
+            yield (
+                f"Warning: the earlier weights won. No step did better on the validation rows than"
+                f" {earlier}, so those are kept, {sequel}."
+            )
 
 
 def _fixed(recipe: Recipe) -> dict[str, Any]:

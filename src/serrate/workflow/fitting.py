@@ -1,38 +1,46 @@
 """What each rank does with encoded data: train, then store the model and its results."""
 
 import math
+import shutil
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
-from serrate.data.preparation import Prepared
+from serrate.data.features.vocabulary import UNKNOWN
+from serrate.data.preparation import RARE, Prepared
 from serrate.data.summary import is_warning
 from serrate.distributed import ranks
 from serrate.distributed.launch import process_group
 from serrate.metrics import Meter
 from serrate.models.base import Spec
 from serrate.objectives import Objective
+from serrate.objectives.base import Calibration, Course
 from serrate.recipe import Recipe
 from serrate.serving.served import ServedModel
 from serrate.serving.stored import WEIGHTS, save_model
-from serrate.storage import draft_of, remove_drafts
+from serrate.sparse import Batch
+from serrate.storage import atomic, draft_of, remove_drafts
 from serrate.training import Task, Trainer
 from serrate.training.console import say
 from serrate.training.hooks import BestWeights, Progress, Schedule
 from serrate.training.hooks.best import Watcher
 from serrate.workflow.assembly import make_hooks, make_model, make_optimizers
+from serrate.workflow.continuing import Start
 from serrate.workflow.report import write_report
 from serrate.workflow.run_folder import RunFolder
 from serrate.workflow.scoring import measure, results_of
 
-_CLOSING_SHARE, _CLOSING_STEPS = 0.15, 200  # of a run's own length, and the least for a short one
+_CLOSE = 0.05  # Earlier weights that win by a smaller share of the metric may well do so by chance.
 
 
 @dataclass(frozen=True)
@@ -45,9 +53,17 @@ class Job:
     spec: Spec
     encoded: Path
     test: Any
-    earlier_state: Path | None
+    start: Start | None
     device: str
     encoding_seconds: float
+
+
+class _Outcome(NamedTuple):
+    task: Task
+    evaluations: dict[str, Meter]
+    calibration: Calibration
+    notes: list[str]
+    trained_at: float
 
 
 def fit(job: Job) -> dict[str, Any]:
@@ -57,40 +73,86 @@ def fit(job: Job) -> dict[str, Any]:
         assert training.epochs
         model = make_model(job.recipe, job.spec, prepared.encoder, device)
         trainer = _make_trainer(job, model, device, prepared)
-        if job.earlier_state:
+        if job.start and job.start.load:
+            # New ids are then scored as the earlier run scored them, until they are learnt.
+            like_row = UNKNOWN if training.keep_earlier else None
             with ranks.together():
-                load_state(job.earlier_state, model, trainer.optimizers, grow=True)
+                load_state(
+                    job.start.run.state, model, trainer.optimizers, grow=True, like_row=like_row
+                )
+        notes = job.start.warnings() if job.start else []
         if ranks.rank() == 0:
-            print(prepared.summary, "", _describe(job, device), sep="\n", flush=True)
+            print(prepared.summary, *notes, "", _describe(job, device), sep="\n", flush=True)
 
         train, valid = job.objective.loaders(job.recipe, prepared, ranks.rank(), ranks.world_size())
         task = trainer.fit(train, valid, training.epochs)
+        course, closing = _course_of(task), training.learn_held_out and prepared.whole is not None
+        notes += job.start.verdicts(task.history[0], course, bool(closing)) if job.start else []
 
-        started, evaluations = perf_counter(), {}
+        started, evaluations, calibration = perf_counter(), {}, Calibration({}, [])
+        score = partial(_score, trainer)
         if valid is not None:
-            trainer.metrics = evaluations["valid"] = job.objective.metrics(prepared.encoder)
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                trainer.evaluate(valid)  # `results_of` says why a metric is undefined.
-        _learn_held_out(job, prepared, trainer, task)
+            if training.calibrate:
+                calibration = job.objective.calibrate(job.spec, model, prepared, score, None)
+            with _calibrated(model, calibration):
+                score(
+                    valid, evaluations.setdefault("valid", job.objective.metrics(prepared.encoder))
+                )
+        if closing:
+            _learn_held_out(job, prepared, trainer, course)
+            if calibration.buffers:
+                calibration = job.objective.calibrate(job.spec, model, prepared, score, calibration)
         ranks.on_first_rank(job.run.clear_state)
-        save_state(job.run.state, model, trainer.optimizers)
-        return ranks.on_first_rank(lambda: _finish(job, prepared, task, evaluations, started))
+        save_state(job.run.state, model, trainer.optimizers)  # The next day learns uncalibrated.
+        outcome = _Outcome(task, evaluations, calibration, [*notes, *calibration.notes], started)
+        return ranks.on_first_rank(lambda: _finish(job, prepared, outcome))
 
 
-def _learn_held_out(job: Job, prepared: Prepared, trainer: Trainer, task: Task) -> None:
+def _chooser(task: Task) -> BestWeights | None:
+    return next((hook for hook in task.hooks if isinstance(hook, BestWeights)), None)
+
+
+def _course_of(task: Task) -> Course:
+    epochs, chooser = {each["step"]: 1 + each["epoch"] for each in task.history}, _chooser(task)
+    if not chooser or chooser.best.step != 0:
+        kept = epochs[(chooser and chooser.best.step) or task.step]
+        return Course(task.step, epochs[task.step], kept, harmful=False)
+    judged = [
+        each.get(chooser.metric, math.nan) for each in task.history if each["phase"] == "valid"
+    ]
+    close = any(math.isclose(value, judged[0], rel_tol=_CLOSE) for value in judged[1:])
+    return Course(task.step, epochs[task.step], 0, harmful=not close)
+
+
+def _score(trainer: Trainer, batches: Iterable[Batch], meter: Meter) -> None:
+    trainer.metrics = meter
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        trainer.evaluate(batches)  # `results_of` says why a metric is undefined.
+
+
+@contextmanager
+def _calibrated(model: nn.Module, calibration: Calibration) -> Iterator[None]:
+    plain = {name: model.get_buffer(name).clone() for name in calibration.buffers}
+    for name, values in calibration.buffers.items():
+        model.get_buffer(name).copy_(values)
+    yield
+    for name, values in plain.items():
+        model.get_buffer(name).copy_(values)
+
+
+def _learn_held_out(job: Job, prepared: Prepared, trainer: Trainer, course: Course) -> None:
     """Some more epochs, at a rate that falls to nothing. A resumed run repeats them whole."""
-    batches = job.objective.closing(job.recipe, prepared, ranks.rank(), ranks.world_size())
-    if batches is not None:
-        say("learning what was held out, with the rest")
-        torch.manual_seed(job.recipe.training.seed + ranks.rank())
-        trainer.hooks, trainer.evaluate_every = [Schedule("linear"), Progress()], None
-        share = min(max(_CLOSING_SHARE, _CLOSING_STEPS / task.step), 1)
-        trainer.fit(batches, epochs=math.ceil(share * (1 + task.history[-1]["epoch"])))
+    share = ranks.rank(), ranks.world_size()
+    batches, count = job.objective.closing(job.recipe, prepared, course, *share)
+    say("learning what was held out")
+    torch.manual_seed(job.recipe.training.seed + ranks.rank())
+    trainer.hooks, trainer.evaluate_every = [Schedule("linear"), Progress()], None
+    trainer.fit(batches, epochs=count)
 
 
 def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:
     training = job.recipe.training
-    hooks = make_hooks(job.objective, job.recipe, job.run, validating=data.valid is not None)
+    hooks = make_hooks(job.objective, job.recipe, job.run, data.valid is not None, bool(job.start))
     watched = [hook.metric for hook in hooks if isinstance(hook, Watcher)]
     return Trainer(
         job.spec.with_loss(model).to(device),
@@ -98,6 +160,7 @@ def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepar
         hooks,
         metrics=job.objective.metrics(data.encoder, watched),
         evaluate_every=training.evaluate_every,
+        evaluate_first=bool(job.start and training.keep_earlier),
         ahead=training.ahead,
         device=device,
         accumulate=training.accumulate,
@@ -115,19 +178,26 @@ def _describe(job: Job, device: torch.device) -> str:
     )
 
 
-def _finish(
-    job: Job, prepared: Prepared, task: Task, evaluations: dict[str, Meter], started: float
-) -> dict[str, Any]:
+def _finish(job: Job, prepared: Prepared, outcome: _Outcome) -> dict[str, Any]:
     """Store the model before reading the test data, so that a fault in those loses nothing."""
-    run, summary = job.run, prepared.summary
+    run, summary, (task, evaluations, calibration, notes, started) = (
+        job.run,
+        prepared.summary,
+        outcome,
+    )
+    if (prepared.folder / RARE).exists():
+        with atomic(run.state / RARE) as draft:
+            shutil.copyfile(prepared.folder / RARE, draft)
     weights = draft_of(run.path / WEIGHTS)
     merge_weights(run.state, weights)
     spec = job.objective.settle(job.spec, evaluations.get("valid"))
-    save_model(run.path, spec, prepared.encoder, read_tensors(weights))
+    save_model(run.path, spec, prepared.encoder, {**read_tensors(weights), **calibration.buffers})
     remove_drafts(run.path)
 
-    best = next((hook.best.step for hook in task.hooks if isinstance(hook, BestWeights)), None)
+    best, notes = (chooser := _chooser(task)) and chooser.best.step, [*summary.notes, *notes]
     results: dict[str, Any] = {"steps": task.step, "best_step": best}
+    if job.start:
+        results["moved"] = job.start.moved
     if "valid" in evaluations:
         results["valid"] = results_of(evaluations["valid"], summary.valid_rows)
     if job.test is not None:
@@ -146,7 +216,7 @@ def _finish(
         evaluations=evaluations,
         exhibits=job.objective.exhibits(evaluations),
         features=summary.columns,
-        notes=summary.notes,
+        notes=notes,
         seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},
         facts={
             "model": Path(job.spec.model).name,
@@ -157,6 +227,7 @@ def _finish(
         best_step=best,
     )
     run.finish(results)
-    for note in filter(is_warning, summary.notes):  # The epochs have pushed them off the screen.
+    # The epochs have pushed the first warnings off the screen.
+    for note in [*calibration.notes, *filter(is_warning, notes)]:
         say(note)
     return results

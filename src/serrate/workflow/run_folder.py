@@ -1,10 +1,11 @@
 """The folder that a run fills.
 
-run.json        the settings that were asked for, what they came to, and digests of the data
+run.json        the settings that were asked for, what they came to, and the data's digests and
+                profile
 recipe.toml     the settings with every default filled in, to read or to reuse
 log.jsonl
 checkpoints/    for --resume
-state/          the final weights with the optimizers' state, for --from
+state/          the final weights with the optimizers' state and rare ids' counts, for --from
 model/          what scoring and exports read
 report.html
 metrics.json    written last, so it marks a finished run
@@ -64,6 +65,11 @@ class RunFolder:
         """Whether it started from an earlier run."""
         return EARLIER_DIGEST in self._read("run", "inputs")[0]
 
+    @property
+    def profile(self) -> dict[str, Any] | None:
+        """Of its training data. The first release stored none."""
+        return read_record(self.path / "run.json", "run", VERSION).get("profile")
+
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Lock the folder. A new run that fails with nothing saved leaves no trace."""
@@ -86,9 +92,12 @@ class RunFolder:
                     self._erase(made)
                 raise
 
-    def start(self, asked: Recipe, resolved: Recipe, inputs: Mapping[str, Any]) -> None:
+    def start(
+        self, asked: Recipe, resolved: Recipe, inputs: Mapping[str, Any], profile: Mapping[str, Any]
+    ) -> None:
         asked, resolved = (with_rules(each, each.data.rules) for each in (asked, resolved))
         fields = {"asked": asked.given(), "resolved": resolved.given(), "inputs": inputs}
+        fields["profile"] = profile
         write_record(self.path / "run.json", "run", VERSION, fields, sealed=True)
         with atomic(self.path / "recipe.toml") as draft:
             draft.write_text(tomli_w.dumps(resolved.given()), encoding="utf-8")

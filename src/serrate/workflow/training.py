@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from serrate.data.drift import Profile, compare
 from serrate.data.events.context import SIDES
 from serrate.data.preparation import side_tables
 from serrate.data.sources import expand, fingerprint
@@ -18,9 +19,12 @@ from serrate.objectives import Objective, objective_for
 from serrate.recipe import Recipe, RecipeSource, overlay, parse_recipe, read_recipe
 from serrate.training.console import say
 from serrate.workflow.assembly import describe_model
-from serrate.workflow.continuing import EarlierRun
+from serrate.workflow.continuing import EarlierRun, Start
 from serrate.workflow.fitting import Job, fit
 from serrate.workflow.run_folder import EARLIER_DIGEST, RunFolder, with_rules
+
+_SWITCHES = "learn_held_out", "calibrate", "keep_earlier", "carry_counts"
+_JUDGES = 100  # Fewer held-out rows would throw a day away by chance.
 
 
 def train(
@@ -78,9 +82,9 @@ def train(
             say(f"{run.path} is finished already: there is nothing to resume.")
             return run.results()
         with ranks.together():  # Hosts need not share a cache, so each encodes for itself.
-            job = _plan(run, objective, asked, data, valid, test, tables, earlier, device)
+            job, profile = _plan(run, objective, asked, data, valid, test, tables, earlier, device)
         if not resuming:
-            ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs))
+            ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs, profile))
         return fit(job) if workers == 1 else run_workers(fit, workers, job, device=device)
 
 
@@ -125,18 +129,28 @@ def _plan(
     tables: dict[str, Any],
     earlier: EarlierRun | None,
     device: str,
-) -> Job:
+) -> tuple[Job, Profile]:
     started = perf_counter()
+    if run.has_progress:  # A later release may choose other defaults than the run began with.
+        recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
+        switches = recipe.training.model_dump(include={*_SWITCHES}, exclude_none=True)
+    else:
+        switches = dict.fromkeys(_SWITCHES, asked.data.rules >= 2)
+    early = parse_recipe(overlay({"training": switches}, asked.given()), "the recipe")
     base = earlier.model.encoder if earlier else None
-    prepared = objective.prepare(asked, data, valid, base, **tables)
+    rare = earlier.rare if earlier and early.training.carry_counts else None
+    prepared = objective.prepare(early, data, valid, base, rare, **tables)
     seconds, encoder = perf_counter() - started, prepared.encoder
     if test is not None:  # A missing column should not wait for the end.
         objective.scan(encoder, test, asked.data)
-    if run.has_progress:  # A later release may choose other defaults than the run began with.
-        recipe = run.recipes()[1].model_copy(update={"checkpoints": asked.checkpoints})
-    else:
+    if not run.has_progress:
         defaults = objective.defaults(asked, prepared, earlier.batch_size if earlier else None)
+        if earlier and valid is None and prepared.summary.valid_rows < _JUDGES:
+            switches["keep_earlier"] = False
+        defaults = overlay({"training": switches}, defaults)
         recipe = parse_recipe(overlay(defaults, asked.given()), "the recipe")
     spec = describe_model(objective, recipe, encoder, earlier.model.spec if earlier else None)
-    state = earlier.folder.state if earlier and not run.has_progress else None
-    return Job(run, objective, recipe, spec, prepared.folder, test, state, device, seconds)
+    columns = [column.name for column in prepared.summary.columns]
+    profile, moved = compare(columns, objective.observe(prepared), earlier and earlier.profile)
+    start = earlier and Start(earlier.folder, not run.has_progress, moved)
+    return Job(run, objective, recipe, spec, prepared.folder, test, start, device, seconds), profile

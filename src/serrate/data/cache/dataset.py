@@ -5,7 +5,8 @@
 
 No value has its table row, and no number its scale, until the last row is counted. So the files
 hold codes and raw numbers, `i.map` gives the rows of vocabulary `i`, and a batch is finished as it
-is taken. That spares a second pass over the data.
+is taken. That spares a second pass over the data. Where the held-out rows are to be learnt in the
+end, `i.whole` also gives the rows that only they have earned.
 """
 
 import mmap
@@ -27,7 +28,7 @@ from serrate.data.cache.masking import Masking
 from serrate.data.encoder import Encoder
 from serrate.data.features.feature import ArrayFeature, BagFeature, IdFeature, ScalarFeature
 from serrate.data.features.vocabulary import Ints
-from serrate.data.loader import Loader
+from serrate.data.loader import Loader, permute
 from serrate.data.parsing import Parsed
 from serrate.data.schema import Schema
 from serrate.data.settings import Mask
@@ -126,11 +127,12 @@ class DatasetWriter:
         written = self.journal.sizes["train.rows"] - self._paged
         self._append("train.rows", self._buffer[written : self._waiting])
 
-    def training_codes(self) -> Iterator[tuple[str, Ints]]:
-        """Each feature's codes in the training rows that are written, a block at a time."""
+    def codes(self, split: str) -> Iterator[tuple[str, Ints]]:
+        """Each feature's codes in the rows that are written, a block at a time."""
+        path = self._path.with_stem(split)
         step = max(_FLUSHED_BYTES // self._record.itemsize, 1) * self._record.itemsize
-        for start in range(0, self.journal.sizes["train.rows"], step):
-            rows = np.fromfile(self._path, np.uint8, step, offset=start).view(self._record)
+        for start in range(0, self.journal.sizes[path.name], step):
+            rows = np.fromfile(path, np.uint8, step, offset=start).view(self._record)
             yield from zip(self.layout.ids, rows["codes"].T, strict=True)
             for at, name in enumerate(self.layout.lists):
                 items = _mapped(self.journal.folder / f"{at}.codes", np.int32)
@@ -138,11 +140,11 @@ class DatasetWriter:
 
     def move_to(self, folder: Path) -> None:
         for name in self.journal.sizes:
-            if name.endswith((".rows", ".codes", ".weights", ".map")):
+            if name.endswith((".rows", ".codes", ".weights", ".map", ".whole")):
                 (self.journal.folder / name).rename(folder / name)
 
-    def write_map(self, vocabulary: int, rows: Ints | Longs) -> None:
-        self._append(f"{vocabulary}.map", rows)
+    def write_map(self, vocabulary: int, rows: Ints | Longs, kind: str = "map") -> None:
+        self._append(f"{vocabulary}.{kind}", rows)
 
     def sample(self) -> tuple[Singles, dict[str, NDArray[Any]]]:
         """The numbers [N, B] and the arrays of a sample of the training rows."""
@@ -195,6 +197,13 @@ class Dataset:
         masks: Sequence[Mask] = (),
     ) -> Loader:
         """Batches of this rank's share of every `batch_size` rows."""
+        if shuffle:  # Pages come in many times faster in order than as a shuffle meets them.
+            self._rows.view(np.uint8)[: _READ_AHEAD : mmap.PAGESIZE].sum()
+        batch = self.batcher(masks, seed)
+        return Loader(batch, len(self), batch_size, seed if shuffle else None, rank, world_size)
+
+    def batcher(self, masks: Sequence[Mask] = (), seed: int = 0) -> Callable[[Longs, int], Any]:
+        """What makes a batch of some rows, in an epoch."""
         masking = Masking(masks, self.encoder, seed, len(self), self._numbers_of) if masks else None
 
         def batch(rows: Longs, epoch: int) -> Any:
@@ -202,9 +211,7 @@ class Dataset:
             arrays, targets = self.take(rows, edit)
             return arrays.to_batch(self.encoder.keys, targets)
 
-        if shuffle:  # Pages come in many times faster in order than as a shuffle meets them.
-            self._rows.view(np.uint8)[: _READ_AHEAD : mmap.PAGESIZE].sum()
-        return Loader(batch, len(self), batch_size, seed if shuffle else None, rank, world_size)
+        return batch
 
     def sample(self, size: int) -> tuple[Arrays, Targets]:
         """At most `size` rows from all over the set, in a random order that is always the same."""
@@ -215,12 +222,20 @@ class Dataset:
         """Copies of the given rows. `edit` may change them before the encoder assembles them."""
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
             raise IndexError(f"The set has rows 0 to {len(self) - 1}. Ask for no others.")
+        return self._finish(self._read(positions), edit)
+
+    def spread(self, size: int) -> tuple[Singles, Singles]:
+        """The unscaled numbers [N, B] and the labels [K, B] of at most `size` rows."""
+        rows = _read_sample(self._path, self._rows.dtype, size)
+        return rows["numbers"].T[self._numbers], rows["labels"].T
+
+    def _read(self, positions: Longs) -> NDArray[np.void]:
         rows = np.empty(len(positions), self._rows.dtype)
         _gather(self._rows.view(np.int32), rows.itemsize // 4, positions, rows.view(np.int32))
-        return self._finish(rows, edit)
+        return rows
 
     def _numbers_of(self, positions: Longs) -> Singles:
-        return self._rows["numbers"][positions].T[self._numbers]
+        return self._read(positions)["numbers"].T[self._numbers]
 
     def _finish(self, rows: NDArray[np.void], edit: Edit = None) -> tuple[Arrays, Targets]:
         schema = self.encoder.schema
@@ -245,6 +260,38 @@ class Dataset:
     def _map(self, table: str, codes: Ints) -> NDArray[Any]:
         """A hashed table has no map: its codes are its rows."""
         return self._maps[table].take(codes) if table in self._maps else codes
+
+
+class Whole(Dataset):
+    """The training rows and then the held-out ones, with the table rows that all have earned."""
+
+    def __init__(self, folder: Path, layout: Layout, encoder: Encoder) -> None:
+        super().__init__(folder, "train", layout, encoder)
+        self._held = Dataset(folder, "valid", layout, encoder)
+        for at, vocabulary in enumerate(encoder.schema.vocabularies):
+            if not vocabulary.hash:
+                self._maps[vocabulary.table] = _mapped(folder / f"{at}.whole", np.int32)
+
+    def __len__(self) -> int:
+        return len(self._rows) + len(self._held)
+
+    def held_out(
+        self, others: int, masks: Sequence[Mask], batch_size: int, seed: int, *share: int
+    ) -> Loader:
+        """An epoch has the held-out rows and so many `others`, which are drawn anew."""
+        batch, first, held = self.batcher(masks, seed), len(self._rows), len(self._held)
+
+        def take(places: Longs, epoch: int) -> Any:
+            drawn = permute((places + epoch * others) % first, first, seed, 0)
+            return batch(np.where(places < held, first + places, drawn), epoch)
+
+        return Loader(take, held + others, batch_size, seed, *share)
+
+    def _read(self, positions: Longs) -> NDArray[np.void]:
+        rows, held = np.empty(len(positions), self._rows.dtype), positions >= len(self._rows)
+        rows[~held] = super()._read(positions[~held])
+        rows[held] = self._held._read(positions[held] - len(self._rows))
+        return rows
 
 
 def _places(rows: NDArray[np.void], at: int) -> Longs:

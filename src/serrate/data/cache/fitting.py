@@ -16,16 +16,21 @@ from serrate.data.features.vocabulary import Tally, Vocabulary
 from serrate.data.schema import Schema
 from serrate.data.sources.threads import in_order
 from serrate.data.values.cells import show
-from serrate.data.values.keys import Texts
+from serrate.data.values.keys import Keys, Texts
 from serrate.errors import SerrateError
 
 _COMPARED_VALUES = 500
+_RARE_VALUES, _RARE_FOR_EACH_ROW = 1 << 20, 4  # A table keeps the counts of whichever is more.
 
 
-def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
+def fit_encoder(
+    plan: Plan, stage: Stage, extending: bool, whole: bool, rare: dict[str, Keys]
+) -> Encoder:
     """Fit the training rows. Features that tell nothing join the plan's `left_out`.
 
-    If `extending`, the stage's schema is fitted already, and only vocabularies grow.
+    If `extending`, the stage's schema is fitted already, and only vocabularies grow. If `whole`,
+    the held-out rows earn further table rows, after the others. `rare` has each table's earlier
+    sightings of the values without a row, and is brought up to date.
     """
     schema = _useful_features(plan, stage)
     if not extending:
@@ -36,11 +41,20 @@ def fit_encoder(plan: Plan, stage: Stage, extending: bool) -> Encoder:
         if gaps
     ]
 
+    held = stage.sightings("valid") if whole else {}
+
     def select(at: int, vocabulary: Vocabulary) -> tuple[str, Texts]:
-        tally = stage.tallies.pop(vocabulary.table)
+        tally = stage.tallies.pop(table := vocabulary.table)
+        older = [tally.recall(rare[table])] if table in rare else []
         texts, rows = tally.select(vocabulary.min_count, vocabulary.max_values)
         stage.writer.write_map(at, rows)
-        return vocabulary.table, texts
+        if whole:
+            tally.add_sightings(held.pop(table))
+            texts, rows = tally.select(vocabulary.min_count, vocabulary.max_values)
+            stage.writer.write_map(at, rows, "whole")
+        room = max(_RARE_VALUES, _RARE_FOR_EACH_ROW * len(texts.offsets))
+        rare[table] = np.concatenate([tally.unplaced(), *older])[:room].copy()
+        return table, texts
 
     for at, v in enumerate(schema.vocabularies):
         if v.hash and v.coded:

@@ -33,7 +33,7 @@ from serrate.data.sources.threads import in_order
 from serrate.data.targets import LABEL_SUMS, label_sums
 from serrate.data.values.chunks import Chunk, Skipped
 from serrate.data.values.columns import Floats, Singles, Values
-from serrate.data.values.keys import Texts
+from serrate.data.values.keys import Longs, Texts
 
 Mask = NDArray[np.bool_]
 
@@ -135,6 +135,16 @@ class Stage:
             writing.result()
         self.writer.flush()
 
+    def sightings(self, split: str) -> dict[str, Longs]:
+        """For each table, how often the rows that are written hold each code."""
+        counts = {table: np.zeros(1 + t.size, np.int64) for table, t in self.tallies.items()}
+        tables = {feature.name: feature.table for feature in self._ids}
+        tables |= {bag.name: bag.table for bag in self._bags if bag.table not in self._owned}
+        for name, codes in self.writer.codes(split):
+            if tables.get(name) in counts:
+                np.add.at(counts[tables[name]], codes, 1)
+        return counts
+
     def _held(self, piece: Piece) -> Mask:
         holdout, rows = self._work.holdout, piece.parsed.numbers.shape[1]
         if piece.validates:
@@ -179,19 +189,14 @@ class Stage:
             else:
                 setattr(self, name, type(blank)(value))
         self.skipped, self._work.holdout.start = Skipped(**facts["skipped"]), facts["start"]
-        counts, folder = {}, self._journal.folder
+        folder = self._journal.folder
         for at, (table, tally) in enumerate(self.tallies.items()):
             offsets = np.append(0, np.fromfile(folder / f"{at}.lengths", np.int32)).cumsum()
             cells = Texts.checked(np.fromfile(folder / f"{at}.text", np.uint8), offsets).cells()
             tally.add(cells, cells.keys(), np.zeros(len(cells.starts), np.bool_))
-            self._marked[table], counts[table] = tally.size, np.zeros(1 + tally.size, np.int64)
-        tables = {feature.name: feature.table for feature in self._ids}
-        tables |= {bag.name: bag.table for bag in self._bags if bag.table not in self._owned}
-        for name, codes in self.writer.training_codes():
-            if tables.get(name) in counts:
-                np.add.at(counts[tables[name]], codes, 1)
-        for table, tally in self.tallies.items():
-            tally.add_sightings(counts[table])
+            self._marked[table] = tally.size
+        for table, counts in self.sightings("train").items():
+            self.tallies[table].add_sightings(counts)
 
     def _count(self, parsed: Parsed, held: Mask) -> Callable[[], None]:
         """Count a chunk's values, and give the job that writes its rows."""

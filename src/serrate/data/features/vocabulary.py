@@ -89,7 +89,7 @@ class Tally:
         if known:
             cells = known.cells()
             self.add(cells, cells.keys(), np.zeros(len(cells.starts), np.bool_))
-        self._known = self.size
+        self._chosen = np.arange(self.size)  # The values that have rows, as their codes less 1.
 
     def add(self, cells: Cells, keys: Keys, counted: NDArray[np.bool_]) -> Ints:
         """The code of each text. Only those marked as `counted` add to their value's count."""
@@ -130,19 +130,35 @@ class Tally:
     def select(self, min_count: int, max_values: int | None) -> tuple[Texts, Ints]:
         """The values that earn a row, in row order, and the row of every code.
 
-        Known values keep their rows. New ones follow, the commonest first, and equals by key, so
-        that the order of the data does not matter.
+        Known values keep their rows, as do those of an earlier call. New ones follow, the commonest
+        first, and equals by key, so that the order of the data does not matter.
         """
         keys, counts = self._counts()
-        new = self._known + np.flatnonzero(counts[self._known :] >= min_count)
+        counts[self._chosen] = 0
+        new = np.flatnonzero(counts >= min_count)
         new = new[np.argsort(keys[new])]
         new = new[np.argsort(-counts[new], kind="stable")]
-        room = None if max_values is None else max(max_values - self._known, 0)
-        chosen = np.concatenate([np.arange(self._known), new[:room]])
+        room = None if max_values is None else max(max_values - len(self._chosen), 0)
+        self._chosen = chosen = np.concatenate([self._chosen, new[:room]])
         rows = np.full(self.size + 1, UNKNOWN, np.int32)
         rows[0] = MISSING
         rows[chosen + 1] = RESERVED + np.arange(len(chosen))
         return self.texts(chosen + 1), rows
+
+    def recall(self, earlier: Keys) -> Keys:
+        """Add the sightings that `unplaced` gave for earlier data. Gives those of other values."""
+        keys = self._counts()[0]
+        _, own, theirs = np.intersect1d(keys, earlier[:, 0], True, return_indices=True)
+        counts = np.zeros(1 + self.size, np.int64)
+        counts[1 + own] = earlier[theirs, 1]
+        self.add_sightings(counts)
+        return np.delete(earlier, theirs, axis=0)
+
+    def unplaced(self) -> Keys:
+        """[key, count] for each value that was counted and has no row, the latest first."""
+        keys, counts = self._counts()
+        counts[self._chosen] = 0
+        return np.stack([keys, counts.view(np.uint64)], axis=1)[counts > 0][::-1]
 
     def _grow(self, text: int) -> None:
         """Make room for one more value, of so many bytes. The offsets limit the slots' load."""

@@ -13,7 +13,7 @@ from serrate.metrics.metrics import usual_names
 from serrate.metrics.tally import FORMULAS, Undefined
 from serrate.models.base import Spec, TableSpec
 from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec
-from serrate.objectives.base import Line, Objective, Plot
+from serrate.objectives.base import Calibration, Line, Objective, Plot, Score
 from serrate.objectives.ranking.defaults import ranker_defaults
 from serrate.objectives.ranking.predict import PREDICT
 from serrate.objectives.routes import Runner
@@ -92,6 +92,21 @@ class Ranking(Objective):
                     f" {', '.join(possible)}."
                 )
         return Metrics(list(dict.fromkeys(names)), kinds)
+
+    def calibrate(
+        self, spec: Any, model: Any, prepared: Prepared, score: Score, former: Calibration | None
+    ) -> Calibration:
+        from serrate.objectives.ranking.calibration import calibrate
+
+        assert prepared.valid
+        return calibrate(
+            spec,
+            model,
+            prepared.whole if former else prepared.valid,
+            len(prepared.valid),
+            score,
+            former,
+        )
 
     def judge(self, model: Runner, batch: Batch) -> Scored:
         assert batch.labels is not None

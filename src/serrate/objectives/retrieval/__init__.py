@@ -6,6 +6,7 @@ files or recipes is imported where it is used.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
-from serrate.objectives.base import Listing, Objective
+from serrate.objectives.base import Course, Listing, Objective
 from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from serrate.data.settings import Reading
     from serrate.objectives.evaluation import Evaluation, Slicing
     from serrate.recipe import Recipe
+
+_CLOSING_SHARE, _CLOSING_STEPS = 0.15, 200  # of a run's own length, and the least for a short one
 
 
 class Retrieval(Objective):
@@ -43,8 +46,15 @@ class Retrieval(Objective):
         return bool(recipe.data.user and recipe.data.item)
 
     def prepare(
-        self, recipe: Recipe, train: Any, valid: Any, base: Encoder | None, **tables: Any
+        self,
+        recipe: Recipe,
+        train: Any,
+        valid: Any,
+        base: Encoder | None,
+        rare: Path | None = None,
+        **tables: Any,
     ) -> Any:
+        """Every item gets a row at once, so there are no counts to carry over."""
         from serrate.objectives.retrieval.preparation import prepare_events
 
         return prepare_events(recipe, train, valid, base, tables)
@@ -53,6 +63,9 @@ class Retrieval(Objective):
         from serrate.objectives.retrieval.preparation import PreparedEvents
 
         return PreparedEvents.open(folder)
+
+    def observe(self, prepared: Any) -> Any:
+        return prepared.observe()
 
     def defaults(
         self, recipe: Recipe, prepared: Any, earlier_batch_size: int | None
@@ -94,11 +107,15 @@ class Retrieval(Objective):
         batches = Batches(recipe, prepared, rank, world_size)
         return batches.training(prepared.train), batches.validation()
 
-    def closing(self, recipe: Recipe, prepared: Any, rank: int, world_size: int) -> Any:
+    def closing(
+        self, recipe: Recipe, prepared: Any, course: Course, rank: int, world_size: int
+    ) -> tuple[Any, int]:
         from serrate.objectives.retrieval.batches import Batches
 
-        whole = prepared.whole
-        return whole and Batches(recipe, prepared, rank, world_size).training(whole)
+        events = prepared.only_held() if course.harmful else prepared.whole
+        share = min(max(_CLOSING_SHARE, _CLOSING_STEPS / course.steps), 1)
+        batches = Batches(recipe, prepared, rank, world_size).training(events)
+        return batches, math.ceil(share * course.epochs)
 
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Comparison:
         return Comparison(encoder, watched)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from filelock import FileLock
 
 from serrate.checkpoint.files import read_tensors, write_tensors
+from serrate.data.drift import SAMPLED_ROWS, Categories, Numbers, Observed
 from serrate.data.encoder import Encoder
 from serrate.data.events.context import Context
 from serrate.data.events.histories import Histories
@@ -42,7 +43,7 @@ class PreparedEvents(Prepared):
 
     train: Any  # Sequences
     valid: Any  # Which events are held out, in the order that they came; None if none are.
-    whole: Sequences | None = None  # With the held events, if they are to be learnt in the end.
+    whole: Sequences | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedEvents":
@@ -54,6 +55,24 @@ class PreparedEvents(Prepared):
         train, valid = events.keep(~held[order]), held if held.any() else None
         whole = events if record["learnt"] and held.any() else None
         return cls(encoder, train, valid, summary, folder, whole=whole)
+
+    def only_held(self) -> Sequences:
+        """The `whole`, in which the other events weigh nothing."""
+        assert self.whole
+        order = context_of(self.encoder)[1].timeline.sorted.rows
+        return replace(self.whole, weights=self.whole.weights * self.valid[order])
+
+    def observe(self) -> dict[str, Observed]:
+        """The columns of the events that are to be learnt."""
+        (context, stored), events = context_of(self.encoder), self.train
+        new = np.flatnonzero(events.weights > 0)
+        new = new[:: len(new) // SAMPLED_ROWS + 1]
+        ids = {"user": (events.rows, stored.timeline.ids), "item": (events.items, stored.items)}
+        found: dict[str, Observed] = {
+            context.keys[key]: Categories(codes[new], len(known), known.texts)
+            for key, (codes, known) in ids.items()
+        }
+        return found | ({context.label: Numbers(events.weights[new])} if context.label else {})
 
 
 def prepare_events(

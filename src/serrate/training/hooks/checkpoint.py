@@ -180,11 +180,13 @@ class Checkpoint(Hook):
 class BestWeights(Watcher):
     """Leaves the model as it was at its best evaluation, which `best.step` and `best.value` name.
 
-    Beside a Checkpoint hook those weights wait on disk; otherwise a copy is held in memory.
+    Beside a Checkpoint hook those weights wait on disk; otherwise a copy is held in memory. With
+    `ends_only`, just an evaluation before the first step and the last one take part.
     """
 
-    def __init__(self, metric: str = "loss", *, mode: Mode = None) -> None:
+    def __init__(self, metric: str = "loss", *, mode: Mode = None, ends_only: bool = False) -> None:
         super().__init__(metric, mode=mode)
+        self.ends_only = ends_only
         self._checkpoint: Checkpoint | None = None
         self._copy: dict[str, Any] = {}
 
@@ -196,6 +198,11 @@ class BestWeights(Watcher):
         if self._checkpoint:
             self._checkpoint.keep_best_of(self)
 
+    def on_phase_end(self, task: Task) -> None:
+        last = task.stop_reason or (task.train.exhausted and task.epoch + 1 == task.epochs)
+        if last or not task.step or not self.ends_only:
+            super().on_phase_end(task)
+
     def on_better(self, task: Task) -> None:
         if not self._checkpoint:
             self._copy = {}  # Free the old copy before making the new one.
@@ -206,8 +213,9 @@ class BestWeights(Watcher):
         if step is None or step == task.step:
             return
         if self._checkpoint:
-            with ranks.together():
-                load_state(self._checkpoint.evaluated_at(step) / checkpoints.STATE, task.model)
+            state = self._checkpoint.evaluated_at(step) / checkpoints.STATE
+            with ranks.together():  # If no step helped, the optimizers should remember none.
+                load_state(state, task.model, () if step else task.optimizers)
         else:
             task.model.load_state_dict(weights)
 
