@@ -1,6 +1,7 @@
 """What a chain of runs learns, keeps and warns of."""
 
 import json
+import re
 import tomllib
 
 import numpy as np
@@ -85,7 +86,8 @@ def test_after_flipped_labels_the_earlier_weights_win_and_the_command_says_so(
     line = f"train day.csv --valid clean.csv --from {first} --out run --recipe recipe.toml"
     assert not build_app()(line.split(), standalone_mode=False)
     printed, said = capsys.readouterr()
-    assert "its rate of positives went from 3" in printed and "the earlier weights won" in said
+    assert re.search(r"rate of positives went from (3[6-9]|4[01])\.\d+% to 6", printed)
+    assert "the earlier weights won" in said
     assert "the earlier weights won" in (tmp_path / "run" / "report.html").read_text()
 
     old, new = (load_file(run / "state/tensors-0.safetensors") for run in (first, tmp_path / "run"))

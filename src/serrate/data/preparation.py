@@ -237,7 +237,7 @@ def _build(
         raise SerrateError(f"{valid[0].name} has no rows. Check the step that wrote it.")
     whole, counts = whole and stage.held_rows > 0, read_tensors(rare, "numpy") if rare else {}
     encoder = fit_encoder(plan, stage, base is not None, whole, counts)
-    write_tensors(folder / RARE, counts)
+    write_tensors(folder / RARE, dict(sorted(counts.items())))
     writer = stage.writer
     writer.move_to(folder)
     encoder = with_context(encoder, context) if context else encoder
