@@ -1,7 +1,6 @@
 """What a chain of runs learns, keeps and warns of."""
 
 import json
-import re
 import tomllib
 
 import numpy as np
@@ -80,13 +79,14 @@ def test_after_flipped_labels_the_earlier_weights_win_and_the_command_says_so(
     first, tmp_path, monkeypatch, capsys, patience
 ):
     monkeypatch.chdir(tmp_path)
-    pyarrow.csv.write_csv(flipped(day(1, fresh=slice(0, 50))), "day.csv")
+    before, rows = day(0, rare=[5])["y"][:1800], flipped(day(1, fresh=slice(0, 50)))
+    pyarrow.csv.write_csv(rows, "day.csv")
     pyarrow.csv.write_csv(day(2), "clean.csv")
     (tmp_path / "recipe.toml").write_text(f"[training]\n{patience}")
     line = f"train day.csv --valid clean.csv --from {first} --out run --recipe recipe.toml"
     assert not build_app()(line.split(), standalone_mode=False)
     printed, said = capsys.readouterr()
-    assert re.search(r"rate of positives went from (3[6-9]|4[01])\.\d+% to 6", printed)
+    assert f"from {np.mean(before):.2%} to {np.mean(rows['y']):.2%}" in printed
     assert "the earlier weights won" in said
     assert "the earlier weights won" in (tmp_path / "run" / "report.html").read_text()
 

@@ -89,6 +89,8 @@ class Objective(ABC):
     """How to ask for this objective, said when a recipe suits none."""
     modes: ClassVar[Mapping[str, Literal["min", "max"]]] = {}
     """Which way is better, for each of its metrics that `Metrics` does not have."""
+    new_rows_like: ClassVar[int | None] = None
+    """The table row that a continued run's new rows start as, if they are not to be drawn."""
     gates: ClassVar[Sequence[str]] = ()
     """The metrics in which `evaluate --against` lets no model be worse."""
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from serrate.checkpoint.files import read_tensors
 from serrate.checkpoint.state import load_state, merge_weights, save_state
-from serrate.data.features.vocabulary import UNKNOWN
 from serrate.data.preparation import RARE, Prepared
 from serrate.data.summary import is_warning
 from serrate.distributed import ranks
@@ -74,8 +73,7 @@ def fit(job: Job) -> dict[str, Any]:
         model = make_model(job.recipe, job.spec, prepared.encoder, device)
         trainer = _make_trainer(job, model, device, prepared)
         if job.start and job.start.load:
-            # New ids are then scored as the earlier run scored them, until they are learnt.
-            like_row = UNKNOWN if training.keep_earlier else None
+            like_row = job.objective.new_rows_like if training.keep_earlier else None
             with ranks.together():
                 load_state(
                     job.start.run.state, model, trainer.optimizers, grow=True, like_row=like_row

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from serrate.data.encoder import Encoder
+from serrate.data.features.vocabulary import UNKNOWN
 from serrate.errors import SerrateError
 from serrate.metrics import Metrics, Scored
 from serrate.metrics.metrics import usual_names
@@ -32,6 +33,7 @@ class Ranking(Objective):
     model_arguments = 3  # tables, dense_in_features, out_features
     routes = (PREDICT,)
     advice = "there is no label. Name the column to predict with --label."
+    new_rows_like = UNKNOWN  # So the earlier weights score a new id as the earlier run did.
     gates = "auc", "log_loss", "rmse"
 
     def suits(self, recipe: Recipe) -> bool:
