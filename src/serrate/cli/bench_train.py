@@ -11,7 +11,8 @@ from serrate.errors import SerrateError
 _SUITE = (
     "step: a whole DLRM step. quality: from files to a test AUC. trainer: the Trainer against a"
     " bare loop. sharded: a step over several ranks. layers: MLPs. busy: two trainings at once."
-    " The default is step, or quality with --data, or sharded with --workers."
+    " daily: a week's last run against one on all its days. The default is step, or quality with"
+    " --data, or sharded with --workers."
 )
 
 
@@ -24,12 +25,14 @@ def bench_train(
     label: Annotated[str, Option(help="quality: the column to predict.")] = "label",
     target: Annotated[float, Option(min=0.5, max=1, help="quality: the AUC to reach.")] = 0.9,
     recipe: Annotated[Path | None, Option(help="quality: Serrate's recipe.")] = None,
+    rows: Annotated[int, Option(min=1000, help="daily: events a day.")] = 100_000,
     out: Annotated[Path | None, Option(help="Write the JSON and the plot here.")] = None,
 ) -> None:
     """Time training beside TorchRec and plain torch."""
     suite = suite or ("quality" if data else "sharded" if workers else "step")
     peers = split_names(against)
-    check_choices("--suite", [suite], ["step", "quality", "trainer", "sharded", "layers", "busy"])
+    suites = "step", "quality", "trainer", "sharded", "layers", "busy", "daily"
+    check_choices("--suite", [suite], suites)
     check_choices("--against", peers, ["torchrec", "torch"])
     if (workers and suite != "sharded") or ((data or recipe) and suite != "quality"):
         raise SerrateError("--workers goes with --suite sharded, --data and --recipe with quality.")
@@ -54,6 +57,10 @@ def bench_train(
         from serrate.bench.train.busy import race_together
 
         report = race_together(rounds)
+    elif suite == "daily":
+        from serrate.bench.train.daily import race_week
+
+        report = race_week(rows)
     else:
         from serrate.bench.train.sharded import race_sharded
 

@@ -25,7 +25,7 @@ _GROWTH, _MOST_DAYS, _DAY, _START = 0.1, 10, 86_400, 1_700_006_400
 
 def generate_day(day: int, rows: int, draw: int = 0) -> pa.Table:
     """A shop's events on a day from 1 to 10. Its users and items grow by a tenth of the first
-    day's on each, and each has a leaning and tastes of its own. Another `draw` gives other events."""
+    day's on each, and each has its own leaning and tastes. Another `draw` gives other events."""
     shop, random = np.random.default_rng(0), np.random.default_rng([day, draw])
     ids, traits = [], []
     for first in (rows // _USER_EVENTS, rows // _ITEM_EVENTS):
