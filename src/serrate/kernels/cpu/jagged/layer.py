@@ -6,6 +6,7 @@ backward works out again what lay between them.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from serrate.kernels.cpu.jagged.panels import fill, product
-from serrate.kernels.cpu.jagged.pointwise import norm_fields, norm_rows, silu_row
-from serrate.kernels.cpu.launcher import address, compiled, job_type, launch
+from serrate.kernels.cpu.jagged.pointwise import fixed_width, norm_fields, norm_rows, silu_row
+from serrate.kernels.cpu.launcher import Kernel, address, compiled, job_type, launch
 from serrate.kernels.intrinsics import pointer, record
 from serrate.kernels.memory import addressable, addresses, new_floats
 from serrate.kernels.reference.pointwise import NormedLayer
@@ -53,43 +54,56 @@ def _run(call: NormedLayer, seed: int, outs: Sequence[Tensor], *results: Tensor 
     outs, (chunks, width, columns) = [addressable(each) for each in outs], transposes.shape
     table = np.array(addresses(*outs), np.int64)
     fields = (
-        compiled(_layer), _parts(call), *addresses(*inputs, *results), address(table), chunks,
-        call.chunks > 0, columns, *norm_fields(call.x, call.how, seed),
+        compiled(_layer_of(fixed_width(call.x))), _parts(call), *addresses(*inputs, *results),
+        address(table), chunks, call.chunks > 0, columns, *norm_fields(call.x, call.how, seed),
     )  # fmt: skip
     launch(np.array([fields], JOB), outs[0].numel() * chunks, 4 * BLOCK * (2 * width + columns))
 
 
-def _layer(address: int, part: int, normed: int) -> int:
-    job = record(address, JOB)
+@cache
+def _layer_of(fixed: int) -> Kernel:
+    def _layer(address: int, part: int, normed: int) -> int:
+        job = record(address, JOB)
+        width = fixed or job.width
+        start, end = part * job.rows // job.parts, (part + 1) * job.rows // job.parts
+        for top in range(start, end, BLOCK):
+            rows, origin = (top, min(top + BLOCK, end)), normed - 4 * top * width
+            norm_rows(job, rows, width, (job.x, 0, origin), (job.gate, 0))
+            _multiply(job, part, top, rows[1] - top, top - start, normed)
+            if job.for_x:
+                starts = job.x, origin + 4 * BLOCK * width, job.for_x
+                norm_rows(job, rows, width, starts, (job.gate, job.for_gate))
+        return 0
+
+    return _layer
+
+
+@register_jitable
+def _multiply(job: Any, part: int, top: int, count: int, done: int, normed: int) -> None:
+    """A block's products. Each prefetches what this block will write, or the next one read."""
     row, out_row, width, columns = 4 * job.width, 4 * job.columns, job.width, job.columns
     for_normed, spare = normed + BLOCK * row, normed + 2 * BLOCK * row
-    start, end = part * job.rows // job.parts, (part + 1) * job.rows // job.parts
-    for top in range(start, end, BLOCK):
-        count = min(BLOCK, end - top)
-        norm_rows(job, top, top + count, (job.x, 0, normed - top * row), (job.gate, 0))
-        for chunk in range(job.chunks):
-            outside, at = pointer(job.outs, np.int64)[chunk] + top * out_row, chunk * columns * row
-            sums = spare if job.silu else outside
-            if job.silu or not job.for_x:
-                right, shape = (job.transposes + at, out_row), (count, width, columns)
-                add = _start_sums(job, top, count, sums)
-                product((normed, row, 4), right, (sums, out_row), shape, add)
-            if job.silu:
-                silu_row(sums, outside, sums if job.for_x else 0, count * columns)
-            if job.for_x:  # `sums` now holds their gradient.
-                own = job.for_matrix + part * job.chunks * columns * row + at, row
-                product(
-                    (sums, 4, out_row), (normed, row), own, (columns, count, width), top - start
-                )
-                right, shape = (job.matrix + at, row), (count, columns, width)
-                product((sums, out_row, 4), right, (for_normed, row), shape, chunk)
-            if job.for_bias:
-                fill(job.for_bias + part * out_row, columns * (top == start), 0.0)
-                _add_rows(job.for_bias + part * out_row, sums, count, columns)
-        if job.for_x:
-            starts = job.x, for_normed - top * row, job.for_x
-            norm_rows(job, top, top + count, starts, (job.gate, job.for_gate))
-    return 0
+    here, following = top * row, (top + BLOCK) * row
+    for chunk in range(job.chunks):
+        outside, at = pointer(job.outs, np.int64)[chunk] + top * out_row, chunk * columns * row
+        sums, next_outside = spare if job.silu else outside, outside + BLOCK * out_row
+        if job.silu or not job.for_x:
+            right, shape = (job.transposes + at, out_row), (count, width, columns)
+            add = _start_sums(job, top, count, sums)
+            ahead = outside if job.silu else next_outside, job.x + following
+            product((normed, row, 4), right, (sums, out_row), shape, add, ahead)
+        if job.silu:
+            silu_row(sums, outside, sums if job.for_x else 0, count * columns)
+        if job.for_x:  # `sums` now holds their gradient.
+            own = job.for_matrix + part * job.chunks * columns * row + at, row
+            ahead = next_outside, (job.gate or job.x) + following
+            product((sums, 4, out_row), (normed, row), own, (columns, count, width), done, ahead)
+            right, shape = (job.matrix + at, row), (count, columns, width)
+            ahead = job.for_x + here, (job.for_gate or job.for_x) + here
+            product((sums, out_row, 4), right, (for_normed, row), shape, chunk, ahead)
+        if job.for_bias:
+            fill(job.for_bias + part * out_row, columns * (not done), 0.0)
+            _add_rows(job.for_bias + part * out_row, sums, count, columns)
 
 
 @register_jitable

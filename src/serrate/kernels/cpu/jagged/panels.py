@@ -12,12 +12,22 @@ from torch import Tensor
 from serrate.kernels.cpu import simd
 from serrate.kernels.cpu.jagged.lanes import Lanes
 from serrate.kernels.cpu.simd import VECTOR, VLEN, broadcast, load, offset, store, switch
-from serrate.kernels.intrinsics import I64, Builder, Value, llvm_function, pointer
+from serrate.kernels.intrinsics import (
+    I64,
+    L2,
+    Builder,
+    Value,
+    emit_prefetch,
+    llvm_function,
+    pointer,
+)
 from serrate.kernels.memory import addressable, has_memory
 
 LANES = 64
 ROW = 4 * LANES  # bytes
 _TILE_ROWS, _TILE_VECTORS = 6, 4 if VLEN == 16 else 2  # Their sums fill three registers in four.
+# Bytes prefetched at each step of a tile, such that a product of depth LANES covers its own size.
+_PACE = 4 * _TILE_ROWS * _TILE_VECTORS * VLEN // LANES
 _LOWEST = np.float32(-3e38)  # a finite peak, so that a column of -inf gives no NaN
 
 Matrix = tuple[int, int]  # an address, and the bytes from one row to the next
@@ -30,13 +40,20 @@ def with_unit_step(tensor: Tensor) -> Tensor:
 
 @register_jitable(error_model="numpy")
 def product(
-    left: tuple[int, int, int], right: Matrix, out: Matrix, shape: tuple[int, int, int], add: int
+    left: tuple[int, int, int],
+    right: Matrix,
+    out: Matrix,
+    shape: tuple[int, int, int],
+    add: int,
+    ahead: tuple[int, int] = (0, 0),
 ) -> None:
     """`out = left @ right`, or `+=`, where `shape` is rows, depth and columns.
 
-    `left` also has the bytes from one column to the next, so it may be a transpose.
+    `left` also has the bytes from one column to the next, so it may be a transpose. Meanwhile
+    memory is prefetched from both addresses of `ahead`, as a burst of prefetches would stall.
     """
     rows, depth, columns = shape
+    one, other, pace = (ahead[0], ahead[1], _PACE) if ahead[0] else (out[0], out[0], 0)
     for first in range(0, columns, _TILE_VECTORS * VLEN):
         top, count = 0, min(columns - first, _TILE_VECTORS * VLEN)
         while top < rows:
@@ -45,8 +62,9 @@ def product(
             _tile(
                 (left[0] + top * left[1], left[1], left[2]), (right[0] + 4 * first, right[1]),
                 (out[0] + top * out[1] + 4 * first, out[1]), (height, depth, count), add,
+                (one, other, pace),
             )  # fmt: skip
-            top += height
+            top, one, other = top + height, one + pace * depth, other + pace * depth
 
 
 @llvm_function()
@@ -57,6 +75,7 @@ def _tile(
     out: list[Value],
     shape: list[Value],
     add: Value,
+    ahead: list[Value],
 ) -> None:
     rows, depth, columns = shape
 
@@ -69,6 +88,8 @@ def _tile(
             for i, v in cells:
                 builder.store(load(builder, places[i, v], counts[v]), sums[i, v])
         with for_range(builder, depth) as loop:
+            for start in ahead[:2]:
+                emit_prefetch(builder, builder.add(start, builder.mul(loop.index, ahead[2])), L2)
             line = builder.add(right[0], builder.mul(loop.index, right[1]))
             column = builder.add(left[0], builder.mul(loop.index, left[2]))
             parts = [load(builder, offset(builder, line, v), counts[v]) for v in range(vectors)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from serrate.kernels.cpu.jagged.lanes import STEPS, Lanes, spread, words
-from serrate.kernels.cpu.launcher import compiled, job_type, launch
+from serrate.kernels.cpu.launcher import Kernel, compiled, job_type, launch
 from serrate.kernels.cpu.simd import VECTOR, VLEN, offset, shuffle
 from serrate.kernels.intrinsics import (
     I64,
@@ -31,7 +32,8 @@ def norm(x: Tensor, how: Norm, seed: int, gradient: Tensor | None = None) -> Ten
     """The result; or given its `gradient`, that of `x`."""
     x, out = addressable(x), new_floats(*x.shape)
     gradient = None if gradient is None else addressable(gradient)
-    fields = compiled(_norm), math.ceil(len(x) / ROWS), *addresses(x, gradient, out)
+    kernel = compiled(_norm_of(fixed_width(x)))
+    fields = kernel, math.ceil(len(x) / ROWS), *addresses(x, gradient, out)
     launch(np.array([(*fields, *norm_fields(x, how, seed))], NORM), x.numel())
     return out
 
@@ -43,33 +45,43 @@ def norm_fields(x: Tensor, how: Norm, seed: int) -> tuple[float, ...]:
     return *x.shape, seed, threshold, how.centre / x.shape[1], how.weight, how.floor, scale
 
 
-def _norm(address: int, part: int, _: int) -> int:
-    job = record(address, NORM)
-    top = part * ROWS
-    norm_rows(job, top, min(top + ROWS, job.rows), (job.x, job.gradient, job.out), (0, 0))
-    return 0
+def fixed_width(x: Tensor) -> int:
+    """A width worth a kernel of its own, whose loops along a row are unrolled; or 0."""
+    return x.shape[1] if x.shape[1] % VLEN == 0 else 0
 
 
-@register_jitable
+@cache
+def _norm_of(width: int) -> Kernel:
+    def _norm(address: int, part: int, _: int) -> int:
+        job = record(address, NORM)
+        rows = part * ROWS, min((part + 1) * ROWS, job.rows)
+        norm_rows(job, rows, width or job.width, (job.x, job.gradient, job.out), (0, 0))
+        return 0
+
+    return _norm
+
+
+@register_jitable(inline="always")
 def norm_rows(
-    job: Any, top: int, bottom: int, starts: tuple[int, int, int], gates: tuple[int, int]
+    job: Any, rows: tuple[int, int], width: int, starts: tuple[int, ...], gates: tuple[int, int]
 ) -> None:
     """The addresses, of row 0, are of x, any gradient and the result; any gate and its gradient."""
     noise = job.seed, job.seed >> 32, job.threshold
-    for i in range(top, bottom):
-        span = i * job.width, (i + 1) * job.width
+    for i in range(*rows):
+        span = i * width, width
         _norm_row(starts, gates, span, noise, job.centre, job.weight, job.floor, job.scale)
 
 
 class _Row:
     """Emits loops along a row. Within one, `load` and `store` reach the current vector."""
 
-    def __init__(self, builder: Builder, start: Value, end: Value) -> None:
-        self.builder, self.start, self.end = builder, start, end
+    def __init__(self, builder: Builder, start: Value, width: Value) -> None:
+        self.builder, self.start, self.width = builder, start, width
 
     def each(self, step: Callable[[], object]) -> None:
-        with for_range_slice(self.builder, self.start, self.end, I64(VLEN)) as (self.column, _):
-            self.count = self.builder.sub(self.end, self.column)
+        b = self.builder
+        with for_range_slice(b, I64(0), self.width, I64(VLEN)) as (done, _):
+            self.column, self.count = b.add(self.start, done), b.sub(self.width, done)
             step()
 
     def sum(self, term: Callable[[], Lanes]) -> Lanes:
@@ -139,18 +151,24 @@ def _norm_row(
     def normed() -> Value:
         return (row.load(x) - mean) * shrink
 
-    def thinned(lanes: Lanes) -> Value:
-        return (lanes * scale).unless(_dropped(builder, row.column, *noise), 0)
+    def store_thinned(values: Callable[[], Lanes]) -> None:
+        def thinned() -> None:
+            row.store(out, (values() * scale).unless(_dropped(builder, row.column, *noise), 0))
+
+        def whole() -> None:
+            row.store(out, values() * scale)
+
+        row.either(noise[2], lambda: row.each(thinned), lambda: row.each(whole))
 
     def times_gate() -> None:
         row.either(gate, lambda: row.each(lambda: row.store(out, row.load(out) * row.load(gate))))
 
     def forward() -> None:
-        row.each(lambda: row.store(out, thinned(normed())))
+        store_thinned(normed)
         times_gate()
 
     def backward() -> None:
-        row.each(lambda: row.store(out, thinned(row.load(gradient))))
+        store_thinned(lambda: row.load(gradient))
         row.either(gate, lambda: row.each(lambda: row.store(for_gate, row.load(out) * normed())))
         times_gate()
         shift = row.sum(lambda: row.load(out)) * centre
