@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from itertools import pairwise as pairwise_of
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
+from serrate.kernels import dispatch
+from serrate.kernels.cpu.dense import gemm, mlp
 from serrate.kernels.cpu.dense.gemm import SCRATCH, gemm_job
 from serrate.kernels.cpu.launcher import run
 from serrate.kernels.dispatch import processor_features
@@ -28,8 +31,9 @@ on_kernels = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_on_kernels_at_any_size(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(dispatch, "_LEAST_LAYERS", 0)
 
 
 def assert_same_with_gradients(function, oracle, *inputs):
@@ -76,9 +80,9 @@ def input_and_layers(rows, *widths):
 sizes = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 256, 257, 530])
 
 
-@given(sizes, sizes, sizes, st.sampled_from([0, 0.5, 0.97]), *[st.booleans()] * 4)
+@given(sizes, sizes, sizes, st.sampled_from([0, 0.5, 0.97]), *[st.booleans()] * 5)
 def test_a_product_of_any_shape_and_layout_is_right(
-    rows, depth, columns, zeros, turn_a, turn_b, relu, bf16
+    rows, depth, columns, zeros, turn_a, turn_b, relu, bf16, sparse
 ):
     left = torch.randn(depth, rows + 3).T[3:] if turn_a else torch.randn(rows, depth + 1)[:, 1:]
     right = torch.randn(columns, depth).T if turn_b else torch.randn(depth, columns)
@@ -86,7 +90,8 @@ def test_a_product_of_any_shape_and_layout_is_right(
     bias = torch.randn(columns)
     precision = torch.bfloat16 if bf16 and "avx512bf16" in processor_features() else torch.float32
     expected = left.to(precision).double() @ right.to(precision).double() + bias
-    found = product(left, right, bias, relu, bf16).double()
+    with mock.patch.object(gemm, "_LEAST_SPARSE", (0, 0, 0)):
+        found = product(left, right, bias, relu, bf16, 0, sparse).double()
     torch.testing.assert_close(found, expected.relu() if relu else expected, rtol=1e-4, atol=1e-4)
 
 
@@ -108,9 +113,13 @@ def test_a_layer_takes_expanded_and_strided_tensors():
         (700, (13, 600, 33, 1), (True, True, False)),
         (65, (70, 64, 9, 130), (False, True, True)),
         (257, (40, 40, 40, 40), (True, False, False)),
+        (200, (200, 210, 200, 9), (True, True, False)),
     ],
 )
-def test_layers_in_a_row_and_their_gradients_equal_torchs(rows, widths, relus):
+@pytest.mark.parametrize("intel", [False, True])
+def test_layers_in_a_row_and_their_gradients_equal_torchs(monkeypatch, intel, rows, widths, relus):
+    monkeypatch.setattr(mlp, "torch_multiplies_as_fast", lambda: intel)
+    monkeypatch.setattr(mlp, "_WIDE", 4000)
     assert_same_with_gradients(*in_layers(relus), *input_and_layers(rows, *widths))
 
 

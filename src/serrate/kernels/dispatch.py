@@ -12,6 +12,7 @@ from serrate.torch_private import operators_are_intercepted
 # Multiply-adds below which torch is as quick. Scoring a few rows thus never loads these kernels.
 _LEAST_WORK = 1 << 18
 _LEAST_ROWS = 64
+_LEAST_LAYERS = 1 << 23
 
 
 def runs_on_kernels(uses: float, *tensors: Tensor) -> bool:
@@ -49,6 +50,17 @@ def torch_multiplies(*tensors: Tensor) -> bool:
     # An earlier operation may have narrowed the input, which is cheap to widen.
     exact = all(tensor.dtype == torch.float32 for tensor in tensors[1:])
     return not exact or "amx-bf16" in processor_features()
+
+
+@cache
+def torch_multiplies_as_fast() -> bool:
+    """MKL reaches the peak of Intel's processors, but not half that of AMD's, which have SSE4a."""
+    return bool(torch.backends.mkl.is_available()) and "sse4a" not in processor_features()
+
+
+def repays_a_launch(layers_work: float) -> bool:
+    """Whether layers of so many multiply-adds gain more than our Python costs over torch's."""
+    return layers_work >= _LEAST_LAYERS * (4 if torch_multiplies_as_fast() else 1)
 
 
 def autocasts_to_bfloat16() -> bool:

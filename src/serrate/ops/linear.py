@@ -1,5 +1,6 @@
 """Fully connected layers with their ReLU and dropout, on our kernels wherever they apply."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from serrate.kernels.dispatch import (
     autocasts_to_bfloat16,
     differentiates_on_kernels,
+    repays_a_launch,
     runs_on_kernels,
     torch_multiplies,
 )
@@ -26,13 +28,10 @@ def run_layers(x: Tensor, layers: Sequence[Layer]) -> Tensor:
     """One layer after another. Float32, which all lookups give, takes the weights' type."""
     if layers and x.dtype == torch.float32 != layers[0].weight.dtype:
         x = x.to(layers[0].weight.dtype)
-    parameters = [tensor for layer in layers for tensor in layer[:2]]
-    tensors = [x, *(tensor for tensor in parameters if tensor is not None)]
-    uses = _uses(x, layers)
-    if uses and runs_on_kernels(uses, *tensors) and not torch_multiplies(*tensors):
+    if _suits_kernels(x, layers):
         from serrate.kernels.cpu.dense import mlp
 
-        x = x.float().contiguous()
+        x, parameters = x.float().contiguous(), (part for layer in layers for part in layer[:2])
         if not torch.is_grad_enabled():  # Recording costs as much as a small layer does.
             return mlp.forward(x, layers, autocasts_to_bfloat16())[-1]
         fused: Tensor = _Layers.apply([layer[2:] for layer in layers], x, *parameters)
@@ -50,10 +49,19 @@ def relu_dropout(x: Tensor, dropout: float) -> Tensor:
     return F.dropout(x.relu(), dropout) if dropout else x.relu()
 
 
+def _suits_kernels(x: Tensor, layers: Sequence[Layer]) -> bool:
+    if torch.compiler.is_compiling() or x.dim() != 2 or not runs_on_kernels(math.inf, x):
+        return False
+    # torch's dropout is slow at any size, and so is its bf16 without AMX.
+    always = torch.is_autocast_enabled("cpu") or any(layer.dropout for layer in layers)
+    if not always and not repays_a_launch(len(x) * sum(layer.weight.numel() for layer in layers)):
+        return False
+    tensors = [x, *(tensor for layer in layers for tensor in layer[:2] if tensor is not None)]
+    return runs_on_kernels(_uses(x, layers), *tensors) and not torch_multiplies(*tensors)
+
+
 def _uses(x: Tensor, layers: Sequence[Layer]) -> float:
     """Multiply-adds for each value of `x`; 0 for a mismatch, which torch will explain."""
-    if torch.compiler.is_compiling() or x.dim() != 2:
-        return 0
     size, work = x.shape[1], 0
     for weight, bias, _, _ in layers:
         shape = weight.shape

@@ -61,6 +61,12 @@ def fma(builder: Builder, total: Value, first: Value, second: Value) -> None:
     builder.store(call_llvm(builder, f"llvm.fma.v{VLEN}f32", VECTOR, *operands), total)
 
 
+def at_least(builder: Builder, vector: Value, floor: Value) -> Value:
+    """NaN stays NaN."""
+    least = splat(builder, floor)
+    return builder.select(builder.fcmp_ordered("<", vector, least), least, vector)
+
+
 def transpose(builder: Builder, vectors: list[Value]) -> list[Value]:
     """Of a square: each round swaps the off-diagonal corners of all squares of side `2 * bit`."""
     for bit in (1 << power for power in range(VLEN.bit_length() - 1)):

@@ -1,4 +1,4 @@
-"""GEMM with a fused bias and ReLU, which passes over the zeros of its left matrix.
+"""GEMM with a fused bias and ReLU, which can pass over the zeros of its left matrix.
 
 Half or more of what a ReLU puts out is zeros, and so is its gradient. They are the left matrix in
 most of an MLP's products. Beside an infinity or a NaN no zero is passed over, so the result is
@@ -8,6 +8,7 @@ a dense product's. Every output is summed in one order, whatever the thread coun
 import itertools
 import math
 from functools import lru_cache
+from operator import ge
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from serrate.kernels.cpu.dense.micro_kernels import (
     nonzero_words,
 )
 from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
+from serrate.kernels.cpu.dense.tiles import product
 from serrate.kernels.cpu.launcher import Job, job, job_type
 from serrate.kernels.cpu.simd import HAS_BF16_DOT, VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
@@ -38,6 +40,9 @@ BIAS = BITS + 8 * ROWS
 SPARE = BIAS + PANEL_ROW
 SUMS = SPARE + PANEL_ROW
 SCRATCH = SUMS + 4 * ROWS * COLUMNS
+# Finding the zeros pays from these rows, depth and columns on.
+_LEAST_SPARSE = 128, 128, 192
+_DENSE_PANEL = 96, 64  # its depth and columns, which fill the same scratch
 
 JOB = job_type(
     "left right bias out left_row left_step right_step right_column"
@@ -52,20 +57,25 @@ def gemm_job(
     relu: bool = False,
     bf16: bool = False,
     block: int = 0,
+    zeros: bool = False,
 ) -> tuple[Job, Tensor]:
     """A job that needs SCRATCH, and the tensor to which it writes `left @ right + bias`.
 
     All are float32, not empty, and have a stride of 1. `bf16` rounds both matrices to bf16, on a
     processor that has the instructions. With a `block`, the job can be part of a chain.
+    `zeros` says that `left` comes through a ReLU.
     """
     (rows, depth), columns = left.shape, right.shape[1]
     (left_row, left_step), (right_step, right_column) = left.stride(), right.stride()
     out = new_floats(rows, columns)
     parts, part_rows, part_columns = _partition(rows, columns, block, torch.get_num_threads())
+    bf16 = bf16 and HAS_BF16_DOT
+    sparse = bf16 or (zeros and all(map(ge, (rows, depth, columns), _LEAST_SPARSE)))
     return job(
-        _multiply, parts, *addresses(left, right, bias, out, of=FLOAT32, strided=True),
+        _multiply_sparse if sparse else _multiply_dense, parts,
+        *addresses(left, right, bias, out, of=FLOAT32, strided=True),
         4 * left_row, 4 * left_step, 4 * right_step, 4 * right_column,
-        rows, columns, depth, part_rows, part_columns, relu, bf16 and HAS_BF16_DOT,
+        rows, columns, depth, part_rows, part_columns, relu, bf16,
     ), out  # fmt: skip
 
 
@@ -86,11 +96,37 @@ def _partition(rows: int, columns: int, block: int, threads: int) -> tuple[int, 
     return min(((math.ceil(rows / a) * math.ceil(columns / b), a, b) for a, b in sizes), key=time)
 
 
-def _multiply(address: int, part: int, scratch: int) -> int:
-    job = record(address, JOB)
+@register_jitable(error_model="numpy")
+def _part(job: Any, part: int) -> tuple[int, int, int, int]:
+    """Its first row and column, and how many of each it has."""
     across = -(-job.columns // job.part_columns)
     top, first = part // across * job.part_rows, part % across * job.part_columns
     rows, columns = min(job.part_rows, job.rows - top), min(job.part_columns, job.columns - first)
+    return top, first, rows, columns
+
+
+def _multiply_dense(address: int, part: int, panel: int) -> int:
+    job = record(address, JOB)
+    (top, first, rows, columns), (most, wide) = _part(job, part), _DENSE_PANEL
+    thickness = -(-job.depth // -(-job.depth // most))
+    for k in range(0, job.depth, thickness):
+        depth = min(thickness, job.depth - k)
+        left = job.left + top * job.left_row + k * job.left_step, job.left_row, job.left_step
+        floor = np.float32(0 if job.relu and k + depth == job.depth else -np.inf)
+        for j in range(first, first + columns, wide):
+            count, corner = min(wide, first + columns - j), _right(job, j, 0, k)[0]
+            pack(
+                (corner, job.right_column, job.right_step, count, depth), 0, False, panel, 4 * wide
+            )
+            out, bias = (job.out + 4 * (top * job.columns + j), 4 * job.columns), job.bias + 4 * j
+            shape, start = (rows, depth, count), bias if job.bias else 0
+            product(left, (panel, 4 * wide), out, shape, k, (0, 0), start, floor)
+    return 0
+
+
+def _multiply_sparse(address: int, part: int, scratch: int) -> int:
+    job = record(address, JOB)
+    top, first, rows, columns = _part(job, part)
     vectors, bf16, out_row = -(-columns // VLEN), job.bf16, 4 * job.columns
     panels, thickness = -(-vectors // VECTORS), DEPTH << bf16
     bits, biases = pointer(scratch + BITS, np.int64), pointer(scratch + BIAS, np.float32)

@@ -13,6 +13,7 @@ from numba.core.cgutils import alloca_once_value, for_range
 from numba.extending import register_jitable
 
 from serrate.kernels.cpu import simd
+from serrate.kernels.cpu.dense.tiles import Matrix
 from serrate.kernels.cpu.simd import VECTOR, VLEN, WORDS, broadcast, load, offset, store, switch
 from serrate.kernels.intrinsics import (
     I64,
@@ -29,8 +30,6 @@ DEPTH, VECTORS = 64, 6
 ROW, PANEL_ROW = 4 * DEPTH, VECTORS * simd.VECTOR_BYTES
 TILE_ROWS = 9  # at most, in a small product; a tile is one vector wide
 PACE = simd.VECTOR_BYTES // 2  # bytes prefetched at each step; a burst would stall the core
-
-Matrix = tuple[int, int]  # an address, and the bytes from one row to the next
 
 
 @llvm_function(types.int64)
@@ -108,11 +107,11 @@ def multiply_rows(
         firsts = ((load(builder, offset(builder, at, v)) for v in range(vectors)) for at in starts)
         sums = [[alloca_once_value(builder, first) for first in own] for own in firsts]
         switch(builder, bf16, range(1 + simd.HAS_BF16_DOT), lambda on: accumulate(sums, on))
-        least, rest = simd.splat(builder, floor), offset(builder, columns, 1 - vectors, I64(VLEN))
+        rest = offset(builder, columns, 1 - vectors, I64(VLEN))
         for out, totals in zip(outs, sums, strict=True):
             for vector, total in enumerate(totals):
-                value, count = builder.load(total), rest if vector == vectors - 1 else None
-                value = builder.select(builder.fcmp_ordered("<", value, least), least, value)
+                count = rest if vector == vectors - 1 else None
+                value = simd.at_least(builder, builder.load(total), floor)
                 store(builder, value, offset(builder, out, vector), count)
 
     vectors = builder.udiv(builder.add(columns, I64(VLEN - 1)), I64(VLEN))

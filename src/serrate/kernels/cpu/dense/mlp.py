@@ -5,7 +5,7 @@ rows, so they follow in a launch of their own. Tensors are contiguous and float3
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -15,19 +15,24 @@ from torch import Tensor
 from serrate.kernels.cpu.dense.activation import GROUP, relu_dropout_job, relu_gradient_job
 from serrate.kernels.cpu.dense.gemm import ROWS, SCRATCH, gemm_job
 from serrate.kernels.cpu.launcher import Job, address, job, job_table, job_type, run
+from serrate.kernels.dispatch import torch_multiplies_as_fast
 from serrate.kernels.intrinsics import call, pointer, record
 from serrate.kernels.memory import new_floats
 from serrate.kernels.request import Layer
 
 CHAIN = job_type("jobs count size")
+Step = Job | Callable[[], object]
+_WIDE = 1 << 19  # values in a weight from which torch's product, at its best, is ahead of ours
 
 
 def forward(x: Tensor, layers: Sequence[Layer], bf16: bool) -> list[Tensor]:
     """Each layer's output."""
-    jobs, outs, rows = [], [], x.shape[0]
-    block = _block_rows(rows)
-    for weight, bias, relu, dropout in layers:
-        step, x = gemm_job(x, weight.T, bias, relu, bf16, block)
+    jobs: list[Step] = []
+    outs, rows, wide = [], x.shape[0], _left_to_torch(layers, bf16)
+    block = 0 if any(wide) else _block_rows(rows)
+    for i, (weight, bias, relu, dropout) in enumerate(layers):
+        multiply = _torch_step if wide[i] else gemm_job
+        step, x = multiply(x, weight.T, bias, relu, bf16, block, i > 0 and layers[i - 1].relu)
         jobs += [step, relu_dropout_job(x, dropout, block)] if relu and dropout else [step]
         outs.append(x)
     _run_chain(jobs, rows, block)
@@ -46,14 +51,14 @@ def backward(
     `values` are the input and each layer's output.
     """
     found: list[Tensor | None] = [None] * len(wanted)
-    chain: list[Job] = []
-    rest: list[Job] = []
+    chain: list[Step] = []
+    rest: list[Step] = []
     alive: list[Tensor] = []  # A job holds only addresses.
-    given, rows = gradient, gradient.shape[0]
-    block = _block_rows(rows)
+    given, rows, wide = gradient, gradient.shape[0], _left_to_torch(layers, bf16)
+    block = 0 if any(wide) else _block_rows(rows)
     for i in reversed(range(len(layers))):
         weight, _, relu, dropout = layers[i]
-        sums = gradient
+        sums, multiply = gradient, _torch_step if wide[i] else gemm_job
         if relu:
             gated = new_floats(*given.shape) if gradient is given else gradient
             step, sums = relu_gradient_job(gradient, values[i + 1], dropout, gated, block)
@@ -62,7 +67,7 @@ def backward(
         ones = _ones(sums.shape[0])
         alive += gradient, sums, ones
         if wanted[2 * i + 1]:
-            step, found[2 * i + 1] = gemm_job(gradient.T, values[i], bf16=bf16)
+            step, found[2 * i + 1] = multiply(gradient.T, values[i], None, False, bf16, 0, relu)
             rest.append(step)
         if wanted[2 * i + 2]:
             step, total = gemm_job(ones, sums)
@@ -70,13 +75,38 @@ def backward(
             rest.append(step)
         if not any(wanted[: 2 * i + 1]):
             break
-        step, gradient = gemm_job(gradient, weight, bf16=bf16, block=block)
+        step, gradient = multiply(gradient, weight, None, False, bf16, block, relu)
         chain.append(step)
     else:
         found[0] = gradient
     _run_chain(chain, rows, block)
-    run(rest, SCRATCH)
+    _run_together(rest)
     return found
+
+
+def _left_to_torch(layers: Sequence[Layer], bf16: bool) -> list[bool]:
+    fast = not bf16 and torch_multiplies_as_fast()
+    return [fast and layer.weight.numel() >= _WIDE for layer in layers]
+
+
+def _torch_step(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, relu: bool = False, *_: int
+) -> tuple[Step, Tensor]:
+    out = new_floats(len(left), right.shape[1])
+
+    def step() -> None:
+        torch.addmm(out if bias is None else bias, left, right, beta=int(bias is not None), out=out)
+        if relu:
+            out.relu_()
+
+    return step, out
+
+
+def _run_together(steps: Sequence[Step]) -> None:
+    run([step for step in steps if not callable(step)], SCRATCH)
+    for step in steps:
+        if callable(step):
+            step()
 
 
 def _block_rows(rows: int) -> int:
@@ -91,7 +121,7 @@ def _block_rows(rows: int) -> int:
     return math.ceil(rows / blocks / GROUP) * GROUP
 
 
-def _run_chain(jobs: Sequence[Job], rows: int, block: int) -> None:
+def _run_chain(jobs: Sequence[Step], rows: int, block: int) -> None:
     """Run jobs in order, each of which reads only the same rows of what the earlier ones wrote.
 
     With a `block` their parts must go by blocks of that many rows. One thread then takes a block
@@ -99,9 +129,9 @@ def _run_chain(jobs: Sequence[Job], rows: int, block: int) -> None:
     """
     if not block:
         for step in jobs:
-            run([step], SCRATCH)
+            _run_together([step])
     elif jobs:
-        table = job_table(jobs)
+        table = job_table([step for step in jobs if not callable(step)])
         chain = job(_chain, math.ceil(rows / block), address(table), len(jobs), table.strides[0])
         run([chain], SCRATCH)
 

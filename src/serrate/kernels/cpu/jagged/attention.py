@@ -11,15 +11,14 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.dense.tiles import Matrix, product
 from serrate.kernels.cpu.jagged.gaps import add_gaps, edges, pull_gaps
 from serrate.kernels.cpu.jagged.lanes import LEAST, STEPS, Lanes, spread
 from serrate.kernels.cpu.jagged.panels import (
     LANES,
     ROW,
-    Matrix,
     fill,
     finish_softmax,
-    product,
     softmax_step,
     start_softmax,
     transpose,

@@ -13,7 +13,8 @@ import numpy as np
 from numba.extending import register_jitable
 from torch import Tensor
 
-from serrate.kernels.cpu.jagged.panels import fill, product
+from serrate.kernels.cpu.dense.tiles import product
+from serrate.kernels.cpu.jagged.panels import fill
 from serrate.kernels.cpu.jagged.pointwise import fixed_width, norm_fields, norm_rows, silu_row
 from serrate.kernels.cpu.launcher import Kernel, address, compiled, job_type, launch
 from serrate.kernels.intrinsics import pointer, record

@@ -1,4 +1,4 @@
-"""Products with panels: matrices in scratch that are LANES wide, with a query in each column.
+"""Panels: matrices in scratch that are LANES wide, with a query in each column.
 
 The other matrix is read where it lies, and whatever is summed over a query's scores is summed down
 a column, so no lane ever needs another. Addresses and strides are in bytes.
@@ -10,14 +10,13 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from serrate.kernels.cpu import simd
+from serrate.kernels.cpu.dense.tiles import Matrix
 from serrate.kernels.cpu.jagged.lanes import Lanes
-from serrate.kernels.cpu.simd import VECTOR, VLEN, broadcast, load, offset, store, switch
+from serrate.kernels.cpu.simd import VECTOR, VLEN, load, offset, store
 from serrate.kernels.intrinsics import (
     I64,
-    L2,
     Builder,
     Value,
-    emit_prefetch,
     llvm_function,
     pointer,
 )
@@ -25,85 +24,12 @@ from serrate.kernels.memory import addressable, has_memory
 
 LANES = 64
 ROW = 4 * LANES  # bytes
-_TILE_ROWS, _TILE_VECTORS = 6, 4 if VLEN == 16 else 2  # Their sums fill three registers in four.
-# Bytes prefetched at each step of a tile, such that a product of depth LANES covers its own size.
-_PACE = 4 * _TILE_ROWS * _TILE_VECTORS * VLEN // LANES
 _LOWEST = np.float32(-3e38)  # a finite peak, so that a column of -inf gives no NaN
-
-Matrix = tuple[int, int]  # an address, and the bytes from one row to the next
 
 
 def with_unit_step(tensor: Tensor) -> Tensor:
     """With its last dimension side by side in memory. The others may have any strides."""
     return tensor if has_memory(tensor) and tensor.stride(-1) == 1 else addressable(tensor)
-
-
-@register_jitable(error_model="numpy")
-def product(
-    left: tuple[int, int, int],
-    right: Matrix,
-    out: Matrix,
-    shape: tuple[int, int, int],
-    add: int,
-    ahead: tuple[int, int] = (0, 0),
-) -> None:
-    """`out = left @ right`, or `+=`, where `shape` is rows, depth and columns.
-
-    `left` also has the bytes from one column to the next, so it may be a transpose. Meanwhile
-    memory is prefetched from both addresses of `ahead`, as a burst of prefetches would stall.
-    """
-    rows, depth, columns = shape
-    one, other, pace = (ahead[0], ahead[1], _PACE) if ahead[0] else (out[0], out[0], 0)
-    for first in range(0, columns, _TILE_VECTORS * VLEN):
-        top, count = 0, min(columns - first, _TILE_VECTORS * VLEN)
-        while top < rows:
-            rest = rows - top
-            height = _TILE_ROWS if rest >= 2 * _TILE_ROWS else rest >> (rest > _TILE_ROWS)
-            _tile(
-                (left[0] + top * left[1], left[1], left[2]), (right[0] + 4 * first, right[1]),
-                (out[0] + top * out[1] + 4 * first, out[1]), (height, depth, count), add,
-                (one, other, pace),
-            )  # fmt: skip
-            top, one, other = top + height, one + pace * depth, other + pace * depth
-
-
-@llvm_function()
-def _tile(
-    builder: Builder,
-    left: list[Value],
-    right: list[Value],
-    out: list[Value],
-    shape: list[Value],
-    add: Value,
-    ahead: list[Value],
-) -> None:
-    rows, depth, columns = shape
-
-    def multiply(height: int, vectors: int) -> None:
-        counts = [None] * (vectors - 1) + [offset(builder, columns, 1 - vectors, I64(VLEN))]
-        cells = [(i, v) for i in range(height) for v in range(vectors)]
-        places = {(i, v): offset(builder, offset(builder, out[0], i, out[1]), v) for i, v in cells}
-        sums = {cell: alloca_once_value(builder, VECTOR(None)) for cell in cells}
-        with builder.if_then(builder.icmp_signed("!=", add, I64(0))):
-            for i, v in cells:
-                builder.store(load(builder, places[i, v], counts[v]), sums[i, v])
-        with for_range(builder, depth) as loop:
-            for start in ahead[:2]:
-                emit_prefetch(builder, builder.add(start, builder.mul(loop.index, ahead[2])), L2)
-            line = builder.add(right[0], builder.mul(loop.index, right[1]))
-            column = builder.add(left[0], builder.mul(loop.index, left[2]))
-            parts = [load(builder, offset(builder, line, v), counts[v]) for v in range(vectors)]
-            for i in range(height):
-                factor = broadcast(builder, offset(builder, column, i, left[1]))
-                for v, part in enumerate(parts):
-                    simd.fma(builder, sums[i, v], factor, part)
-        for i, v in cells:
-            store(builder, builder.load(sums[i, v]), places[i, v], counts[v])
-
-    vectors = builder.udiv(builder.add(columns, I64(VLEN - 1)), I64(VLEN))
-    case = builder.add(builder.mul(rows, I64(8)), vectors)
-    cases = [8 * i + v for i in range(1, _TILE_ROWS + 1) for v in range(1, _TILE_VECTORS + 1)]
-    switch(builder, case, cases, lambda both: multiply(*divmod(both, 8)))
 
 
 @register_jitable

@@ -9,8 +9,8 @@ from numba.core.cgutils import alloca_once_value, for_range
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.dense.tiles import product
 from serrate.kernels.cpu.jagged.lanes import Lanes
-from serrate.kernels.cpu.jagged.panels import product
 from serrate.kernels.cpu.launcher import Kernel, job, job_type, run
 from serrate.kernels.cpu.simd import VECTOR, VLEN
 from serrate.kernels.intrinsics import Builder, Value, llvm_function, pointer, record

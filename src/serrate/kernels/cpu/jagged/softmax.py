@@ -13,13 +13,13 @@ from numba.core.cgutils import for_range
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.dense.tiles import product
 from serrate.kernels.cpu.jagged.lanes import Lanes
 from serrate.kernels.cpu.jagged.panels import (
     LANES,
     ROW,
     fill,
     finish_softmax,
-    product,
     softmax_step,
     start_softmax,
     transpose,

@@ -13,16 +13,9 @@ from numba.core.cgutils import alloca_once_value, for_range
 from numba.extending import register_jitable
 from torch import Tensor
 
+from serrate.kernels.cpu.dense.tiles import product
 from serrate.kernels.cpu.jagged.lanes import Lanes
-from serrate.kernels.cpu.jagged.panels import (
-    LANES,
-    ROW,
-    bits_of,
-    fill,
-    product,
-    transpose,
-    whole_vectors,
-)
+from serrate.kernels.cpu.jagged.panels import LANES, ROW, bits_of, fill, transpose, whole_vectors
 from serrate.kernels.cpu.launcher import job, job_type, run, thread_count
 from serrate.kernels.cpu.simd import VECTOR, VECTOR_BYTES, VLEN, fma, load, shuffle
 from serrate.kernels.intrinsics import I32, I64, Builder, Value, llvm_function, pointer, record
