@@ -1,13 +1,16 @@
-"""Turn a downloaded data set into Parquet files of train, valid and test rows, with a `label`.
+"""Turn a downloaded data set into Parquet files of train, valid and test rows.
 
 python recipes/prepare.py movielens-1m data/movielens-1m --source ml-1m/
+python recipes/prepare.py next-movielens data/next-movielens --source ml-1m/ratings.dat
 python recipes/prepare.py numbers data/numbers
+
+A ranker's rows have a `label`. A recommender's have a `user`, an `item` and any `time`.
 """
 
 import argparse
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import exp, floor, sin
 from pathlib import Path
 from typing import Any
@@ -60,7 +63,7 @@ def histories(file: Path, rng: random.Random) -> Rows:
 
     A user's last item is for testing, and the one before it for validation.
     """
-    users = [line.split()[1:] for line in pa.input_stream(file).read().decode().splitlines()]
+    users = [items for _, *items in _read_words(file)]
     catalogue = sorted({item for items in users for item in items})
     for items in users:
         for place in range(1, len(items)):
@@ -86,6 +89,38 @@ def numbers(_: Path, rng: random.Random) -> Rows:
         yield part, row | {"kind": "abcdefgh"[kind], "label": label}
 
 
+def next_movielens(file: Path, _: random.Random) -> Rows:
+    """From `ratings.dat`: every rating is an event, whatever its stars."""
+    yield from _leave_last_out((user, item, time) for user, item, _, time in _read_words(file, "::"))
+
+
+def next_beauty(file: Path, _: random.Random) -> Rows:
+    """From lines of `user item item ...`. An event's time is its place in the line."""
+    for user, *items in _read_words(file):
+        yield from _leave_last_out((user, item, place) for place, item in enumerate(items))
+
+
+def gowalla(folder: Path, _: random.Random) -> Rows:
+    """LightGCN's own split, in `train.txt` and `test.txt`. Training holds out what it validates."""
+    for part in "train", "test":
+        for user, *items in _read_words(folder / f"{part}.txt"):
+            yield from ((part, {"user": int(user), "item": int(item)}) for item in items)
+
+
+def _leave_last_out(events: Iterable[tuple[Any, Any, Any]]) -> Rows:
+    """A user's last event is the test, and the one before validates. Ties keep their order."""
+    users = defaultdict(list)
+    for user, item, time in events:
+        users[user].append({"user": int(user), "item": int(item), "time": int(time)})
+    for rows in users.values():
+        for place, row in enumerate(sorted(rows, key=lambda row: row["time"])):
+            yield {1: "test", 2: "valid"}.get(len(rows) - place, "train"), row
+
+
+def _read_words(file: Path, separator: str | None = None) -> list[list[str]]:
+    return [line.split(separator) for line in pa.input_stream(file).read().decode().splitlines()]
+
+
 def _read_csv(folder: Path, part: str, names: list[str] | None = None) -> pa.Table:
     path = next(folder.glob(f"{part}.csv*"), folder / f"{part}.csv")
     return csv.read_csv(path, csv.ReadOptions(column_names=names))
@@ -97,6 +132,9 @@ READERS = {
     "census-income": census,
     "amazon-beauty": histories,
     "numbers": numbers,
+    "next-movielens": next_movielens,
+    "next-beauty": next_beauty,
+    "gowalla": gowalla,
 }
 
 if __name__ == "__main__":
