@@ -91,7 +91,9 @@ def numbers(_: Path, rng: random.Random) -> Rows:
 
 def next_movielens(file: Path, _: random.Random) -> Rows:
     """From `ratings.dat`: every rating is an event, whatever its stars."""
-    yield from _leave_last_out((user, item, time) for user, item, _, time in _read_words(file, "::"))
+    yield from _leave_last_out(
+        (user, item, time) for user, item, _, time in _read_words(file, "::")
+    )
 
 
 def next_beauty(file: Path, _: random.Random) -> Rows:

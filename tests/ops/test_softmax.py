@@ -35,6 +35,22 @@ def test_the_sampled_loss_corrects_by_log_q_masks_hits_and_weighs_queries(backen
     assert_same(found, (losses * weights).mean(), [queries, items])
 
 
+@pytest.mark.parametrize("sizes", [(200, 70, None), (1100, 30, 50), (65, 2100, None)])
+def test_excluded_items_do_not_compete_for_their_spans_of_queries(backend, sizes):
+    count, size, draws = sizes
+    queries, items, targets = make(count, size, 8)
+    drawn = torch.arange(size) if draws is None else torch.randint(size, (draws,))
+    spans = torch.cat([torch.randint(size, (150, 1)), torch.randint(count + 1, (150, 2))], 1)
+    barred, log_q = F.one_hot(targets, size).bool(), torch.rand(size).log()
+    for item, start, end in spans.tolist():
+        barred[start:end, item] = True
+    scores = queries @ items.T - log_q
+    rivals = scores.masked_fill(barred, -math.inf)[:, drawn]
+    wanted = -torch.cat([scores.gather(1, targets[:, None]), rivals], 1).log_softmax(1)[:, 0].mean()
+    given = {"negatives": draws and drawn, "log_q": log_q, "exclude": spans}
+    assert_same(ops.softmax_loss(queries, items, targets, **given), wanted, [queries, items])
+
+
 def test_parts_of_the_items_merge_even_where_scores_are_huge(backend):
     queries, items, _ = make(9, 300, 8)
     parts = [ops.log_sum_exp(queries * 50, part) for part in items.split([0, 1, 299])]
@@ -62,6 +78,7 @@ def test_a_nan_item_makes_every_total_nan(backend):
     [
         ({"targets": torch.tensor([0, -1])}, "targets holds -1"),
         ({"negatives": torch.tensor([4])}, "Give 0 to 3"),
+        ({"exclude": torch.tensor([[1, 2]])}, "a span of the queries"),
         ({"log_q": torch.ones(2)}, "one for each item"),
         ({"weights": torch.ones(2, 1)}, "one for each query"),
         ({"items": torch.ones(4, 7)}, r"\[N, D\] and \[M, D\]"),

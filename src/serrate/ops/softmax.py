@@ -21,12 +21,16 @@ def softmax_loss(
     negatives: Tensor | None = None,
     log_q: Tensor | None = None,
     weights: Tensor | None = None,
+    exclude: Tensor | None = None,
 ) -> Tensor:
     """The mean over `queries` [N, D] of the cross-entropy of their `targets` among `items` [M, D].
 
     With `negatives`, item numbers that all queries share, a target competes with those alone, and
     never with itself. `log_q` [M] is taken off each item's score: the log of its chance to be
     drawn. Each query's loss is times its entry in `weights`, and no queries give 0.
+
+    A row `(item, start, end)` of `exclude` [S, 3] keeps that item from competing for the queries
+    in `start:end`, as one that their user has had. It takes a bit for each query and rival.
     """
     check_vectors(queries, items)
     check_each("query", queries, targets=targets, weights=weights)
@@ -36,10 +40,30 @@ def softmax_loss(
     own = own if log_q is None else own - log_q.index_select(0, targets)
     if negatives is not None:
         negatives = integers(negatives, "negatives", items.shape[0])
-        items = items.index_select(0, negatives)
         log_q = None if log_q is None else log_q.index_select(0, negatives)
-    others = log_sum_exp(queries, items, log_q=log_q, skip=targets, item_ids=negatives)
+        if exclude is not None:  # A span names one row, so an item's draws share one.
+            negatives, draws, counts = negatives.unique(return_inverse=True, return_counts=True)
+            shared = items.new_zeros(negatives.shape, dtype=own.dtype)
+            shared = shared if log_q is None else shared.scatter(0, draws, log_q.to(own.dtype))
+            log_q, exclude = shared - counts.log(), _renumbered(exclude, negatives, items.shape[0])
+        items = items.index_select(0, negatives)
+    others = log_sum_exp(
+        queries, items, log_q=log_q, skip=targets, item_ids=negatives, exclude=exclude
+    )
     return mean_loss(own, others, weights)
+
+
+def _renumbered(spans: Tensor, kept: Tensor, count: int) -> Tensor:
+    """With each item's place among those `kept`, or -1."""
+    places = kept.new_full((count,), -1).scatter(0, kept, torch.arange(len(kept)).to(kept))
+    item = integers(_checked_spans(spans)[:, 0], "exclude", count)
+    return torch.cat([places[item, None], spans[:, 1:]], 1)
+
+
+def _checked_spans(spans: Tensor) -> Tensor:
+    if spans.shape[1:] != (3,) or spans.is_floating_point():
+        raise SerrateError("exclude must be integers [S, 3]: an item, and a span of the queries.")
+    return spans.long()
 
 
 def log_sum_exp(
@@ -49,10 +73,12 @@ def log_sum_exp(
     log_q: Tensor | None = None,
     skip: Tensor | None = None,
     item_ids: Tensor | None = None,
+    exclude: Tensor | None = None,
 ) -> Tensor:
     """`(queries @ items.T - log_q).logsumexp(1)`. Results for parts of the items merge likewise.
 
     Query n passes over the items whose id is `skip[n]`. `item_ids` are 0, 1, ... by default.
+    `exclude` is as in `softmax_loss`, and a row for an item that is not among these does nothing.
     """
     check_vectors(queries, items)
     check_each("query", queries, skip=skip)
@@ -67,6 +93,7 @@ def log_sum_exp(
         *(widened(each, queries) for each in (queries, items, bias)),
         skip.long(),
         item_ids.long(),
+        skip.new_zeros(0, 3).long() if exclude is None else _checked_spans(exclude),
     )
     if torch.compiler.is_exporting():
         return scores(Softmax(*call)).logsumexp(1)
@@ -115,7 +142,7 @@ class _LogSumExp(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         totals, means, *call = ctx.saved_tensors
         for_items = _item_gradient(gradient, totals, call) if ctx.needs_input_grad[1] else None
-        return means * gradient[:, None], for_items, None, None, None
+        return means * gradient[:, None], for_items, None, None, None, None
 
 
 @opaque(lambda queries, _: (queries.new_empty(queries.shape[0]), queries.new_empty(queries.shape)))

@@ -104,7 +104,7 @@ def test_the_kernels_for_sequences_compile(compiled):
         biases, heads = (x[0], torch.ones(2, buckets)), x[:, None]
         call = attention.Attention(*[heads] * 3, *biases, ids, times, times, 0.5, divisor)
         attention.backward(call, *attention.forward(call), heads)
-    call = softmax.Softmax(x, x, x[:, 0], ids, ids)
+    call = softmax.Softmax(x, x, x[:, 0], ids, ids, ids.new_zeros(0, 3))
     softmax.backward(call, softmax.forward(call)[0], x[:, 0])
     top_k.search(top_k.Search(x, x, ids > 0, ids, ids, 10))
     runs.move(runs.Move(x, x, ids, ids, ids, x[0, 0], 9, runs.MULTIPLY, True))

@@ -11,8 +11,10 @@ import torch
 from llvmlite import ir
 from numba.core.cgutils import for_range
 from numba.extending import register_jitable
+from numpy.typing import NDArray
 from torch import Tensor
 
+from serrate.kernels.caching import cached_jit
 from serrate.kernels.cpu.dense.tiles import product
 from serrate.kernels.cpu.jagged.lanes import Lanes
 from serrate.kernels.cpu.jagged.panels import (
@@ -36,14 +38,15 @@ PARTS = 32  # With fewer panels of items, backward also cuts the queries, whatev
 # Scratch: a block's scores, two rows about each lane, the lanes' ids, and two panels.
 STATE, IDS, PANELS = BLOCK * ROW, (BLOCK + 2) * ROW, (BLOCK + 4) * ROW
 JOB = job_type(
-    "queries items bias query_ids item_ids totals gradient out count item_count width cuts"
+    "queries items bias query_ids item_ids barred totals gradient out count item_count width cuts"
 )
 _IDS = ir.VectorType(I64, VLEN)
+_BITS = _IDS([1 << lane for lane in range(VLEN)])
 
 
 def forward(call: Softmax) -> tuple[Tensor, Tensor]:
     totals, means = new_floats(len(call.queries)), new_floats(*call.queries.shape)
-    _run(_forward, math.ceil(len(totals) / LANES), 1, *call, totals, None, means)
+    _run(_forward, math.ceil(len(totals) / LANES), 1, *_with_bits(call), totals, None, means)
     return totals, means
 
 
@@ -52,8 +55,28 @@ def backward(call: Softmax, totals: Tensor, gradient: Tensor) -> Tensor:
     cuts = max(min(PARTS // max(panels, 1), len(totals) // (8 * BLOCK)), 1)
     out = new_floats(cuts, *call.items.shape)
     totals = totals.masked_fill(totals == -torch.inf, 0)
-    _run(_backward, panels, cuts, *call, totals, gradient, out)
+    _run(_backward, panels, cuts, *_with_bits(call), totals, gradient, out)
     return out.sum(0) if cuts > 1 else out[0]
+
+
+def _with_bits(call: Softmax) -> tuple[Tensor | None, ...]:
+    """The spans as a word for each panel of queries and each item, with a bit for each lane."""
+    if not len(call.spans):
+        return *call[:5], None
+    words = np.zeros(math.ceil(len(call.queries) / LANES) * len(call.items) + LANES, np.int64)
+    _set_bits(call.spans.numpy(), len(call.queries), len(call.items), words)
+    return *call[:5], torch.from_numpy(words)
+
+
+@cached_jit(nogil=True)  # type: ignore[untyped-decorator]
+def _set_bits(spans: NDArray[np.int64], queries: int, items: int, words: NDArray[np.int64]) -> None:
+    for item, start, end in spans:
+        at, last = max(start, 0), min(end, queries) - 1
+        while 0 <= item < items and at <= last:
+            panel = at // LANES
+            above = -2 << last % LANES if last // LANES == panel else 0
+            words[panel * items + item] |= (-1 << at % LANES) & ~above
+            at = (panel + 1) * LANES
 
 
 def _run(kernel: Kernel, panels: int, cuts: int, *given: Any) -> None:
@@ -74,6 +97,9 @@ def _forward(address: int, part: int, scratch: int) -> int:
         product((items, row, 4), (scratch + PANELS, ROW), (scratch, ROW), (rows, width, lanes), 0)
         for at in range(0, 4 * lanes, 4 * VLEN):
             about = job.item_ids + 8 * first, job.bias + 4 * first
+            if job.barred:
+                words = job.barred + 8 * (part * job.item_count + first)
+                _bar_queries(scratch + at, rows, words, at // 4)
             _add_bias(scratch + at, rows, scratch + IDS + 2 * at, about)
             softmax_step(scratch + at, rows, scratch + STATE + at, sums + at, width)
         product((items, 4, row), (scratch, ROW), (sums, ROW), (width, rows, lanes), 1)
@@ -95,6 +121,8 @@ def _backward(address: int, part: int, scratch: int) -> int:
         about = job.query_ids + 8 * first, job.totals + 4 * first, job.gradient + 4 * first
         for i in range(0, lanes, VLEN):
             bias = job.bias + 4 * (top + i), count - i
+            if job.barred:
+                _bar_items(scratch + 4 * i, rows, job.barred + 8 * (top + i), job.item_count, first)
             _weigh(scratch + 4 * i, rows, scratch + IDS + 8 * i, bias, about)
         product((queries, 4, row), (scratch, ROW), (sums, ROW), (width, rows, lanes), 1)
     transpose((sums, ROW), width, count, (job.out + (cut * job.item_count + top) * row, row), width)
@@ -108,6 +136,31 @@ def _load(vectors: int, ids: int, count: int, width: int, scratch: int) -> int:
         pointer(scratch + IDS, np.int64)[i] = pointer(ids, np.int64)[i]
     lanes: int = whole_vectors(count)
     return lanes
+
+
+@llvm_function()
+def _bar_queries(builder: Builder, scores: Value, rows: Value, words: Value, lane: Value) -> None:
+    with for_range(builder, rows) as loop:
+        word = load(builder, offset(builder, words, 8, loop.index), kind=I64)
+        bits = builder.and_(splat(builder, builder.lshr(word, lane)), _BITS)
+        _bar(builder, offset(builder, scores, ROW, loop.index), bits)
+
+
+@llvm_function()
+def _bar_items(
+    builder: Builder, scores: Value, rows: Value, words: Value, items: Value, first: Value
+) -> None:
+    with for_range(builder, rows) as loop:
+        query = builder.add(first, loop.index)
+        panel, lane = builder.udiv(query, I64(LANES)), builder.urem(query, I64(LANES))
+        own = load(builder, offset(builder, words, 8, builder.mul(panel, items)), kind=_IDS)
+        bits = builder.and_(own, splat(builder, builder.shl(I64(1), lane)))
+        _bar(builder, offset(builder, scores, ROW, loop.index), bits)
+
+
+def _bar(builder: Builder, cell: Value, bits: Value) -> None:
+    barred = builder.icmp_signed("!=", bits, _IDS(None))
+    Lanes.at(builder, cell).unless(barred, -math.inf).store(cell)
 
 
 @llvm_function()

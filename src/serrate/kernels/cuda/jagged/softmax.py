@@ -25,7 +25,7 @@ from serrate.kernels.reference.softmax import Softmax
 
 
 def forward(call: Softmax) -> tuple[Tensor, Tensor]:
-    if call.items.shape[1] > WIDEST:
+    if call.items.shape[1] > WIDEST or len(call.spans):
         return reference.forward(call)
     results = call.queries.new_empty(len(call.queries)), call.queries.new_empty(call.queries.shape)
     _launch(_sum_exponentials, call, *results)
@@ -33,7 +33,7 @@ def forward(call: Softmax) -> tuple[Tensor, Tensor]:
 
 
 def backward(call: Softmax, totals: Tensor, gradient: Tensor) -> Tensor:
-    if call.items.shape[1] > WIDEST:
+    if call.items.shape[1] > WIDEST or len(call.spans):
         return reference.backward(call, totals, gradient)
     out = call.items.new_empty(call.items.shape)
     _launch(_pull_items, call, totals.masked_fill(totals == -torch.inf, 0), gradient, out)
@@ -41,7 +41,7 @@ def backward(call: Softmax, totals: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _launch(kernel: Any, call: Softmax, *rest: Tensor) -> None:
-    tensors, (count, width) = ready(*call, *rest), call.queries.shape
+    tensors, (count, width) = ready(*call[:5], *rest), call.queries.shape
     if tiles := triton.cdiv(len(rest[-1]), BLOCK.value):
         with torch.cuda.device_of(call.queries):
             kernel[tiles,](*tensors, count, len(call.items), width, side(width))
