@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+from serrate import Batch, KeyedJaggedTensor
 from serrate.shapes import find_batch_size_dim
 
 
@@ -60,10 +62,36 @@ def test_a_second_example_that_tells_nothing_is_refused(other):
         find_batch_size_dim([(8, 4)], other=other)
 
 
-@pytest.mark.parametrize("inputs", [np.empty((8, 4)), {"x": (8, 4)}, [[np.empty(3)]]])
-def test_inputs_that_are_not_a_flat_list_are_refused(inputs):
+@pytest.mark.parametrize("inputs", [np.empty((8, 4)), [[object()]]])
+def test_one_array_and_what_has_no_shape_are_refused(inputs):
     with pytest.raises(TypeError):
         find_batch_size_dim(inputs)
+
+
+def test_nested_inputs_give_axes_that_are_nested_alike():
+    @dataclass
+    class Request:
+        words: np.ndarray
+        extras: dict
+
+    def inputs(rows, order=list):
+        extras = dict(order([("dense", np.empty((rows, 5))), ("scale", (1, 5)), ("none", None)]))
+        return [Request(np.empty((5, rows, 2)), extras), (np.empty(rows), [np.empty((7, rows))])]
+
+    axes = [{"words": 1, "extras": {"dense": 0, "scale": -1, "none": -1}}, (0, [1])]
+    assert find_batch_size_dim(inputs(8)) == axes
+    assert find_batch_size_dim(inputs(5), other=inputs(3, reversed)) == axes
+    assert find_batch_size_dim(inputs(8)[0], batch_size=8) == axes[0]
+    with pytest.raises(ValueError, match="nested otherwise"):
+        find_batch_size_dim({"a": (8, 4)}, other={"b": (3, 4)})
+
+
+def test_a_batch_and_a_tensordict_give_an_axis_for_each_part():
+    ids = KeyedJaggedTensor.from_rows([{"a": [1, 2], "b": []}] * 3)
+    found = find_batch_size_dim(Batch(np.empty((3, 4)), ids, fields={"seen": ids["a"]}))
+    assert (found["sparse_features"], found["labels"], found["fields"]) == (0, -1, {"seen": 0})
+    pytest.importorskip("tensordict")
+    assert find_batch_size_dim(ids.to_tensordict()) == {"a": 0, "b": 0}
 
 
 def test_the_module_loads_only_the_standard_library():

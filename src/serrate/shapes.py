@@ -1,13 +1,15 @@
 """Which axis of each input is the batch. Importing this takes only the standard library."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from numbers import Integral
 from typing import Any, TypeVar
 
 __all__ = ["find_batch_size_dim"]
 
 Shape = tuple[int, ...]
+Path = tuple[Any, ...]  # the keys and indices that lead to an input
 _Candidate = TypeVar("_Candidate")
 
 
@@ -21,10 +23,12 @@ def check_sizes(fact: Any) -> None:
 
 def find_batch_size_dim(
     inputs: Iterable[Any], *, other: Iterable[Any] | None = None, batch_size: int | None = None
-) -> list[int]:
+) -> Any:
     """Return the batch axis of each input, or -1 for an input that has none.
 
-    An input is anything with a `.shape`, or a plain shape; numbers and None have no axes.
+    An input is anything with a `.shape`, or a plain shape; numbers and None have no axes, and a
+    jagged input has one, its rows. Inputs may be nested in lists, tuples, dictionaries and
+    dataclasses. The answer is nested as they are, with a dictionary for each dataclass.
 
     Given `other`, the same inputs at another batch size, the batch axis is the one that changed
     with the batch. Given `batch_size`, it is the first axis of that size. With neither, the batch
@@ -35,10 +39,22 @@ def find_batch_size_dim(
     [0, -1]
     >>> find_batch_size_dim([(50, 8, 64)], other=[(50, 3, 64)])
     [1]
+    >>> find_batch_size_dim({"dense": (8, 13), "masks": [(1, 8), None]})
+    {'dense': 0, 'masks': [1, -1]}
     """
-    shapes = _shapes(inputs)
-    if other is not None:
-        return _axes_that_changed(shapes, _shapes(other), batch_size)
+    inputs = _outermost(inputs)
+    shapes = _by_path(inputs)
+    if other is None:
+        axes = _axes_of_size([*shapes.values()], batch_size)
+    else:
+        others = _by_path(_outermost(other))
+        matched = [others[path] for path in shapes] if others.keys() == shapes.keys() else []
+        axes = _axes_that_changed([*shapes.values()], matched, batch_size)
+    found = dict(zip(shapes, axes, strict=True))
+    return _map(lambda path, _: found[path], inputs)
+
+
+def _axes_of_size(shapes: list[Shape], batch_size: int | None) -> list[int]:
     if batch_size is None:
         leading = {shape[0] for shape in shapes if shape}
         votes = {size: sum(size in shape for shape in shapes) for size in leading - {1} or {1}}
@@ -54,7 +70,7 @@ def _axes_that_changed(
     if list(map(len, shapes)) != list(map(len, others)):
         raise ValueError(
             f"other must hold the same inputs at another batch size, but the shapes are {shapes}"
-            f" and {others}."
+            f" and {others or 'nested otherwise'}."
         )
     if not any(shapes):
         return [-1] * len(shapes)
@@ -92,20 +108,41 @@ def _position(wanted: object, items: Sequence[object]) -> int:
     return items.index(wanted) if wanted in items else -1
 
 
-def _shapes(inputs: Iterable[Any]) -> list[Shape]:
-    # Iterating over either would give its rows or its keys, and a plausible wrong answer.
-    if hasattr(inputs, "shape") or isinstance(inputs, Mapping):
+def _outermost(inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):  # A TensorDict too, though it has a shape.
+        return dict(inputs.items())
+    if hasattr(inputs, "shape"):  # Iterating would give its rows, and a plausible wrong answer.
         raise TypeError(f"Pass a list of inputs, not one {type(inputs).__name__}.")
-    return [_shape(each) for each in inputs]
+    return inputs if is_dataclass(inputs) else list(inputs)
 
 
-def _shape(value: Any) -> Shape:
+def _by_path(inputs: Any) -> dict[Path, Shape]:
+    shapes: dict[Path, Shape] = {}
+    _map(shapes.setdefault, inputs)
+    return shapes
+
+
+def _map(function: Callable[[Path, Shape], Any], value: Any, path: Path = ()) -> Any:
+    """Call `function` with each input's place and shape, and nest the results."""
+    if path and (shape := _shape(value)) is not None:
+        return function(path, shape)
+    if isinstance(value, tuple | list):
+        results = [_map(function, each, (*path, place)) for place, each in enumerate(value)]
+        return results if isinstance(value, list) else tuple(results)
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"A {type(value).__name__} has no shape. Pass its tensors in a list.")
+    return {key: _map(function, each, (*path, key)) for key, each in value.items()}
+
+
+def _shape(value: Any) -> Shape | None:
     if hasattr(value, "shape"):
         return tuple(value.shape)
     if value is None or isinstance(value, int | float | str):
         return ()
     if isinstance(value, tuple | list) and all(isinstance(size, Integral) for size in value):
         return tuple(map(int, value))
-    raise TypeError(
-        f"A {type(value).__name__} is neither a shape nor has one. Flatten nested inputs first."
-    )
+    if hasattr(value, "lengths"):  # a JaggedTensor or a KeyedJaggedTensor
+        return (value.stride() if hasattr(value, "keys") else len(value.lengths()),)
+    return tuple(value.values().shape) if hasattr(value, "key_dim") else None

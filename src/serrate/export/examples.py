@@ -1,6 +1,6 @@
 """Example inputs: how each of their sizes follows the batch, and the same inputs at other sizes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.export import Dim, ShapesCollection
 
 from serrate.errors import SerrateError
+from serrate.export.containers import fixes_its_size, graph_inputs, is_tensordict
 from serrate.shapes import find_batch_size_dim
 from serrate.sparse import KeyedJaggedTensor
 from serrate.sparse.bags import Bags, offsets_of, positions_of
@@ -24,6 +25,11 @@ def dynamic_shapes(inputs: Any, *, other: Any = None, batch_size: int | None = N
     of `F` keys get `F * batch` and `F * batch + 1`. The hints are `find_batch_size_dim`'s.
     """
     example = Example.of(inputs, other, batch_size)
+    if any(map(fixes_its_size, pytree.tree_leaves(inputs, fixes_its_size))):
+        raise SerrateError(
+            "torch.export fixes the size of a TensorDict or a nested tensor. Use export_module, or"
+            " pass maybe_td_to_kjt(features), a JaggedTensor or a plain dictionary in its place."
+        )
     return example.dynamic_shapes(example.inputs)
 
 
@@ -49,13 +55,16 @@ class Example:
     @staticmethod
     def of(inputs: Any, other: Any = None, batch_size: int | None = None) -> "Example":
         """Work out the layout of a module's arguments; anything but a tuple or list is just one."""
-        inputs, other = _arguments(inputs), None if other is None else _arguments(other)
+        given, other = as_arguments(inputs), None if other is None else as_arguments(other)
+        inputs, other = graph_inputs((given, other))
         leaves, structure = pytree.tree_flatten(inputs)
         if other is not None and pytree.tree_structure(other) != structure:
             raise SerrateError("other must be nested as the example is, with the same keys.")
         typed = list(_typed_ragged(inputs))
         ragged, sizes = [each for each, _ in typed], [size for _, size in typed]
-        batch_size = next(iter(sizes), None) if batch_size is None else batch_size
+        nodes = filter(is_tensordict, pytree.tree_leaves(given, fixes_its_size))
+        known = sizes + [len(node) for node in nodes if len(node.batch_size) == 1]
+        batch_size = next(iter(known), None) if batch_size is None else batch_size
         taken = {place for each in ragged for place in _places(each)}
         plain = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in taken]
         others = None if other is None else [pytree.tree_leaves(other)[i] for i in plain]
@@ -127,19 +136,8 @@ class Example:
                         yield place, axis, sizes
 
 
-def _arguments(inputs: Any) -> Arguments:
-    arguments = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
-
-    def fixes_its_size(node: Any) -> bool:
-        is_tensordict = isinstance(node, Mapping) and hasattr(node, "batch_size")
-        return is_tensordict or (isinstance(node, Tensor) and node.is_nested)
-
-    if any(map(fixes_its_size, pytree.tree_leaves(arguments, fixes_its_size))):
-        raise SerrateError(
-            "a graph cannot take a TensorDict or a nested tensor. Pass maybe_td_to_kjt(features),"
-            " a JaggedTensor or a plain dictionary in its place."
-        )
-    return arguments
+def as_arguments(inputs: Any) -> Arguments:
+    return tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
 
 
 def _places(ragged: Ragged) -> list[int | None]:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from serrate.errors import SerrateError
-from serrate.export.examples import Arguments, Example
+from serrate.export.containers import converting
+from serrate.export.examples import Arguments, Example, as_arguments
 from serrate.export.formats import Format, Graph, Names, tensors_among, writable_format
 from serrate.export.tables import dynamic_ids, with_standard_tables
 from serrate.sparse import KeyedJaggedTensor
@@ -37,14 +38,16 @@ def export_module(
 ) -> Path:
     """Write `module`, in eval mode, as a "pt2", "onnx" or "aoti" graph that takes any batch size.
 
-    `example_inputs` is a tuple of its arguments, which may be nested and jagged. If their shapes
+    `example_inputs` is a tuple of its arguments, which may be nested and jagged, and may hold
+    dataclasses and TensorDicts: the graph takes them as `graph_inputs` gives them. If their shapes
     leave the batch in doubt, pass its `batch_size`, or the same inputs at another size as `other`;
     any further size that differs in `other`, such as a sequence's length, is left free too.
 
     Nothing is written unless the graph agrees with the module at batch 1, 2 and a large size.
     """
-    chosen = writable_format(format)
-    write_graph(module, Example.of(example_inputs, other, batch_size), Path(path), chosen)
+    chosen, example = writable_format(format), Example.of(example_inputs, other, batch_size)
+    with converting(module, as_arguments(example_inputs)):
+        write_graph(module, example, Path(path), chosen)
     return Path(path)
 
 
