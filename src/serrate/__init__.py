@@ -40,8 +40,8 @@ _NAMES = {
     "training": ["Hook", "Task", "Trainer"],
 }  # fmt: skip
 _PACKAGES = {
-    "checkpoint", "data", "distributed", "export", "metrics", "models", "ops", "optim", "shapes",
-    "testing", "training", "workflow",
+    "checkpoint", "compat", "data", "distributed", "export", "metrics", "models", "ops", "optim",
+    "shapes", "testing", "training", "workflow",
 }  # fmt: skip
 
 __all__ = [

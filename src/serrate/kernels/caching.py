@@ -91,6 +91,8 @@ class _Files:
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    _impl: Any
+
     class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
         _locator_classes = (_Locator,)
 

@@ -5,6 +5,7 @@ Plain tensors under the same key on every rank would pass for copies, and
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -37,8 +38,9 @@ def watch(optimizer: Optimizer) -> None:
                     " tie no other layer to a table that is sharded."
                 )
         _watched.add(optimizer)
-        optimizer.register_state_dict_post_hook(_mark_shards)
-        optimizer.register_load_state_dict_post_hook(_keep_local_parts)
+        with suppress(AttributeError):  # TorchRec's skip the constructor that makes room for hooks.
+            optimizer.register_state_dict_post_hook(_mark_shards)
+            optimizer.register_load_state_dict_post_hook(_keep_local_parts)
         _keep_local_parts(optimizer)
 
 
