@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from serrate.data.arrays import Arrays
@@ -38,6 +40,9 @@ class Runner(Protocol):
 
     def outputs(self, rows: Arrays | Batch) -> tuple[Tensor, ...]:
         """The `spec.outputs` of encoded rows: from the export's graph, where it has one."""
+
+    def answers(self, rows: Arrays | Batch) -> list[NDArray[np.float32]]:
+        """The same to rounding, for a request: a few rows take a way that is slower to start."""
 
     def unknown(self, rows: Arrays | Batch) -> Tally:
         """For each sparse feature, how many of these rows' values have no row in its table."""

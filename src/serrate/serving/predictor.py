@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -43,10 +44,11 @@ class Predictor(ServedModel):
         `shared` holds fields that all rows have in common, such as one user's beside many items.
         They are encoded and looked up once.
         """
-        rows = as_arrow(rows) if is_frame(rows) and not isinstance(rows, list) else rows
+        rows = as_arrow(rows) if not isinstance(rows, list) and is_frame(rows) else rows
         scores = PREDICT.answer(self.runner, rows, shared)
-        with self._counting:
-            self.absent.update(self.encoder.parser.count_absent(rows, shared))
+        if absent := self.encoder.parser.count_absent(rows, shared):
+            with self._counting:
+                self.absent.update(absent)
         return scores
 
     def scores(self, batch: Batch) -> NDArray[np.float32]:
@@ -55,4 +57,4 @@ class Predictor(ServedModel):
 
     def logits(self, batch: Batch) -> Tensor:
         """The model's `[B, K]` outputs, before any sigmoid."""
-        return self.runner.outputs(batch)[1]
+        return torch.from_numpy(self.runner.answers(batch)[1])

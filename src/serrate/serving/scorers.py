@@ -1,26 +1,39 @@
-"""The two ways in which encoded rows are run: by the model itself, or by its graph."""
+"""How encoded rows are run: by the model itself, by a program of it, or by its graph."""
 
+import logging
 from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from serrate.data.arrays import Arrays
 from serrate.data.features.vocabulary import MISSING, UNKNOWN
-from serrate.embedding.row_map import RowMap
 from serrate.embedding.table import Table
 from serrate.export.formats import FORMATS
 from serrate.kernels import raise_faults
 from serrate.kernels.devices import device_named
 from serrate.objectives.routes import CHUNK_ROWS, Runner
 from serrate.objectives.unknown import Tally
-from serrate.serving.graph import Signature
+from serrate.serving.signature import Signature, random_rows
 from serrate.serving.stored import StoredModel
 from serrate.sparse import Batch
 from serrate.storage import damaged
 
+if TYPE_CHECKING:
+    from serrate.embedding.dynamic.id_map import IdMap
+    from serrate.serving.program import Program
+
+FEW_ROWS = 48  # Up to here, a call's time is mostly Python's and torch's, and not arithmetic.
+_TOLERANCE = 5e-5  # of the largest output
+
 Encoded = Arrays | Batch
 Outputs = tuple[Tensor, ...]
+
+_log = logging.getLogger(__name__)
 
 
 class Scorer:
@@ -34,6 +47,8 @@ class Scorer:
         self.spec, self.encoder, self.fingerprint = stored.spec, stored.encoder, stored.fingerprint
         self.folder = stored.files.folder if stored.files else None
         self.ranker: Runner | None = None
+        bounds = accumulate(self.spec.outputs.values(), initial=0)
+        self._columns = [slice(*pair) for pair in pairwise(bounds)]
 
     @cached_property
     def module(self) -> nn.Module:
@@ -41,11 +56,42 @@ class Scorer:
         module = self.stored.build(self.trust_code)
         return module if self.device.type == "cpu" else module.to(self.device)
 
+    @cached_property
+    def program(self) -> "Program | None":
+        """For a built-in model that can be traced, if it then gives the model's own outputs."""
+        from serrate.serving.program import Program
+
+        spec, encoder = self.spec, self.stored_encoder
+        if spec.runs_user_code or not spec.traceable or self.device.type != "cpu":
+            return None
+        known = {encoder.keys[at]: ids.ids_and_rows()[0] for at, ids in self._id_maps.items()}
+        rows = random_rows(encoder, 8, {key: ids for key, ids in known.items() if len(ids)})
+        rows = rows if encoder.weighted else rows._replace(weights=None)
+        try:
+            program = Program(self.module, spec, encoder.keys)
+            found, expected = program.run(rows), torch.cat(self._run(rows), 1).numpy()
+        except Exception:  # Whatever stopped the trace, the model itself scores.
+            _log.debug("The model has no program", exc_info=True)
+            return None
+        slack = _TOLERANCE * abs(expected).max(0, initial=1)
+        return program if found is not None and (abs(found - expected) <= slack).all() else None
+
     def outputs(self, rows: Encoded) -> Outputs:
         self.stored.check()  # Before, lest a shortened file be read; after, lest versions be mixed.
         outputs = self._in_chunks(rows)
         self.stored.check()
         return outputs
+
+    def answers(self, rows: Encoded) -> list[NDArray[np.float32]]:
+        count = len(rows.dense if isinstance(rows, Arrays) else rows.dense_features)
+        program = self.program if 0 < count <= FEW_ROWS and not rows.fields else None
+        if program and count <= program.most_rows:
+            self.stored.check()
+            found = program.run(self._as_arrays(rows))
+            self.stored.check()
+            if found is not None:
+                return [found[:, columns].copy() for columns in self._columns]
+        return [output.numpy() for output in self.outputs(rows)]
 
     def unknown(self, rows: Encoded) -> Tally:
         arrays = self._as_arrays(rows)
@@ -58,7 +104,7 @@ class Scorer:
         return list(zip(self.encoder.keys, unknown, counts, strict=True))
 
     @cached_property
-    def _id_maps(self) -> dict[int, RowMap]:
+    def _id_maps(self) -> dict[int, "IdMap"]:
         """Of the features with dynamic ids, by their places among the keys."""
         if not any(table.dynamic for table in self.spec.tables):
             return {}
@@ -106,6 +152,8 @@ class Scorer:
 
 
 class GraphScorer(Scorer):
+    program = None
+
     def __init__(self, stored: StoredModel, trust_code: bool) -> None:
         super().__init__(stored, trust_code)
         assert stored.graph is not None
@@ -123,7 +171,8 @@ class GraphScorer(Scorer):
         shares = isinstance(rows, Batch) and rows.sparse_features.inverse_indices_or_none()
         if shares and not self.spec.runs_user_code:
             return super()._run(rows)
-        return tuple(self._graph(self._signature.inputs(self._as_arrays(rows))))
+        inputs = self._signature.inputs(self._as_arrays(rows))
+        return tuple(self._graph(list(map(torch.from_numpy, inputs))))
 
 
 def scorer_for(stored: StoredModel, trust_code: bool, device: str = "cpu") -> Scorer:

@@ -42,7 +42,7 @@ def predict(
     scan = Scan(predictor.encoder, data, reading_of(reading), keep=keep)
     with write_scores(out, predictor.encoder) as write:
         for batch, kept in scan:
-            write(predictor.scores(batch), kept)
+            write(predictor.runner.outputs(batch)[0].numpy(), kept)
             rows += len(batch)
     for note in scan.notes:
         say(note)

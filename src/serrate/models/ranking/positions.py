@@ -22,8 +22,12 @@ class PositionWeights(nn.Module):
         start = (1 / torch.arange(1, PLACES + 1)).log1p() / _PACE
         self.logs = nn.Parameter(start.repeat(len(features), 1))
 
+    def table(self) -> Tensor:
+        """`[features, PLACES]`"""
+        return (_PACE * self.logs.float()).exp()
+
     def forward(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-        weights = (_PACE * self.logs.float()).exp()
+        weights = self.table()
         return features.reweighted(
             {
                 key: weights[number].index_select(0, _places(features[key]))

@@ -20,7 +20,7 @@ WARM_ROWS = 256  # enough to reach the kernels that only large batches use
 
 def scores_of(model: Runner, rows: Arrays | Batch) -> Scores:
     """`[B]`, or `[B, K]` for K labels."""
-    scores = model.outputs(rows)[0].numpy()
+    scores = model.answers(rows)[0]
     return scores[:, 0] if scores.shape[1] == 1 else scores
 
 
@@ -86,7 +86,7 @@ class Predict(Route):
         return request, {"scores": {"type": "array", "items": score, "description": meaning}}
 
     def warm_up(self, model: Runner) -> None:
-        super().warm_up(model)
+        model.answers(model.encoder.encode_arrays([dict.fromkeys(model.encoder.inputs)]))
         self.answer(model, [{}] * WARM_ROWS, dict.fromkeys(model.encoder.inputs))
 
 
