@@ -9,7 +9,7 @@ from serrate.errors import SerrateError
 
 def bench_serve(
     suite: Annotated[
-        str, Option(help="scores, of a ranker; or lists, of a recommender.")
+        str, Option(help="scores, row or start, of a ranker; or lists, of a recommender.")
     ] = "scores",
     items: Annotated[str, Option(help="For lists: the catalogues' sizes.")] = "100000,1000000",
     requests: Annotated[
@@ -35,18 +35,22 @@ def bench_serve(
     from serrate.bench.serve.formats import Models, race_formats
     from serrate.bench.serve.lists import time_lists
     from serrate.bench.serve.load import load_server
+    from serrate.bench.serve.one_row import race_one_row
     from serrate.bench.train.dlrm import SHAPES
     from serrate.export.formats import FORMATS
 
     names = split_names(formats) or [formats]
     check_choices("--formats", names, ["safetensors", *FORMATS])
-    check_choices("--suite", [suite], ["scores", "lists"])
+    check_choices("--suite", [suite], ["scores", "row", "lists"])
     sizes = [int(size) if size.isdecimal() else 0 for size in split_names(items)]
     if min(sizes, default=0) < 1000:
         raise SerrateError(f"--items is {items!r}. Give numbers of 1000 or more, as A,B.")
     with TemporaryDirectory() as temporary:
         if suite == "lists":
             time_lists(work or Path(temporary), sizes, requests).publish(out)
+            return
+        if suite == "row":
+            race_one_row(work or Path(temporary), max(rounds, 1)).publish(out)
             return
         models = Models(work or Path(temporary))
         if rounds:

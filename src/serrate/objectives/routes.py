@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-import torch
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 

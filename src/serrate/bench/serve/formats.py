@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from pyarrow import csv
-from torch import Tensor
 
 from serrate.bench.data.log import COUNTS, write_log
 from serrate.bench.peers.torch import learner
 from serrate.bench.report import Report
+from serrate.bench.serve.one_row import PLAIN, Record
 from serrate.bench.timing import check_agreement, race
 from serrate.bench.train.dlrm import SHAPES, Shape
 from serrate.data.preparation import prepare
@@ -20,13 +20,10 @@ from serrate.data.settings import DataSettings
 from serrate.errors import SerrateError
 from serrate.models.base import TableSpec
 from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model
+from serrate.serving import Predictor
 from serrate.serving.exporting import export_model
-from serrate.serving.scorers import Scorer, scorer_for
 from serrate.serving.stored import IN_RUN, StoredModel, save_model
 
-Record = dict[str, Any]
-
-PLAIN = "plain torch"
 _LOG_ROWS, _VOCABULARY = 200_000, 200_000
 _BATCHES = 16
 _CALLS = {1: 200, 256: 64}  # in a round, by batch size
@@ -78,7 +75,7 @@ def race_formats(models: Models, formats: Sequence[str], rounds: int) -> Report:
     report = Report("serve", "Scoring encoded rows with a DLRM of 26 tables and 13 numbers")
     for shape in SHAPES:
         folders = models.exports(shape, formats).items()
-        scorers = {name: scorer_for(StoredModel.open(folder), True) for name, folder in folders}
+        scorers = {name: Predictor.load(folder, trust_code=True) for name, folder in folders}
         stored = StoredModel.open(models.exports(shape, ["safetensors"])["safetensors"])
         for size in _CALLS:
             endless = cycle(models.records)
@@ -86,7 +83,8 @@ def race_formats(models: Models, formats: Sequence[str], rounds: int) -> Report:
             _race(report, shape, stored, scorers, batches, rounds)
     report.notes += models.left_out.values()
     report.note(f"{PLAIN} is eager, in inference mode, and is handed its ids split by table.")
-    report.note("encoding is raw records to arrays, which comes before any of the others.")
+    report.note("encoding is raw records to arrays, which comes before any format.")
+    report.note("whole call is Predictor.predict on raw records, from the safetensors.")
     return report
 
 
@@ -94,32 +92,34 @@ def _race(
     report: Report,
     shape: Shape,
     stored: StoredModel,
-    scorers: dict[str, Scorer],
+    scorers: dict[str, Predictor],
     batches: list[list[Record]],
     rounds: int,
 ) -> None:
-    encoder = stored.encoder
-    arrays = [encoder.encode_arrays(records) for records in batches]
+    encoder, own = stored.encoder, Predictor(stored)
+    whole = [encoder.encode(records) for records in batches]
     rows = tuple(table.rows for table in stored.spec.tables)
     keys = [table.features[0] for table in stored.spec.tables]
-    encoded = [each.to_batch(encoder.keys) for each in arrays]
-    encoded = [replace(b, sparse_features=b.sparse_features.select_keys(keys)) for b in encoded]
+    encoded = [replace(b, sparse_features=b.sparse_features.select_keys(keys)) for b in whole]
     weights = dict(stored.build().named_parameters())
     sized = replace(shape, workload=replace(shape.workload, rows=rows))
     with learner(sized, weights, encoded) as plain, torch.inference_mode():
 
-        def scoring(scorer: Scorer) -> Callable[[int], Tensor]:
-            return lambda call: scorer.outputs(arrays[call % _BATCHES])[0]
+        def scoring(predictor: Predictor) -> Callable[[int], Any]:
+            return lambda call: predictor.scores(whole[call % _BATCHES])
 
         steps: dict[str, Callable[[int], Any]] = {
             PLAIN: lambda call: plain.logits(call % _BATCHES).sigmoid(),
             **{name: scoring(scorer) for name, scorer in scorers.items()},
         }
+        steps["whole call"] = lambda call: own.predict(batches[call % _BATCHES])
         for call in range(_BATCHES):
-            scores = {name: {"scores": step(call)} for name, step in steps.items()}
+            scores = {
+                name: {"": torch.as_tensor(step(call)).ravel()} for name, step in steps.items()
+            }
             check_agreement(scores, rtol=0, atol=1e-5)
         steps["encoding"] = lambda call: encoder.encode_arrays(batches[call % _BATCHES])
         timings = race(steps, rounds=rounds, calls=_CALLS[len(batches[0])], warmup=5)
     for name, timing in timings.items():
-        lead = {f"x {PLAIN}": timings[PLAIN].median / timing.median} if name in scorers else {}
+        lead = {f"x {PLAIN}": timings[PLAIN].median / timing.median} if name != "encoding" else {}
         report.add(f"width {shape.bottom[-1]}, batch {len(batches[0])}", name, timing, lead)
