@@ -84,7 +84,8 @@ class Scorer:
 
     def answers(self, rows: Encoded) -> list[NDArray[np.float32]]:
         count = len(rows.dense if isinstance(rows, Arrays) else rows.dense_features)
-        program = self.program if 0 < count <= FEW_ROWS and not rows.fields else None
+        few = 0 < count <= FEW_ROWS and not (rows.fields or _shares(rows))
+        program = self.program if few else None
         if program and count <= program.most_rows:
             self.stored.check()
             found = program.run(self._as_arrays(rows))
@@ -168,11 +169,14 @@ class GraphScorer(Scorer):
 
     def _run(self, rows: Encoded) -> Outputs:
         # A graph takes one bag a row, and would look a shared one up for each.
-        shares = isinstance(rows, Batch) and rows.sparse_features.inverse_indices_or_none()
-        if shares and not self.spec.runs_user_code:
+        if _shares(rows) and not self.spec.runs_user_code:
             return super()._run(rows)
         inputs = self._signature.inputs(self._as_arrays(rows))
         return tuple(self._graph(list(map(torch.from_numpy, inputs))))
+
+
+def _shares(rows: Encoded) -> bool:
+    return isinstance(rows, Batch) and rows.sparse_features.inverse_indices_or_none() is not None
 
 
 def scorer_for(stored: StoredModel, trust_code: bool, device: str = "cpu") -> Scorer:
