@@ -61,6 +61,12 @@ def fma(builder: Builder, total: Value, first: Value, second: Value) -> None:
     builder.store(call_llvm(builder, f"llvm.fma.v{VLEN}f32", VECTOR, *operands), total)
 
 
+def fma_bf16(builder: Builder, total: Value, first: Value, second: Value) -> None:
+    """The same, where each word of the two is a pair of bf16 values. Needs HAS_BF16_DOT."""
+    operands = builder.load(total), builder.bitcast(first, WORDS), builder.bitcast(second, WORDS)
+    builder.store(call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, *operands), total)
+
+
 def at_least(builder: Builder, vector: Value, floor: Value) -> Value:
     """NaN stays NaN."""
     least = splat(builder, floor)

@@ -7,7 +7,7 @@ a dense product's. Every output is summed in one order, whatever the thread coun
 
 import itertools
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import ge
 from typing import Any
 
@@ -27,7 +27,7 @@ from serrate.kernels.cpu.dense.micro_kernels import (
 )
 from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
 from serrate.kernels.cpu.dense.tiles import product
-from serrate.kernels.cpu.launcher import Job, job, job_type
+from serrate.kernels.cpu.launcher import Job, Kernel, job, job_type
 from serrate.kernels.cpu.simd import HAS_BF16_DOT, VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
 from serrate.kernels.memory import FLOAT32, addresses, new_floats
@@ -46,7 +46,7 @@ _DENSE_PANEL = 96, 64  # its depth and columns, which fill the same scratch
 
 JOB = job_type(
     "left right bias out left_row left_step right_step right_column"
-    " rows columns depth part_rows part_columns relu bf16"
+    " rows columns depth part_rows part_columns relu"
 )
 
 
@@ -70,12 +70,12 @@ def gemm_job(
     out = new_floats(rows, columns)
     parts, part_rows, part_columns = _partition(rows, columns, block, torch.get_num_threads())
     bf16 = bf16 and HAS_BF16_DOT
-    sparse = bf16 or (zeros and all(map(ge, (rows, depth, columns), _LEAST_SPARSE)))
+    sparse = zeros and not bf16 and all(map(ge, (rows, depth, columns), _LEAST_SPARSE))
     return job(
-        _multiply_sparse if sparse else _multiply_dense, parts,
+        _multiply_sparse if sparse else _dense_kernel(int(bf16)), parts,
         *addresses(left, right, bias, out, of=FLOAT32, strided=True),
         4 * left_row, 4 * left_step, 4 * right_step, 4 * right_column,
-        rows, columns, depth, part_rows, part_columns, relu, bf16,
+        rows, columns, depth, part_rows, part_columns, relu,
     ), out  # fmt: skip
 
 
@@ -105,47 +105,57 @@ def _part(job: Any, part: int) -> tuple[int, int, int, int]:
     return top, first, rows, columns
 
 
-def _multiply_dense(address: int, part: int, panel: int) -> int:
-    job = record(address, JOB)
-    (top, first, rows, columns), (most, wide) = _part(job, part), _DENSE_PANEL
-    thickness = -(-job.depth // -(-job.depth // most))
-    for k in range(0, job.depth, thickness):
-        depth = min(thickness, job.depth - k)
-        left = job.left + top * job.left_row + k * job.left_step, job.left_row, job.left_step
-        floor = np.float32(0 if job.relu and k + depth == job.depth else -np.inf)
-        for j in range(first, first + columns, wide):
-            count, corner = min(wide, first + columns - j), _right(job, j, 0, k)[0]
-            pack(
-                (corner, job.right_column, job.right_step, count, depth), 0, False, panel, 4 * wide
-            )
-            out, bias = (job.out + 4 * (top * job.columns + j), 4 * job.columns), job.bias + 4 * j
-            shape, start = (rows, depth, count), bias if job.bias else 0
-            product(left, (panel, 4 * wide), out, shape, k, (0, 0), start, floor)
-    return 0
+@cache
+def _dense_kernel(bf16: int) -> Kernel:
+    pairs, (words, wide) = bf16 or None, _DENSE_PANEL
+
+    def _multiply_dense(address: int, part: int, panel: int) -> int:
+        job = record(address, JOB)
+        top, first, rows, columns = _part(job, part)
+        blocks = -(-job.depth // (words << bf16))
+        thickness = -(-job.depth // (blocks << bf16)) << bf16
+        for k in range(0, job.depth, thickness):
+            depth = min(thickness, job.depth - k)
+            block = _left(job, top, rows, k, depth)
+            left = block[:3]
+            if bf16:  # It is rounded into scratch, and lies there as it did.
+                along = job.left_step == 4
+                left = (panel + SUMS, 4 * words, 4) if along else (panel + SUMS, 4, 4 * ROWS + ROW)
+                pack(block, bf16, along, left[0], max(left[1:]))
+            floor = np.float32(0 if job.relu and k + depth == job.depth else -np.inf)
+            for j in range(first, first + columns, wide):
+                count, bias = min(wide, first + columns - j), job.bias and job.bias + 4 * j
+                pack(_right(job, j, count, k, depth), bf16, False, panel, 4 * wide)
+                out = job.out + 4 * (top * job.columns + j), 4 * job.columns
+                shape = rows, (depth + bf16) >> bf16, count
+                product(left, (panel, 4 * wide), out, shape, k, (0, 0), bias, floor, pairs)
+        return 0
+
+    return _multiply_dense
 
 
 def _multiply_sparse(address: int, part: int, scratch: int) -> int:
     job = record(address, JOB)
     top, first, rows, columns = _part(job, part)
-    vectors, bf16, out_row = -(-columns // VLEN), job.bf16, 4 * job.columns
-    panels, thickness = -(-vectors // VECTORS), DEPTH << bf16
+    vectors, out_row = -(-columns // VLEN), 4 * job.columns
+    panels = -(-vectors // VECTORS)
     bits, biases = pointer(scratch + BITS, np.int64), pointer(scratch + BIAS, np.float32)
-    for k in range(0, job.depth, thickness):
-        block, last = _left(job, top, rows, k), k + thickness >= job.depth
-        pack(block, bf16, True, scratch + LEFT, ROW)
-        words = (block[4] + bf16) >> bf16
+    for k in range(0, job.depth, DEPTH):
+        block, last = _left(job, top, rows, k, DEPTH), k + DEPTH >= job.depth
+        pack(block, 0, True, scratch + LEFT, ROW)
+        words = block[4]
         used = np.int64(np.uint64(-1) >> np.uint64(DEPTH - words))
         for i in range(rows):
             bits[i] = nonzero_words(scratch + LEFT + i * ROW) & used
         floor = np.float32(0 if job.relu and last else -np.inf)
-        next_left = _left(job, top, rows, k + thickness)
+        next_left = _left(job, top, rows, k + DEPTH, DEPTH)
         for panel in range(panels):
             j, end = panel * vectors // panels * VLEN, (panel + 1) * vectors // panels * VLEN
             count = min(end, columns) - j
-            pack(_right(job, first + j, count, k), bf16, False, scratch, PANEL_ROW)
-            forced = used if has_nonfinite(scratch, words, count, bf16) else 0
-            next_j, next_k = (end, k) if end < columns else (0, k + thickness)
-            next_right = _right(job, first + next_j, min(columns, VECTORS * VLEN), next_k)
+            pack(_right(job, first + j, count, k, DEPTH), 0, False, scratch, PANEL_ROW)
+            forced = used if has_nonfinite(scratch, words, count) else 0
+            next_j, next_k = (end, k) if end < columns else (0, k + DEPTH)
+            next_right = _right(job, first + next_j, min(columns, VECTORS * VLEN), next_k, DEPTH)
             sums = scratch + SUMS + 4 * j * rows, 4 * (end - j)
             start, start_row = sums if k else (scratch + BIAS, 0)
             out, stride = (job.out + top * out_row + 4 * (first + j), out_row) if last else sums
@@ -160,7 +170,7 @@ def _multiply_sparse(address: int, part: int, scratch: int) -> int:
                 two = i + 1 < rows
                 multiply_rows(
                     (bits[i] | forced, bits[i + 1] | forced if two else 0),
-                    scratch + LEFT + i * ROW, scratch, bf16,
+                    scratch + LEFT + i * ROW, scratch,
                     (start + i * start_row, start + (i + two) * start_row),
                     (out + i * stride, out + (i + 1) * stride if two else scratch + SPARE),
                     count, floor,
@@ -169,18 +179,12 @@ def _multiply_sparse(address: int, part: int, scratch: int) -> int:
 
 
 @register_jitable
-def _left(job: Any, top: int, rows: int, k: int) -> Block:
+def _left(job: Any, top: int, rows: int, k: int, most: int) -> Block:
     corner = job.left + top * job.left_row + k * job.left_step
-    return corner, job.left_row, job.left_step, rows, _depth(job, k)
+    return corner, job.left_row, job.left_step, rows, max(0, min(most, job.depth - k))
 
 
 @register_jitable
-def _right(job: Any, first: int, columns: int, k: int) -> Block:
+def _right(job: Any, first: int, columns: int, k: int, most: int) -> Block:
     corner = job.right + first * job.right_column + k * job.right_step
-    return corner, job.right_column, job.right_step, columns, _depth(job, k)
-
-
-@register_jitable
-def _depth(job: Any, k: int) -> int:
-    depth: int = max(0, min(DEPTH << job.bf16, job.depth - k))
-    return depth
+    return corner, job.right_column, job.right_step, columns, max(0, min(most, job.depth - k))

@@ -20,7 +20,6 @@ from serrate.kernels.intrinsics import (
     L1,
     Builder,
     Value,
-    call_llvm,
     emit_prefetch,
     llvm_function,
 )
@@ -45,9 +44,7 @@ def nonzero_words(builder: Builder, row: Value) -> Value:
 
 
 @llvm_function(types.int64)
-def has_nonfinite(
-    builder: Builder, panel: Value, lines: Value, columns: Value, bf16: Value
-) -> Value:
+def has_nonfinite(builder: Builder, panel: Value, lines: Value, columns: Value) -> Value:
     """Whether a packed panel holds an infinity or a NaN: an exponent that carries if 1 is added."""
 
     def each(word: int) -> Value:
@@ -56,17 +53,15 @@ def has_nonfinite(
     def squares(size: Value) -> Value:
         return builder.udiv(builder.add(size, I64(VLEN - 1)), I64(VLEN))
 
-    in_pairs = builder.trunc(bf16, ir.IntType(1))
-    exponents = builder.select(in_pairs, each(0x7F807F80), each(0x7F800000))
     carries = alloca_once_value(builder, WORDS(None))
     with for_range(builder, squares(lines)) as down, for_range(builder, squares(columns)) as across:
         corner = offset(builder, panel, VLEN * PANEL_ROW, down.index)
         corner = offset(builder, corner, simd.VECTOR_BYTES, across.index)
         for line in range(VLEN):
             words = load(builder, offset(builder, corner, line * VECTORS), kind=WORDS)
-            raised = builder.add(builder.and_(words, exponents), each(0x00800080))
+            raised = builder.add(builder.and_(words, each(0x7F800000)), each(0x00800000))
             builder.store(builder.or_(builder.load(carries), raised), carries)
-    signs = builder.and_(builder.load(carries), each(0x80008000))
+    signs = builder.and_(builder.load(carries), each(0x80000000))
     found = builder.icmp_unsigned("!=", signs, WORDS(None))
     return builder.zext(builder.bitcast(found, ir.IntType(VLEN)), I64)
 
@@ -77,7 +72,6 @@ def multiply_rows(
     bits: list[Value],
     row: Value,
     panel: Value,
-    bf16: Value,
     starts: list[Value],
     outs: list[Value],
     columns: Value,
@@ -86,12 +80,10 @@ def multiply_rows(
     """For two rows, `out = max(start + the sum over set bits k of row[k] * panel[k], floor)`.
 
     `bits`, `starts` and `outs` are pairs. A start is read in whole vectors, and may be its out.
-    With `bf16`, words are pairs of such values.
     """
     rows, both = (row, builder.add(row, I64(ROW))), builder.and_(*bits)
 
-    def accumulate(sums: list[list[Value]], in_pairs: int) -> None:
-        add = _dot_bf16 if in_pairs else simd.fma
+    def accumulate(sums: list[list[Value]]) -> None:
         # Where both rows need a line of the panel, it is loaded once.
         alone = [(builder.xor(bits[i], both), [i]) for i in (0, 1)]
         for chosen, which in [(both, [0, 1]), *alone]:
@@ -101,12 +93,12 @@ def multiply_rows(
                 for vector in range(len(sums[0])):
                     part = load(builder, offset(builder, line, vector))
                     for i in which:
-                        add(builder, sums[i][vector], factors[i], part)
+                        simd.fma(builder, sums[i][vector], factors[i], part)
 
     def multiply(vectors: int) -> None:
         firsts = ((load(builder, offset(builder, at, v)) for v in range(vectors)) for at in starts)
         sums = [[alloca_once_value(builder, first) for first in own] for own in firsts]
-        switch(builder, bf16, range(1 + simd.HAS_BF16_DOT), lambda on: accumulate(sums, on))
+        accumulate(sums)
         rest = offset(builder, columns, 1 - vectors, I64(VLEN))
         for out, totals in zip(outs, sums, strict=True):
             for vector, total in enumerate(totals):
@@ -169,8 +161,3 @@ def _set_bits(builder: Builder, bits: Value) -> Iterator[Value]:
     yield builder.cttz(bits, ir.IntType(1)(1))
     builder.branch(test)
     builder.position_at_end(end)
-
-
-def _dot_bf16(builder: Builder, total: Value, first: Value, second: Value) -> None:
-    operands = builder.load(total), builder.bitcast(first, WORDS), builder.bitcast(second, WORDS)
-    builder.store(call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, *operands), total)

@@ -3,7 +3,6 @@
 Scratch holds words: a float32, or two bf16 values that are neighbours in the summed dimension.
 """
 
-import numpy as np
 from llvmlite import ir
 from numba.extending import register_jitable
 
@@ -40,13 +39,14 @@ def copy(source: int, target: int, count: int) -> None:
         _copy_vector(source + 4 * k, target + 4 * k, count - k)
 
 
-@register_jitable(error_model="numpy")
+@register_jitable
 def prefetch_piece(block: Block, number: int) -> None:
+    """A run has one, two or four pieces, as a division would cost more than the prefetch."""
     source, stride, runs, length = _runs(block)
-    pieces = (4 * length + PIECE - 1) // PIECE
-    if number < runs * pieces:
-        run, piece = divmod(np.uint32(number), np.uint32(pieces))
-        prefetch(source + run * stride + piece * PIECE, PIECE)
+    shift = int(4 * length > PIECE) + int(4 * length > 2 * PIECE)
+    line = number >> shift
+    if line < runs:
+        prefetch(source + line * stride + (number - (line << shift)) * PIECE, PIECE)
 
 
 @register_jitable

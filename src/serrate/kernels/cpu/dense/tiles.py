@@ -28,12 +28,13 @@ def product(
     ahead: tuple[int, int] = (0, 0),
     bias: int = 0,
     floor: float = -np.inf,
+    bf16: bool | None = None,
 ) -> None:
     """`out = max(left @ right + start, floor)`, where `shape` is rows, depth and columns.
 
     The start is `out` if `add`, or else any row of `bias`. `left` also has the bytes from one
     column to the next, so it may be a transpose. Meanwhile memory is prefetched from both addresses
-    of `ahead`, as a burst of prefetches would stall.
+    of `ahead`, as a burst of prefetches would stall. With any `bf16`, words are pairs of those.
     """
     rows, depth, columns = shape
     one, other, pace = (ahead[0], ahead[1], _PACE) if ahead[0] else (out[0], out[0], 0)
@@ -46,7 +47,7 @@ def product(
             _tile(
                 (left[0] + top * left[1], left[1], left[2]), (right[0] + 4 * first, right[1]),
                 corner if add else (bias and bias + 4 * first, 0), corner, (height, depth, count),
-                (one, other, pace), floor,
+                (one, other, pace), floor, bf16,
             )  # fmt: skip
             top, one, other = top + height, one + pace * depth, other + pace * depth
 
@@ -61,8 +62,10 @@ def _tile(
     shape: list[Value],
     ahead: list[Value],
     floor: Value,
+    bf16: Value,
 ) -> None:
     rows, depth, columns = shape
+    fma = simd.fma_bf16 if bf16.type == I64 else simd.fma  # None has a type of its own.
 
     def place(matrix: list[Value], i: int, v: int) -> Value:
         return offset(builder, offset(builder, matrix[0], i, matrix[1]), v)
@@ -83,7 +86,7 @@ def _tile(
             for i in range(height):
                 factor = broadcast(builder, offset(builder, column, i, left[1]))
                 for v, part in enumerate(parts):
-                    simd.fma(builder, sums[i, v], factor, part)
+                    fma(builder, sums[i, v], factor, part)
         for i, v in cells:
             value = simd.at_least(builder, builder.load(sums[i, v]), floor)
             store(builder, value, place(out, i, v), counts[v])
