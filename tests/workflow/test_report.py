@@ -28,9 +28,13 @@ def test_the_report_shows_the_results_the_plots_the_features_and_the_time(run):
     page = Page((run / "report.html").read_text())
     results = json.loads((run / "metrics.json").read_text())["results"]
     plots = [attributes["aria-label"] for tag, attributes in page.elements if tag == "svg"]
-    assert [title.split(":")[0] for title in plots] == ["loss", "auc", "ROC", "Calibration"]
+    curves, slices = ["loss", "auc", "ROC", "Calibration"], ["auc", "calibration"]
+    reasons = ["Importance", "A high row", "A middling row", "A low row"]
+    assert [title.split(":")[0] for title in plots] == curves + slices + reasons
+    assert {"users: known", "device: phone", "all: rows"} <= set(page.texts)
+    assert f"all: rows: {results['valid']['auc']:.4g}" in page.texts
     assert f"{results['test']['log_loss']:.4f}" in page.texts
-    device = page.texts.index("device")
+    device = page.texts.index("device", page.texts.index("Features"))
     assert page.texts[device : device + 5] == ["device", "categorical", "5", "0.0%", "0.0%"]
     assert {"training", "encoding", "checkpoints"} <= set(page.texts)
 
@@ -52,7 +56,8 @@ def test_a_regression_has_its_own_curve_and_no_roc(clicks, quick, tmp_path):
     data = clicks.append_column("spend", pa.array(range(len(clicks))))
     train(data, tmp_path, recipe=quick(data={"label": "spend"}))
     page = Page((tmp_path / "report.html").read_text())
-    assert [each["aria-label"] for tag, each in page.elements if tag == "svg"] == ["loss", "rmse"]
+    titles = [each["aria-label"] for tag, each in page.elements if tag == "svg"]
+    assert titles[:4] == ["loss", "rmse", "rmse: spend", "Importance"]
 
 
 @pytest.mark.parametrize("y", [[0.0], [5.0, 5.0], [1e-12, 2e-12], [-3e20, 1e20], [1, float("nan")]])

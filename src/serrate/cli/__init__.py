@@ -11,8 +11,8 @@ from serrate.cores import follow_quota
 from serrate.errors import FileError, SerrateError
 
 COMMANDS = (
-    "demo", "inspect", "train", "evaluate", "predict", "recommend", "similar", "export", "serve",
-    "plan",
+    "demo", "inspect", "train", "tune", "evaluate", "explain", "predict", "recommend",
+    "similar", "export", "serve", "plan",
 )  # fmt: skip
 BENCHMARKS = ("tables", "ops", "train", "comms", "data", "serve")
 

@@ -10,6 +10,7 @@ import typer
 
 from serrate.errors import SerrateError
 
+Maker = str | Callable[..., Any]  # A class of `serrate.data.settings` by name, or any other.
 Command = Callable[..., None]
 Options = dict[str, tuple[Any, str, str]]  # name: type, flag, help. A list or a Path may repeat.
 
@@ -73,7 +74,10 @@ def column_names(flags: list[str]) -> list[str]:
     return [name.strip() for name in ",".join(flags).split(",") if name.strip()]
 
 
-def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
+def _build(model: Maker, options: Options, given: dict[str, Any]) -> Any:
+    if callable(model):
+        return model(**given)
+
     from pydantic import ValidationError
 
     from serrate.data import settings
@@ -89,13 +93,13 @@ def _build(model: str, options: Options, given: dict[str, Any]) -> Any:
         raise SerrateError(f"{options[str(first['loc'][0])][1]}: {reason}.") from None
 
 
-def _with_options(
-    target: str, options: Options, model: str, command: Command, lazy: bool = False
+def with_options(
+    target: str, options: Options, model: Maker, command: Command, lazy: bool = False
 ) -> Command:
     """Replace the command's `target` parameter by a flag for each of the options.
 
-    It receives that `model` of `serrate.data.settings`, with only the given flags marked as set;
-    or if `lazy` a function that gives it, so that pydantic may not load.
+    It receives what `model` makes of only the flags that were given; or if `lazy` a
+    function that gives it, so that pydantic may not load.
     """
 
     @functools.wraps(command)
@@ -119,6 +123,6 @@ def _with_options(
     return run
 
 
-with_reading = functools.partial(_with_options, "reading", _READING, "Reading")
-with_data = functools.partial(_with_options, "data", _ROLES | _READING, "DataSettings")
+with_reading = functools.partial(with_options, "reading", _READING, "Reading")
+with_data = functools.partial(with_options, "data", _ROLES | _READING, "DataSettings")
 with_lazy_data = functools.partial(with_data, lazy=True)

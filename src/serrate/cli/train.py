@@ -1,17 +1,16 @@
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from serrate.cli.options import Device, Files, with_data
+from serrate.cli.options import Device, Files, with_data, with_options
 
 if TYPE_CHECKING:
     from serrate.data.settings import DataSettings
 
 
-@with_data
-def train(
+def train_or_tune(
     files: Files,
     out: Annotated[Path, Option(help="A new folder for the run.")],
     valid: Annotated[
@@ -40,6 +39,7 @@ def train(
     ] = False,
     *,
     data: "DataSettings",
+    search: dict[str, Any] | None,
 ) -> None:
     """Train a ranker on raw files or, with --user and --item and no --label, a recommender."""
     from serrate.recipe import read_recipe
@@ -54,7 +54,7 @@ def train(
     from serrate import workflow
     from serrate.workflow.scoring import format_results
 
-    results = workflow.train(
+    results = (workflow.train if search is None else workflow.tune)(
         files,
         out,
         valid=valid or None,
@@ -65,8 +65,12 @@ def train(
         resume=resume,
         start_from=start_from,
         trust_code=trust_code,
+        **search or {},
     )
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, every rank gets here.
         if sets := {name: results[name] for name in results if name in ("valid", "test")}:
             print(f"\n{format_results(sets)}")
         print(f"\nThe model is in {out}, and its report is {out / 'report.html'}.")
+
+
+train = with_data(with_options("search", {}, lambda: None, train_or_tune))

@@ -31,13 +31,13 @@ _NUMBER = re.compile(r"\s*[-+](\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 @contextmanager
 def write_scores(
-    path: Path, encoder: Encoder
+    path: Path, encoder: Encoder | None
 ) -> Iterator[Callable[[NDArray[Any], pa.Table], None]]:
     """Yield a function that appends scores, [B] or [B, K], after the kept columns of their rows.
 
     The file appears, or replaces an older one, only if the block succeeds.
     """
-    labels, suffix = [label.name for label in encoder.labels], suffix_of(path)
+    labels, suffix = [label.name for label in encoder.labels] if encoder else [], suffix_of(path)
     names = [f"score_{label}" for label in labels] if len(labels) > 1 else ["score"]
     parquet = path.suffix.lower() in (".parquet", ".pq")
     if not parquet and suffix not in _SEPARATORS:

@@ -72,7 +72,7 @@ class Tally:
         self.sums = dict.fromkeys(_SUMS, 0.0)
         self.curve = Curve(exact_rows)
         self.remarks: list[str] = []
-        self._rows = Runs(np.int64, np.float64, np.float64, np.float64)  # each with its group
+        self.rows = Runs(np.int64, np.float64, np.float64, np.float64)  # each with its group
         self._by_fold: dict[str, Floats] = {}  # of the grouped metrics, once measured
         self._folds: FoldSums | None = None
 
@@ -114,11 +114,11 @@ class Tally:
             self._add_grouped(groups[kept], np.stack([logits, labels, weights]))
 
     def _add_grouped(self, groups: NDArray[np.int64], rows: Floats) -> None:
-        self._rows.add([groups, *rows])
+        self.rows.add([groups, *rows])
         self._by_fold.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        groups, *rows = self._rows.columns()
+        groups, *rows = self.rows.columns()
         grouped = {"groups": groups, "rows": np.stack(rows)}
         return {"sums": dict(self.sums), "curve": self.curve.state_dict(), **grouped}
 
@@ -202,7 +202,7 @@ class Tally:
             raise Undefined("the rows have no groups")
         if name not in self._by_fold:
             sums = np.zeros((4, FOLDS))
-            for groups, *rows in self._rows.blocks():
+            for groups, *rows in self.rows.blocks():
                 values, weights = measure(ranking := Ranking(groups, np.stack(rows)))
                 kept, folds = ~np.isnan(values), folds_of(ranking.groups)
                 terms = np.nan_to_num(values) * weights, weights * kept, kept, ~kept

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from serrate import data
 from serrate.data.encoder import Encoder
+from serrate.errors import SerrateError
 from serrate.metrics import Meter
 from serrate.models.base import Spec, TableSpec, find_model
 from serrate.objectives.routes import Route, Runner
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from serrate.data.scan import Scan
     from serrate.data.settings import Reading
     from serrate.objectives.evaluation import Evaluation, Slicing
+    from serrate.objectives.explanation import Explanation, Write
     from serrate.recipe import Recipe
 
 _LEAST_EVALUATION_BATCH = 4096
@@ -52,6 +54,44 @@ class Listing(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
+
+
+class Bar(NamedTuple):
+    name: str
+    value: float
+    interval: tuple[float, float] | None = None
+
+
+class Bars(NamedTuple):
+    """A figure of the report, in a `section` with others. Its bars grow from the `origin`."""
+
+    section: str
+    title: str
+    x_title: str
+    bars: Sequence[Bar]
+    origin: float = 0.0
+
+
+Exhibit = Plot | Listing | Bars
+
+
+class Knob(NamedTuple):
+    """How far `tune` may turn a setting from its default, which is `unset` if no recipe has it."""
+
+    how: Literal["times", "doublings", "plus"]
+    low: float
+    high: float
+    unset: float | None = None
+
+    def turned(self, default: Any, by: float) -> Any:
+        """Doublings are for sizes, and sums for shares."""
+        if isinstance(default, list):
+            return [self.turned(each, by) for each in default]
+        if self.how == "doublings":
+            return max(round(default * 2**by), 1)
+        return float(
+            f"{default * by if self.how == 'times' else min(max(default + by, 0), 0.8):.3g}"
+        )
 
 
 class Course(NamedTuple):
@@ -138,6 +178,10 @@ class Objective(ABC):
         training's `epochs`, `batch_size` and `metric`.
         """
 
+    def search_space(self, recipe: Recipe) -> Mapping[str, Knob]:
+        """What `tune` searches, by dotted key, around a recipe whose defaults are filled in."""
+        return {f"optimizer.{part}.lr": Knob("times", 0.2, 5) for part in ("tables", "dense")}
+
     @abstractmethod
     def describe(
         self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
@@ -223,11 +267,8 @@ class Objective(ABC):
         """The metrics on raw data; with a `slicing`, their intervals and slices too."""
         from serrate.objectives.evaluation import Evaluation
 
-        metrics, scan, rows = (
-            self.metrics(model.encoder),
-            self.scan(model.encoder, sources, reading),
-            0,
-        )
+        metrics, rows = self.metrics(model.encoder), 0
+        scan = self.scan(model.encoder, sources, reading)
         for batch, _ in scan:
             metrics.update(self.judge(model, batch))
             rows += len(batch)
@@ -241,6 +282,26 @@ class Objective(ABC):
         """Write any further files of a whole export, and give what there is to tell of them."""
         return []
 
-    def exhibits(self, evaluations: Mapping[str, Any]) -> Iterable[Plot | Listing]:
+    def exhibits(self, evaluations: Mapping[str, Any]) -> Iterable[Exhibit]:
         """What the report shows besides their values, given each set's filled `metrics`."""
         return ()
+
+    def exhibit_slices(self, prepared: Prepared, score: Score) -> Sequence[Exhibit]:
+        """For the report, from a sample of the validation rows. Every rank calls this."""
+        return ()
+
+    def exhibit_model(self, model: Runner, prepared: Prepared) -> Iterable[Exhibit]:
+        """For the report: what moves the stored model's scores, at a bounded cost."""
+        return ()
+
+    def explain(
+        self,
+        model: Runner,
+        sources: Any,
+        reading: Reading,
+        write: Write | None,
+        keep: Sequence[str],
+        label: str | None,
+    ) -> Explanation:
+        """What moves the scores of raw data. `write` is given every row's explanation."""
+        raise SerrateError(f"a model for {self.spec.objective} has no explanations.")

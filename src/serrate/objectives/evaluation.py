@@ -15,6 +15,7 @@ from serrate.data.values.keys import Longs
 from serrate.errors import SerrateError
 from serrate.metrics import Meter
 from serrate.metrics.intervals import Estimate
+from serrate.objectives.base import Bar
 
 MOST_SLICES = 50
 _COMMONEST, _RANGES, _SAMPLE = 20, 10, 1 << 18
@@ -25,6 +26,10 @@ class Slice(NamedTuple):
     value: str
     rows: int
     estimates: dict[str, Estimate]
+
+    def bar(self, metric: str) -> Bar:
+        own = self.estimates[metric]
+        return Bar(f"{self.column}: {self.value}", own.value, own.interval())
 
 
 @dataclass
@@ -91,6 +96,11 @@ class Slicing:
     by: Cuts | None
 
 
+def sampler() -> np.random.Generator:
+    """The same in every run. A usual seed may have made the data, and would pick rows by value."""
+    return np.random.default_rng(0x5E44A7E)
+
+
 def single_values(name: str, values: pa.Array) -> pa.Array:
     if pa.types.is_nested(values.type):
         raise SerrateError(f"{name!r} holds lists. Name a column of single values.")
@@ -99,7 +109,7 @@ def single_values(name: str, values: pa.Array) -> pa.Array:
 
 def _sample(parts: Iterable[pa.Array]) -> pa.Array:
     """Of the values that are not missing."""
-    random, share, kept = np.random.default_rng(0), 1.0, [pa.array([], pa.large_string())]
+    random, share, kept = sampler(), 1.0, [pa.array([], pa.large_string())]
     for part in parts:
         texts = as_texts(part.filter(random.random(len(part)) < share)).cast(pa.large_string())
         kept.append(texts.filter(values_of_ids(texts).keys != 0))

@@ -3,7 +3,7 @@
 import math
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,13 +23,13 @@ from serrate.distributed.launch import process_group
 from serrate.metrics import Meter
 from serrate.models.base import Spec
 from serrate.objectives import Objective
-from serrate.objectives.base import Calibration, Course
+from serrate.objectives.base import Calibration, Course, Exhibit
 from serrate.recipe import Recipe
 from serrate.serving.served import ServedModel
 from serrate.serving.stored import WEIGHTS, save_model
 from serrate.sparse import Batch
 from serrate.storage import atomic, draft_of, remove_drafts
-from serrate.training import Task, Trainer
+from serrate.training import Hook, Task, Trainer
 from serrate.training.console import say
 from serrate.training.hooks import BestWeights, Progress, Schedule
 from serrate.training.hooks.best import Watcher
@@ -55,6 +55,8 @@ class Job:
     start: Start | None
     device: str
     encoding_seconds: float
+    referee: Hook | None = None  # A search's, which stands in the place of the progress.
+    trial: bool = False  # Whether to end once validated, with only checkpoints stored.
 
 
 class _Outcome(NamedTuple):
@@ -63,6 +65,7 @@ class _Outcome(NamedTuple):
     calibration: Calibration
     notes: list[str]
     trained_at: float
+    slices: Sequence[Exhibit]
 
 
 def fit(job: Job) -> dict[str, Any]:
@@ -79,7 +82,7 @@ def fit(job: Job) -> dict[str, Any]:
                     job.start.run.state, model, trainer.optimizers, grow=True, like_row=like_row
                 )
         notes = job.start.warnings() if job.start else []
-        if ranks.rank() == 0:
+        if ranks.rank() == 0 and not job.trial:
             print(prepared.summary, *notes, "", _describe(job, device), sep="\n", flush=True)
 
         train, valid = job.objective.loaders(job.recipe, prepared, ranks.rank(), ranks.world_size())
@@ -88,21 +91,29 @@ def fit(job: Job) -> dict[str, Any]:
         notes += job.start.verdicts(task.history[0], course, bool(closing)) if job.start else []
 
         started, evaluations, calibration = perf_counter(), {}, Calibration({}, [])
-        score = partial(_score, trainer)
+        score, slices = partial(_score, trainer), list[Exhibit]()
         if valid is not None:
             if training.calibrate:
                 calibration = job.objective.calibrate(job.spec, model, prepared, score, None)
             with _calibrated(model, calibration):
-                score(
-                    valid, evaluations.setdefault("valid", job.objective.metrics(prepared.encoder))
-                )
+                evaluations["valid"] = job.objective.metrics(prepared.encoder)
+                score(valid, evaluations["valid"])
+                if job.trial:
+                    values = evaluations["valid"].compute(quiet=True)
+                    return {
+                        "valid": values,
+                        "history": task.history,
+                        "stop_reason": task.stop_reason,
+                    }
+                slices += job.objective.exhibit_slices(prepared, score)
         if closing:
             _learn_held_out(job, prepared, trainer, course)
             if calibration.buffers:
                 calibration = job.objective.calibrate(job.spec, model, prepared, score, calibration)
         ranks.on_first_rank(job.run.clear_state)
         save_state(job.run.state, model, trainer.optimizers)  # The next day learns uncalibrated.
-        outcome = _Outcome(task, evaluations, calibration, [*notes, *calibration.notes], started)
+        notes += calibration.notes
+        outcome = _Outcome(task, evaluations, calibration, notes, started, slices)
         return ranks.on_first_rank(lambda: _finish(job, prepared, outcome))
 
 
@@ -151,6 +162,7 @@ def _learn_held_out(job: Job, prepared: Prepared, trainer: Trainer, course: Cour
 def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:
     training = job.recipe.training
     hooks = make_hooks(job.objective, job.recipe, job.run, data.valid is not None, bool(job.start))
+    hooks = [(job.referee or hook) if isinstance(hook, Progress) else hook for hook in hooks]
     watched = [hook.metric for hook in hooks if isinstance(hook, Watcher)]
     return Trainer(
         job.spec.with_loss(model).to(device),
@@ -178,11 +190,8 @@ def _describe(job: Job, device: torch.device) -> str:
 
 def _finish(job: Job, prepared: Prepared, outcome: _Outcome) -> dict[str, Any]:
     """Store the model before reading the test data, so that a fault in those loses nothing."""
-    run, summary, (task, evaluations, calibration, notes, started) = (
-        job.run,
-        prepared.summary,
-        outcome,
-    )
+    run, summary = job.run, prepared.summary
+    task, evaluations, calibration, notes, started, slices = outcome
     if (prepared.folder / RARE).exists():
         with atomic(run.state / RARE) as draft:
             shutil.copyfile(prepared.folder / RARE, draft)
@@ -202,17 +211,21 @@ def _finish(job: Job, prepared: Prepared, outcome: _Outcome) -> dict[str, Any]:
         model = ServedModel.load(run.path, trust_code=True)
         model.runner.encoder = job.objective.with_test(model.encoder, job.test, job.recipe.data)
         tested = measure(model, job.test, job.recipe.data)
-        evaluations["test"], results["test"] = (
-            tested.metrics,
-            results_of(tested.metrics, tested.rows),
-        )
+        evaluations["test"] = tested.metrics
+        results["test"] = results_of(tested.metrics, tested.rows)
 
+    exhibits = [*job.objective.exhibits(evaluations), *slices]
+    try:
+        runner = ServedModel.load(run.path, trust_code=True, verify=False).runner
+        exhibits += job.objective.exhibit_model(runner, prepared)
+    except Exception as error:  # A user's class may not run here, and pictures are not worth a run.
+        notes.append(f"Warning: the report has no explanations: {error}")
     write_report(
         run.report,
         title=run.path.resolve().name,
         log=run.log,
         evaluations=evaluations,
-        exhibits=job.objective.exhibits(evaluations),
+        exhibits=exhibits,
         features=summary.columns,
         notes=notes,
         seconds={"encoding": job.encoding_seconds, "finishing": perf_counter() - started},

@@ -4,6 +4,7 @@ run.json        the settings that were asked for, what they came to, and the dat
                 profile
 recipe.toml     the settings with every default filled in, to read or to reuse
 log.jsonl
+tuning.json     the trials, if `tune` made the run
 checkpoints/    for --resume
 state/          the final weights with the optimizers' state and rare ids' counts, for --from
 model/          what scoring and exports read
@@ -46,6 +47,7 @@ class RunFolder:
         self.path = path
         self.log, self.report = path / "log.jsonl", path / "report.html"
         self.checkpoints, self.state = path / "checkpoints", path / "state"
+        self.trials = path / "tuning.json"
 
     @property
     def started(self) -> bool:
@@ -58,7 +60,7 @@ class RunFolder:
     @property
     def has_progress(self) -> bool:
         """Whether there is anything to resume, or to lose."""
-        return self.finished or bool(numbered(self.checkpoints))
+        return self.finished or self.trials.exists() or bool(numbered(self.checkpoints))
 
     @property
     def continued(self) -> bool:
@@ -101,6 +103,10 @@ class RunFolder:
         write_record(self.path / "run.json", "run", VERSION, fields, sealed=True)
         with atomic(self.path / "recipe.toml") as draft:
             draft.write_text(tomli_w.dumps(resolved.given()), encoding="utf-8")
+
+    def revise(self, resolved: Recipe) -> None:
+        """Take the settings that a search chose."""
+        self.start(self.recipes()[0], resolved, *self._read("run", "inputs", "profile"))
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The settings as they were asked for, and with the defaults filled in."""

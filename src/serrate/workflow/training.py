@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -45,11 +46,13 @@ def train(
     resume: bool = False,
     start_from: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
+    search: Callable[[Job, Any], dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
     """Do what `serrate train` does, and return the results that it stores in `metrics.json`.
 
     `data`, `valid`, `test`, `users` and `items` are each a path, a URI, a glob, a data frame or an
     Arrow stream, or a list of them. `recipe` is a TOML file, or a dict of the same shape.
+    `search` is for `tune`, and is given the job and what runs one.
     """
     columns = {"label": label, "user": user, "item": item, "time": time}
     asked, run = read_recipe(recipe, {"data": columns}), RunFolder(Path(out))
@@ -81,11 +84,15 @@ def train(
         if run.finished:
             say(f"{run.path} is finished already: there is nothing to resume.")
             return run.results()
+        if run.has_progress and run.trials.exists() != bool(search):
+            command = "train" if search else "tune"
+            raise SerrateError(f"serrate {command} began {run.path}. Resume it with that command.")
         with ranks.together():  # Hosts need not share a cache, so each encodes for itself.
             job, profile = _plan(run, objective, asked, data, valid, test, tables, earlier, device)
         if not resuming:
             ranks.on_first_rank(lambda: run.start(asked, job.recipe, inputs, profile))
-        return fit(job) if workers == 1 else run_workers(fit, workers, job, device=device)
+        work = fit if workers == 1 else partial(run_workers, fit, workers, device=device)
+        return search(job, work) if search else work(job)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
+import json
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from serrate.workflow import evaluate, train
+from serrate.workflow import evaluate, train, tune
 
 
 def test_slices_are_the_metrics_of_their_own_events(shop):
@@ -34,3 +36,12 @@ def test_a_recommender_of_the_wrong_walks_is_worse_and_none_is_worse_than_itself
     assert evaluate(tmp_path, later, against=shop.run)["worse"]
     assert not evaluate(shop.run, later, against=tmp_path)["worse"]
     assert not evaluate(shop.run, later, against=shop.run, margin=0)["worse"]
+
+
+def test_a_recommender_is_tuned_in_its_own_space(shop, tmp_path):
+    pytest.importorskip("optuna")
+    recipe = shop.small(training={"epochs": 2})
+    results = tune(shop.events, tmp_path, **shop.columns, trials=2, recipe=recipe)
+    trials = json.loads((tmp_path / "tuning.json").read_text())["trials"]
+    assert "model.temperature" in trials[1]["settings"]
+    assert results["valid"]["ndcg@10"] == max(each["valid"]["ndcg@10"] for each in trials)

@@ -14,7 +14,7 @@ from serrate.metrics.metrics import usual_names
 from serrate.metrics.tally import FORMULAS, Undefined
 from serrate.models.base import Spec, TableSpec
 from serrate.models.ranking.spec import MODELS, LabelSpec, RankerSpec
-from serrate.objectives.base import Calibration, Line, Objective, Plot, Score
+from serrate.objectives.base import Bars, Calibration, Knob, Line, Objective, Plot, Score
 from serrate.objectives.ranking.defaults import ranker_defaults
 from serrate.objectives.ranking.predict import PREDICT
 from serrate.objectives.routes import Runner
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
     from serrate.data.settings import Reading
     from serrate.objectives.evaluation import Evaluation, Slicing
+    from serrate.objectives.explanation import Explanation
     from serrate.recipe import Recipe
 
 
@@ -51,6 +52,19 @@ class Ranking(Objective):
         # A continued run keeps the earlier one's decays, as its optimizer has their groups.
         decay = None if earlier_batch_size else defaults["optimizer"]["tables"].get("weight_decay")
         return overlay(defaults, cold_start_defaults(prepared.train, prepared.valid, decay))
+
+    def search_space(self, recipe: Recipe) -> dict[str, Knob]:
+        deepfm = str(recipe.model.name).lower() == "deepfm"
+        return {
+            "optimizer.tables.lr": Knob("times", 0.3, 4),
+            "optimizer.tables.eps": Knob("times", 0.1, 3),
+            "optimizer.tables.weight_decay": Knob("times", 0.1, 30),
+            "optimizer.dense.lr": Knob("times", 0.2, 3),
+            "model.dropout": Knob("plus", -0.3, 0.3),
+            "model.width": Knob("doublings", 0, 2),
+            "model.layer_sizes": Knob("doublings", -1, 1),
+            "model.pair_weight": Knob("times", 0.3, 6, 1.0 if deepfm else None),
+        }
 
     def describe(
         self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
@@ -150,3 +164,18 @@ class Ranking(Objective):
         yield Plot("ROC: true positive rate", "false positive rate", rocs, diagonal=True)
         title = "Calibration: share of positives"
         yield Plot(title, "mean score, in tenths of the rows", reliabilities, diagonal=True)
+
+    def exhibit_slices(self, prepared: Prepared, score: Score) -> list[Bars]:
+        from serrate.objectives.ranking.evaluation import exhibit_slices
+
+        return exhibit_slices(prepared.valid, score) if prepared.valid else []
+
+    def exhibit_model(self, model: Runner, prepared: Prepared) -> Iterator[Bars]:
+        from serrate.objectives.ranking.explanation import explain_sample
+
+        return explain_sample(model, prepared.valid or prepared.train).exhibits()
+
+    def explain(self, model: Runner, *asked: Any) -> Explanation:  # type: ignore[override]
+        from serrate.objectives.ranking.explanation import explain_rows
+
+        return explain_rows(model, *asked)

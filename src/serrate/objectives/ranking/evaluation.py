@@ -10,19 +10,22 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from serrate.data.cache.dataset import Dataset
 from serrate.data.encoder import Encoder
 from serrate.data.events.timeline import values_of_ids
 from serrate.data.features.category import Category
-from serrate.data.features.vocabulary import RESERVED
+from serrate.data.features.vocabulary import MISSING, RESERVED
+from serrate.data.loader import Loader
 from serrate.data.scan import Scan
 from serrate.data.settings import Reading
 from serrate.data.targets import Label, meaning_of
 from serrate.data.values.chunks import fold
 from serrate.data.values.keys import Longs
+from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.metrics import Metrics, Scored
 from serrate.metrics.intervals import Folds, folds_of
-from serrate.objectives.base import Objective
+from serrate.objectives.base import Bars, Objective, Score
 from serrate.objectives.evaluation import Cuts, Evaluation, Slice, Slicing, single_values
 from serrate.objectives.routes import Runner
 from serrate.sparse import Batch
@@ -33,6 +36,7 @@ _USUAL_NAMES = {
 }
 _SLICED = "auc", "log_loss", "calibration", "rmse"
 _DEALT_ROWS = _EXACT_ROWS = 1 << 17
+_DRAWN_ROWS, _DRAWN_SLICES = 1 << 15, 14  # in the report
 
 
 class Slices:
@@ -72,13 +76,12 @@ class Novelty:
 
     def __init__(self, encoder: Encoder, whole: Metrics, user: str | None = None) -> None:
         """A hashed table has a row for any id, so it cannot tell."""
-        tables = {feature.name: feature.table for feature in encoder.schema.of(Category)}
         names = {key: id_column(encoder, key) for key in _USUAL_NAMES}
         names["user"] = names["user"] or user
         self._slices = {
             name: Slices(f"{key}s", ["known", "new"], whole)
             for key, name in names.items()
-            if name and tables.get(name) in encoder.vocabularies
+            if name and _categories(encoder).get(name) in encoder.vocabularies
         }
 
     def update(self, batch: Batch, scored: Scored, folds: Folds) -> None:
@@ -94,8 +97,7 @@ def id_column(encoder: Encoder, key: str) -> str | None:
     """That of the "user" or the "item": as named in training, or else a category so called."""
     if encoder.context and key in encoder.context.keys:
         return encoder.context.keys[key]
-    names = [feature.name for feature in encoder.schema.of(Category)]
-    found = [name for name in names if re.fullmatch(_USUAL_NAMES[key], fold(name))]
+    found = [name for name in _categories(encoder) if re.fullmatch(_USUAL_NAMES[key], fold(name))]
     return min(found, key=lambda name: not fold(name).endswith("id"), default=None)
 
 
@@ -137,6 +139,60 @@ def evaluate_rows(
             slices.update(scored, folds, by.codes(_column(kept, by.column)))
     found = whole.estimates(), novelty.result(), slices.result() if slices else []
     return Evaluation(whole, rows, scan.notes, *found)
+
+
+def exhibit_slices(valid: Dataset, score: Score) -> list[Bars]:
+    """The first label's, for new and known ids and for a few categories of few values."""
+    encoder, (arrays, targets) = valid.encoder, valid.sample(_DRAWN_ROWS)
+    batch, label = arrays.to_batch(encoder.keys, targets), encoder.labels[0]
+    batch.groups = torch.arange(len(batch))
+
+    def take(rows: Longs, epoch: int) -> Batch:
+        return batch.select_rows(torch.from_numpy(rows))
+
+    # A grouped metric keeps every rank's rows, each beside its group: here, its number.
+    held = Metrics(["ndcg"], {each.name: each.kind for each in encoder.labels})
+    score(Loader(take, len(batch), 4096, None, ranks.rank(), ranks.world_size()), held)
+    rows, *columns = held.tallies[label.name].rows.columns()
+    batch, scored, user = (
+        take(rows, 0),
+        Scored(*map(torch.tensor, columns)),
+        id_column(encoder, "user"),
+    )
+    users = batch.sparse_features[user].values().numpy() if user in _categories(encoder) else rows
+    folds = folds_of(np.where(users < RESERVED, -1 - rows, users))
+
+    names = {"auc": 0.5, "calibration": 1.0} if label.kind == "binary" else {"rmse": 0.0}
+    whole = Metrics(list(names))
+    (novelty := Novelty(encoder, whole)).update(batch, scored, folds)
+    found, room = novelty.result(), _DRAWN_SLICES
+    sizes = {table.name: table.rows for table in encoder.tables}
+    for name, table in {**_categories(encoder), "all": ""}.items():
+        if not table or (table in encoder.vocabularies and RESERVED + 2 <= sizes[table] <= room):
+            values = [text_at(encoder, table, row) for row in range(sizes.get(table, 0))] or [
+                "rows"
+            ]
+            codes = batch.sparse_features[name].values().numpy() if table else 0 * rows
+            (slices := Slices(name, values, whole)).update(scored, folds, codes)
+            found, room = found + slices.result(), room - len(values) + RESERVED
+    return [
+        Bars("Slices", f"{name}: {label.name}", f"on {len(rows):,} validation rows", bars, origin)
+        for name, origin in names.items()
+        if (bars := [each.bar(name) for each in found])
+    ]
+
+
+def text_at(encoder: Encoder, table: str, row: int) -> str:
+    """The value that has this row of a table with a vocabulary."""
+    (data, ends), at = encoder.vocabularies[table], row - RESERVED
+    if at < 0:
+        return "(missing)" if row == MISSING else "(unknown)"
+    return data[ends[at] : ends[at + 1]].tobytes().decode(errors="replace")
+
+
+def _categories(encoder: Encoder) -> dict[str, str]:
+    """The table of each."""
+    return {feature.name: feature.table for feature in encoder.schema.of(Category)}
 
 
 def with_targets(old: Encoder, new: Encoder) -> Encoder:

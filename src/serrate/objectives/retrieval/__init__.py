@@ -16,7 +16,7 @@ from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
-from serrate.objectives.base import Course, Listing, Objective
+from serrate.objectives.base import Bar, Bars, Course, Exhibit, Knob, Objective
 from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
@@ -27,6 +27,7 @@ from serrate.objectives.routes import Runner
 if TYPE_CHECKING:
     from serrate.data.settings import Reading
     from serrate.objectives.evaluation import Evaluation, Slicing
+    from serrate.objectives.explanation import Explanation, Write
     from serrate.recipe import Recipe
 
 _CLOSING_SHARE, _CLOSING_STEPS = 0.15, 200  # of a run's own length, and the least for a short one
@@ -73,6 +74,15 @@ class Retrieval(Objective):
         from serrate.objectives.retrieval.settings import retriever_defaults
 
         return retriever_defaults(recipe, prepared, earlier_batch_size)
+
+    def search_space(self, recipe: Recipe) -> dict[str, Knob]:
+        return {
+            "optimizer.tables.lr": Knob("times", 0.3, 5),
+            "optimizer.dense.lr": Knob("times", 0.25, 3),
+            "model.dropout": Knob("plus", -0.3, 0.3),
+            "model.temperature": Knob("times", 0.5, 4),
+            "model.width": Knob("doublings", -1, 1),
+        }
 
     def describe(
         self, recipe: Recipe, encoder: Encoder, tables: list[TableSpec], earlier: Spec | None
@@ -162,6 +172,33 @@ class Retrieval(Objective):
     def export(self, model: Runner, folder: Path) -> list[str]:
         return export_index(model, folder)
 
-    def exhibits(self, evaluations: Mapping[str, Comparison]) -> Iterator[Listing]:
+    def exhibits(self, evaluations: Mapping[str, Comparison]) -> Iterator[Exhibit]:
         for part, comparison in evaluations.items():
+            values = comparison.compute(quiet=True).items()
+            bars = [
+                Bar(n.partition("/")[2] or "all users", v)
+                for n, v in values
+                if n.split("/")[0] == MAIN
+            ]
+            yield Bars("Slices", f"{MAIN}: {part}", "the model's, and the baselines'", bars)
             yield from comparison.exhibits(part)
+
+    def exhibit_model(self, model: Runner, prepared: Any) -> Iterator[Exhibit]:
+        from serrate.objectives.retrieval.explanation import exhibit_model
+
+        return exhibit_model(model)
+
+    def explain(
+        self,
+        model: Runner,
+        sources: Any,
+        reading: Reading,
+        write: Write | None,
+        keep: Sequence[str],
+        label: str | None,
+    ) -> Explanation:
+        from serrate.objectives.retrieval.explanation import explain_pairs
+
+        if keep or label:
+            raise SerrateError("--keep and --label are for a ranker. Leave them out.")
+        return explain_pairs(model, sources, reading, write)

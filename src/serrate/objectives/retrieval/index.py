@@ -75,7 +75,7 @@ class Index:
         self.clock = self.context.clock or (self.reranker.clock if self.reranker else None)
 
         stored, learnt = context_of(model.stored_encoder)
-        self._vectors, self._keys, self._approximate = _catalogue(
+        self.vectors, self._keys, self._approximate = _catalogue(
             model, changed=table is not stored.tables.get("items")
         )
         size, ordered = len(self.items), bool(self.context.clock)
@@ -90,7 +90,7 @@ class Index:
     @torch.no_grad()
     def search(self, users: pa.Array, history: Sequences, times: Floats, seen: bool) -> Search:
         window, known = history.last(self.spec.max_length), describe_users(self.encoder, users)
-        queries = queries_of(self._module, self._vectors, window, times, known)
+        queries = queries_of(self._module, self.vectors, window, times, known)
         return Search(queries, self._keys, history, self.counts, seen, None, self._approximate)
 
     def recommend(
@@ -159,9 +159,9 @@ class Index:
     @cached_property
     def _units(self) -> Tensor:
         """The keys themselves, where the model scores by the cosine."""
-        vectors, keys = self._vectors[:CHUNK_ROWS], self._keys[:CHUNK_ROWS]
+        vectors, keys = self.vectors[:CHUNK_ROWS], self._keys[:CHUNK_ROWS]
         same = vectors.shape == keys.shape and torch.allclose(F.normalize(vectors), keys, 0, 1e-6)
-        return self._keys if same else F.normalize(self._vectors)
+        return self._keys if same else F.normalize(self.vectors)
 
 
 def export_index(model: Runner, folder: Path) -> list[str]:

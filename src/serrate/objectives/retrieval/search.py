@@ -79,6 +79,14 @@ class Search:
             return found
         return self._with_near(found, self._near_scores + weight * (_RANGE * self._near[0]).log1p())
 
+    def scores(self, items: Tensor, weight: float) -> Tensor:
+        """`[B, N]`: what `blended` gives these N items, for users with a history."""
+        scores = (self.queries @ self.keys[items.to(self.keys.device)].T).cpu()
+        if weight:
+            near = (self._near.ids[:, None] == items[:, None]) * self._near.scores[:, None]
+            scores += weight * (_RANGE * near.sum(2)).log1p()
+        return scores
+
     def _best(self, queries: Tensor, keys: Tensor, k: int) -> TopK:
         seen = None if self.include_seen else self.history.jagged().to(keys.device)
         allowed = None if self.allowed is None else self.allowed.to(keys.device)

@@ -1,4 +1,4 @@
-"""Line charts as inline SVG. Colours and fonts come from the page's style sheet."""
+"""Line and bar charts as inline SVG. Colours and fonts come from the page's style sheet."""
 
 import math
 from collections.abc import Sequence
@@ -6,23 +6,26 @@ from html import escape
 
 import numpy as np
 
-from serrate.objectives.base import Line
+from serrate.objectives.base import Bars, Line
 
 _WIDTH, _HEIGHT = 340, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 322, 10, 216
 _MOST_POINTS = 400
 _MOST_DOTS = 30
+_NAMES, _NAME_LETTERS, _ROW = 140, 20, 20  # a bar chart's left margin, what fits in it, and a row
 
 
 class _Axis:
     """Maps values to pixels, over a range that starts and ends on round ticks."""
 
-    def __init__(self, values: Sequence[float], start: int, end: int, whole: bool = False) -> None:
+    def __init__(
+        self, values: Sequence[float], start: int, end: int, whole: bool = False, ticks: int = 5
+    ) -> None:
         low, high = min(values), max(values)
         if high - low <= 1e-9 * abs(high):
             margin = abs(high) / 100 or 1
             low, high = low - margin, high + margin
-        rough = max((high - low) / 5, 1 if whole else 0)
+        rough = max((high - low) / ticks, 1 if whole else 0)
         power = 10.0 ** math.floor(math.log10(rough))
         gap = next(power * size for size in (1, 2, 5, 10) if power * size >= rough)
         self.ticks = [gap * n for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
@@ -68,9 +71,43 @@ def chart(
         colour = f"series{number % 6}"
         parts.append(f'<g class="{colour} {line.style}">{_marks(line, across, up)}</g>')
         legend.append(f'<span><i class="{colour} {line.style}"></i>{escape(line.name)}</span>')
+    return _figure(title, "".join(legend), _HEIGHT, parts)
+
+
+def bar_chart(figure: Bars) -> str:
+    """A figure, or nothing if no bar has a value. A line over a bar is its 95% interval."""
+    bars, origin = [bar for bar in figure.bars if math.isfinite(bar.value)], figure.origin
+    if not bars:
+        return ""
+    spans = [[end for end in bar.interval or () if math.isfinite(end)] for bar in bars]
+    values = [origin, *(bar.value for bar in bars)]
+    reach = (max(values) - min(values)) / 2  # One wide interval should not flatten all the bars.
+    spans = [
+        np.clip(span, max(min(values) - reach, 0), max(values) + reach).tolist() for span in spans
+    ]
+    across = _Axis([*values, *(end for span in spans for end in span)], _NAMES, _RIGHT, ticks=3)
+    bottom, parts = _ROW * len(bars) + 4, []
+    for tick in across.ticks:
+        parts.append(_segment("grid", across(tick), 0, across(tick), bottom))
+        parts.append(_text(across(tick), bottom + 16, across.label(tick)))
+    for row, ((name, value, _), span) in enumerate(zip(bars, spans, strict=True)):
+        (left, right), y = sorted(map(across, (origin, value))), _ROW * row + 12
+        short = name if len(name) <= _NAME_LETTERS else f"{name[:11]}…{name[-8:]}"
+        parts += [
+            f"<g><title>{escape(name)}: {value:.4g}</title>",
+            _text(_NAMES - 8, y + 4, short, "end"),
+            f'<rect class="series{int(value < origin)}" x="{left}" y="{y - 6}" height="12"',
+            f' width="{max(right - left, 1):.1f}"/>',
+            _segment("interval", across(span[0]), y, across(span[1]), y) if span else "",
+            "</g>",
+        ]
+    return _figure(figure.title, escape(figure.x_title), bottom + 22, parts)
+
+
+def _figure(title: str, legend: str, height: int, parts: Sequence[str]) -> str:
     return (
-        f'<figure><figcaption>{escape(title)}</figcaption><p class="legend">{"".join(legend)}</p>'
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+        f'<figure><figcaption>{escape(title)}</figcaption><p class="legend">{legend}</p>'
+        f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(title)}">'
         f"{''.join(parts)}</svg></figure>"
     )
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from serrate.data.summary import ColumnSummary, is_warning
 from serrate.metrics import Meter
-from serrate.objectives.base import Line, Listing, Plot
+from serrate.objectives.base import Bars, Exhibit, Line, Listing, Plot
 from serrate.storage import atomic
 from serrate.training.hooks.logs import read_log
-from serrate.workflow.report.charts import chart
+from serrate.workflow.report.charts import bar_chart, chart
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
@@ -38,7 +38,7 @@ def write_report(
     seconds: Mapping[str, float],
     facts: Mapping[str, str],
     best_step: int | None = None,
-    exhibits: Iterable[Plot | Listing] = (),
+    exhibits: Iterable[Exhibit] = (),
     notes: Sequence[str] = (),
 ) -> None:
     """`log` is the run's JsonLog, and `seconds` the time that was spent outside the Trainer."""
@@ -50,10 +50,15 @@ def write_report(
     )
     shown = list(exhibits)
     plots = [chart(*each) for each in shown if isinstance(each, Plot)]
+    bars = [each for each in shown if isinstance(each, Bars)]
     sections = {
         "Warnings": _paragraphs(filter(is_warning, notes), "warning"),
         "Results": _results(evaluations),
         "Curves": _figures([*_learning_curves(records, best_step), *plots]),
+        **{
+            section: _figures(bar_chart(each) for each in bars if each.section == section)
+            for section in dict.fromkeys(each.section for each in bars)
+        },
         **{
             each.title: _table(each.header, each.rows)
             for each in shown
