@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 .PHONY: demo test test-slow test-gradients lint peers gpu-check
 
 demo: $(VENV)/.base
-	$(BIN)/serrate demo
+	$(BIN)/serrate demo --only lists
 
 test: $(VENV)/.dev
 	$(PYTEST)
@@ -39,7 +39,7 @@ gpu-check:
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[serve]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base

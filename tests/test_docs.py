@@ -52,15 +52,16 @@ def test_a_pages_recipes_are_valid(page):
     assert all(read_recipe(tomllib.loads(text)).given() for text in blocks(page, "toml"))
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="the tutorial uses curl")
-def test_the_tutorial_goes_from_a_raw_file_to_a_served_score(tmp_path, monkeypatch, capfd):
+def run_commands(page, tmp_path, monkeypatch):
+    if not shutil.which("curl"):
+        pytest.skip("the tutorials use curl")
     pytest.importorskip("fastapi")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    lines = "".join(blocks(DOCS / "tutorial.md", "sh")).replace("8731", port).splitlines()
+    lines = "".join(blocks(DOCS / page, "sh")).replace("8731", port).splitlines()
 
     # Serrate's commands run in this process, which spares each a fresh import of torch.
     for ours, group in itertools.groupby(lines, lambda x: x.startswith("serrate") and "&" not in x):
@@ -71,6 +72,21 @@ def test_the_tutorial_goes_from_a_raw_file_to_a_served_score(tmp_path, monkeypat
             script = ["trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT", *group]
             subprocess.run(["bash", "-ec", "\n".join(script)], check=True, timeout=600)
 
+
+def test_the_tutorial_goes_from_events_to_a_served_list(tmp_path, monkeypatch, capfd):
+    run_commands("tutorial.md", tmp_path, monkeypatch)
+    printed = capfd.readouterr().out
+    ours, popular = re.search(r"test NDCG@10 (\S+);.* popularity (\S+)", printed).groups()
+    assert float(ours) > 2 * float(popular)
+    in_demo, served = map(json.loads, re.findall(r'\{"items".*?\}', printed))
+    rows = [line.split(",") for line in (tmp_path / "top.csv").read_text().split()]
+    assert served["items"] == [item for user, item, *_ in rows if user == "1"]
+    assert len(in_demo["items"]) == len(served["items"]) == 3
+
+
+@pytest.mark.slow
+def test_the_rankers_tutorial_goes_from_a_raw_file_to_a_served_score(tmp_path, monkeypatch, capfd):
+    run_commands("tutorial-ranker.md", tmp_path, monkeypatch)
     printed = capfd.readouterr().out
     reached, best = map(float, re.search(r"test AUC (\S+); the best.* (\S+)", printed).groups())
     assert best - 0.02 < reached < best

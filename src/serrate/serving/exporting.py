@@ -13,6 +13,7 @@ from serrate.kernels.devices import device_named
 from serrate.objectives import objective_of
 from serrate.serving.deltas import apply_delta, write_delta
 from serrate.serving.graph import write_model_graph
+from serrate.serving.list_graph import write_list_graph
 from serrate.serving.scorers import Scorer
 from serrate.serving.stored import FULL_BITS, StoredModel, all_tensors
 from serrate.storage import output
@@ -47,8 +48,6 @@ def export_model(
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise SerrateError(f"{out} already exists. Choose another --out, or delete it first.")
     model = StoredModel.open(run)
-    if format is not None and not model.spec.traceable:
-        raise SerrateError(f"a model for {model.spec.objective} has no graph. Leave out --format.")
     if without_users is not None:
         from serrate.objectives.retrieval.reading import without
 
@@ -71,6 +70,8 @@ def export_model(
             write_delta(base, model, draft)
         elif format is None:
             model.write(draft)
+        elif not model.spec.traceable:
+            model.write(draft, write_list_graph(Scorer(model, trust_code), format, draft))
         else:
             model.write(draft, write_model_graph(model, format, draft, trust_code))
         for each in filter(None, (model, base)):

@@ -56,8 +56,7 @@ class Recommender(ServedModel):
         if ranker is not None:
             model._ranker = Predictor.load(ranker, **loading)
             model._move_to(copy.copy(model.runner), None)
-        model.use(users=users, items=items, history=history)
-        return model
+        return model._using(users=users, items=items, history=history)
 
     def use(
         self,

@@ -182,7 +182,12 @@ def _shares(rows: Encoded) -> bool:
 def scorer_for(stored: StoredModel, trust_code: bool, device: str = "cpu") -> Scorer:
     """The graph, if there is one that can and may be run here. The weights give the same scores."""
     format = device_named(device).type == "cpu" and stored.graph and FORMATS.get(stored.graph[0])
-    if format and format.can_load and (trust_code or not format.runs_code):
+    if (
+        format
+        and stored.spec.traceable
+        and format.can_load
+        and (trust_code or not format.runs_code)
+    ):
         return GraphScorer(stored, trust_code)
     scorer = Scorer(stored, trust_code, device)
     _ = scorer.module  # Weights that do not fit should fail now, and not in a request.

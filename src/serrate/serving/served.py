@@ -27,6 +27,7 @@ class ServedModel:
         self.runner = scorer_for(stored, trust_code, device)  # Read once a call, replaced whole.
         self._applying = threading.Lock()
         self._update: Update | None = None
+        self.given: dict[str, tuple[Any, object]] = {}  # `load`'s files and stamps, for a server
 
     @classmethod
     def load(
@@ -50,8 +51,12 @@ class ServedModel:
         are used and not a graph; answers still come back in host memory.
         """
         model = cls(StoredModel.open(folder, verify, copy=verify), trust_code, device)
-        model.use(users=users, items=items, history=history)
-        return model
+        return model._using(users=users, items=items, history=history)
+
+    def _using(self, **given: Any) -> Self:
+        self.given = {name: (files, at) for name, files in given.items() if (at := stamp_of(files))}
+        self.use(**given)
+        return self
 
     @property
     def encoder(self) -> Encoder:
@@ -111,3 +116,14 @@ class ServedModel:
         for route in self.objective.routes:
             route.warm_up(scorer)
         self.runner, self._update = scorer, update
+
+
+def stamp_of(files: Any) -> object:
+    """What changes when some paths' files do. None for anything else, such as a frame."""
+    paths = files if isinstance(files, list | tuple) else [files]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        return None
+    from serrate.data.sources import expand
+
+    found: Any = expand(paths)
+    return [(file.path, file.stamp()) for file in found]

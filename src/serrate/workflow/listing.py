@@ -113,7 +113,7 @@ class _Job:
     def write(
         self, asked: pa.Array, names: list[str], lists: Callable[[slice], TopK], least: int = 1
     ) -> None:
-        items, k = as_written(self.index.items, self.index.items.texts), self.filters.k
+        items, k = self.index.written, self.filters.k
         step, short = min(USERS_AT_ONCE, _ROWS_AT_ONCE // max(k, least) or 1), 0
         starts, shown = range(0, len(asked) or 1, step), Console(stderr=True)
         with write_scores(self.out, self.index.encoder) as write:

@@ -148,8 +148,6 @@ def test_a_run_goes_on_from_an_earlier_one_and_reaches_a_server_as_a_delta(shop,
 def test_an_export_may_be_quantized_but_has_no_graph(shop, tmp_path):
     export_model(shop.run, tmp_path / "small", bits=8)
     assert evaluate(tmp_path / "small", shop.walk([8]))["ndcg@10"] > 0.9
-    with pytest.raises(SerrateError, match="has no graph"):
-        export_model(shop.run, tmp_path / "graph", format="pt2")
     with pytest.raises(SerrateError, match="only a ranker"):
         Predictor.load(shop.run)
 

@@ -1,15 +1,20 @@
 import csv
 import itertools
+import json
+import time
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from serrate import Recommender, SerrateError
 from serrate.cli import build_app
+from serrate.export.formats import FORMATS
 from serrate.serving.exporting import export_model
-from serrate.workflow import evaluate, recommend
+from serrate.workflow import evaluate, recommend, train
 
 SEEN = [100 + (21 + step) % 40 for step in range(8)]  # by user "003"
 
@@ -124,6 +129,63 @@ def test_fresh_events_stock_and_items_need_no_training(shop, tmp_path):
     assert recommend(shop.run, tmp_path / "top.parquet", history=fresh, k=1) == 1
     (row,) = pq.read_table(tmp_path / "top.parquet").to_pylist()
     assert (row["shopper"], row["sku"], row["rank"]) == ("new", 112, 1)
+
+
+def test_a_running_server_takes_up_changed_files_and_outlives_a_bad_one(
+    shop, tmp_path, monkeypatch
+):
+    server = pytest.importorskip("serrate.serving.http.server")
+    testclient = pytest.importorskip("fastapi.testclient")
+    monkeypatch.setattr("serrate.serving.http.watching.LOOK_SECONDS", 0)
+    (events := tmp_path / "events").mkdir()
+    pq.write_table(shop.events, events / "1.parquet")
+    (stock := tmp_path / "stock.csv").write_text("sku,stock\n112,true\n")
+    app = server.build_app(
+        Recommender.load(shop.run, history=events, items=stock), server.Limits(10**6, 50, 9)
+    )
+
+    def first():
+        request = {"user": "new", "where": {"stock": True}}
+        return client.post("/recommend", json=request).json()["items"][0]
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    with testclient.TestClient(app) as client:
+        assert first() != 112
+        times = [f"2024-01-01 0{hour}:00" for hour in range(3)]
+        fresh = pa.table({"shopper": ["new"] * 3, "sku": [109, 110, 111], "at": times})
+        pq.write_table(fresh, events / "2.parquet")
+        wait_for(lambda: first() == 112)
+        stock.write_text("id,stock\n112,false\n")
+        wait_for(lambda: "files_refused" in client.get("/health").json())
+        assert first() == 112
+        stock.write_text("sku,stock\n112,false\n")
+        wait_for(lambda: first() != 112 and "files_refused" not in client.get("/health").json())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["onnx", "pt2"])
+@pytest.mark.parametrize("name", ["hstu", "two_tower"])
+def test_a_graph_scores_a_history_as_the_model_does(shop, tmp_path, name, format):
+    pytest.importorskip("onnxscript")
+    users = pa.table({"shopper": ["003", "004"], "town": ["Ayr", "Bath"]})
+    recipe = shop.small(model={"name": name, "blend": 0}, training={"epochs": 1})
+    run, out = tmp_path / "run", tmp_path / "export"
+    train(shop.events, run, **shop.columns, users=users if name == "hstu" else None, recipe=recipe)
+    export_model(run, out, format)
+    ids, times = json.loads((out / "ids.json").read_text()), 1_700_000_000 + 3600.0 * np.arange(9)
+    inputs = [[ids["items"].index(str(item)) for item in SEEN], times[:8], [8], times[8:]]
+    inputs += [[ids["users"].index("003")]] if "users" in ids else []
+    graph = FORMATS[format].files().load(out / FORMATS[format].file)
+    ((scores,),) = graph([torch.tensor(each) for each in inputs])
+    model = Recommender.load(out, trust_code=True)
+    answer = model.recommend("003", 40, time=times[8], include_seen=True)
+    places = [ids["items"].index(str(item)) for item in answer["items"]]
+    assert scores[places].tolist() == pytest.approx(answer["scores"], abs=1e-3)
 
 
 @pytest.mark.parametrize(

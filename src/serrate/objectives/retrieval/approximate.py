@@ -101,7 +101,7 @@ class Approximate:
         ]
 
         def listable(ids: Longs) -> Longs:
-            ids = ids[~np.isin(ids, seen, kind="sort")]
+            ids = ids[~np.isin(ids, seen, assume_unique=True, kind="sort")]
             return ids if allowed is None else ids[allowed.numpy()[ids]]
 
         if len(ids := listable(ids[ids >= 0])) < enough // 2:

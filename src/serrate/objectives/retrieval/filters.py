@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ class Cells(NamedTuple):
 @dataclass(frozen=True)
 class Filters:
     k: int
-    allowed: Tensor | None = None
+    allowed: Tensor
     caps: Sequence[tuple[Cells, int]] = field(default_factory=list)
 
     def lists(self, search: Search, blend: float) -> TopK:
@@ -109,7 +110,7 @@ class Filters:
             allowed[[item for _, item in listed]] = False
             for tally, (cells, most) in zip(tallies, self.caps, strict=True):
                 allowed &= ~cells.holding([key for key, count in tally.items() if count == most])
-            allowed &= True if self.allowed is None else self.allowed.numpy()
+            allowed &= self.allowed.numpy()
             search = replace(search, allowed=torch.from_numpy(allowed))
             found = _listed(*(part[0] for part in search.blended(search.model(len(found)), blend)))
             listed, tallies = self._admitted(listed + found)
@@ -146,6 +147,7 @@ class Columns:
 
     def __init__(self, items: Ids, table: SideTable | None) -> None:
         self._items, self._table, self._read = items, table, dict[str, Cells]()
+        self._all = np.ones(len(items), np.bool_)
 
     def filters(
         self,
@@ -166,7 +168,7 @@ class Columns:
             (self._cells(name), checked_count(f"the cap on {name!r}", most, np.inf))
             for name, most in max_per.items()
         ]
-        return Filters(k, torch.from_numpy(np.logical_and.reduce(masks)) if masks else None, caps)
+        return Filters(k, torch.from_numpy(reduce(np.logical_and, masks or [self._all])), caps)
 
     def _holding(self, name: str, values: Any) -> Mask:
         cells = self._cells(name)

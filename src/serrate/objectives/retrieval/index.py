@@ -69,6 +69,7 @@ class Index:
         self._module: Any = model.module
         self.context, events = context_of(model.encoder)
         self.users, self.items = events.timeline.ids, events.items
+        self.written = as_written(self.items, self.items.texts)
         self._events, table = Sequences.of(events), self.context.tables.get("items")
         self.filters = Columns(self.items, table).filters
         self.reranker = model.ranker and Reranker(model.ranker, self.context)
@@ -87,7 +88,7 @@ class Index:
         """All the stored events of these users. A request's time never removes one."""
         return self._events.take(find(self.users, users))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def search(self, users: pa.Array, history: Sequences, times: Floats, seen: bool) -> Search:
         window, known = history.last(self.spec.max_length), describe_users(self.encoder, users)
         queries = queries_of(self._module, self.vectors, window, times, known)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from serrate.data.encoder import Encoder
 from serrate.data.values.cells import BadCell, show
 from serrate.objectives.retrieval.filters import MAX_K, Filters, find, texts_of
-from serrate.objectives.retrieval.index import Index, as_written
+from serrate.objectives.retrieval.index import Index
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
 from serrate.objectives.unknown import count_unknown
@@ -59,10 +59,10 @@ class _Listing(Route):
             found, rest = self.find(
                 index, row, index.filters(row.get("k", 10), only, exclude, *columns)
             )
-            scores, codes = (part[0][found.ids[0] >= 0].numpy() for part in found)
-            items = as_written(index.items, index.items.texts.take(codes)).to_pylist()
+            (scores,), (codes,) = found.scores.tolist(), found.ids.tolist()
+            items = [index.written[code].as_py() for code in codes if code >= 0]
             replies.append(
-                {"items": items, "scores": scores.tolist(), "model": model.fingerprint, **rest}
+                {"items": items, "scores": scores[: len(items)], "model": model.fingerprint, **rest}
             )
         return replies
 

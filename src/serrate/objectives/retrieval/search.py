@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from serrate.data.values.columns import Floats
+from serrate.data.values.keys import Longs
 from serrate.objectives.retrieval.approximate import Approximate
 from serrate.objectives.retrieval.neighbours import Counts
-from serrate.objectives.retrieval.sequences import Sequences
-from serrate.ops.search import TopK, merge_top_k, top_k
+from serrate.objectives.retrieval.sequences import Mask, Sequences
+from serrate.ops.search import TopK, top_k
 from serrate.sparse import Batch, JaggedTensor
 
 _RANGE = 20  # A neighbour with less than about one part in this of the best's score gains little.
@@ -95,26 +96,36 @@ class Search:
         )
 
     def _with_near(self, found: TopK, scores: Tensor) -> TopK:
-        near = self._near.ids
-        again = near.gather(1, torch.searchsorted(near, found.ids).clamp(max=near.shape[1] - 1))
-        others = TopK(found.scores.masked_fill(again == found.ids, -torch.inf), found.ids)
-        own = TopK(scores.masked_fill(near < 0, -torch.inf), near)
-        return merge_top_k([others, own], found.ids.shape[1])
+        """In NumPy, as for one user the cost is that of the calls."""
+        (theirs, ids), near = (part.numpy() for part in found), self._near.ids.numpy()
+        theirs = np.where(self._among(ids, near), -np.inf, theirs)
+        every = np.hstack([theirs, np.where(near < 0, -np.inf, scores.numpy())])
+        ids, rows = np.hstack([ids, near]), np.arange(len(ids))[:, None]
+        best = rows, np.lexsort((ids, -every))[:, : theirs.shape[1]]
+        ids = np.where(every[best] == -np.inf, -1, ids[best])
+        return TopK(torch.from_numpy(every[best]), torch.from_numpy(ids))
+
+    def _among(self, ids: Longs, others: Longs, rows: Longs | None = None) -> Mask:
+        """Whether each of `ids` [B, N] is among its row's `others`: [B, M], or flat with `rows`."""
+        starts = (self.counts.size + 1) * np.arange(len(ids))
+        pairs = ids + starts[:, None]
+        known = np.sort(others + (starts[:, None] if rows is None else starts[rows]), None)
+        found: Mask = known.searchsorted(pairs) < known.searchsorted(pairs, "right")
+        return found
 
     @cached_property
     def _near(self) -> TopK:
-        """The near items that may be listed, in order of id."""
-        scores, ids = self.counts.near(self.history)
-        barred = torch.zeros_like(ids).bool() if self.allowed is None else ~self.allowed[ids]
+        """The near items, with -1 for those that may not be listed."""
+        scores, near = self.counts.near(self.history)
+        ids = near.numpy()
+        if self.allowed is not None:
+            ids[~self.allowed.numpy()[ids]] = -1
         if not self.include_seen:
-            step = self.counts.size + 1
-            pairs = ids.numpy() + step * np.arange(len(ids))[:, None]
-            seen = self.history.items + step * self.history.rows
-            barred |= torch.from_numpy(np.isin(pairs, seen, kind="sort"))
-        ids, order = ids.masked_fill(barred, -1).sort()
-        return TopK(scores.gather(1, order), ids)
+            ids[self._among(ids, self.history.items, self.history.rows)] = -1
+        return TopK(scores, near)
 
     @cached_property
     def _near_scores(self) -> Tensor:
-        keys = self.keys[self._near.ids.to(self.keys.device)]
+        ids = self._near.ids.clamp(min=0).to(self.keys.device)
+        keys = self.keys.index_select(0, ids.flatten()).unflatten(0, ids.shape)
         return keys.mul_(self.queries[:, None]).sum(2).cpu()

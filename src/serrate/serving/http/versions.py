@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from serrate.errors import SerrateError
-from serrate.serving.http.watching import DeltaWatcher
+from serrate.serving.http.watching import DeltaWatcher, FileWatcher
 from serrate.serving.served import ServedModel
 from serrate.serving.stored import IN_RUN, MANIFEST
 
@@ -45,6 +45,8 @@ class Version(NamedTuple):
 class OneVersion:
     """A server reads `current` once for each request, and calls `catch_up` on another thread."""
 
+    _files: FileWatcher | None = None
+
     def __init__(self, current: Version) -> None:
         self.current = current
         self.refused: dict[str, str] = {}  # the reason for each version that is passed over
@@ -52,11 +54,20 @@ class OneVersion:
     def catch_up(self) -> None:
         if self.current.deltas:
             self.current.deltas.catch_up()
+        if not self._files or self._files.model is not self.current.model:
+            self._files = FileWatcher(self.current.model)
+        self._files.catch_up()
 
     def health(self) -> dict[str, Any]:
         model, deltas, _ = self.current
         status = "conflict" if deltas and deltas.conflict else "ok"
-        state = {"status": status, "model": model.fingerprint, "format": model.format}
+        state: dict[str, Any] = {
+            "status": status,
+            "model": model.fingerprint,
+            "format": model.format,
+        }
+        if self._files and self._files.refused:
+            state["files_refused"] = self._files.refused
         if deltas is None:
             return state
         return {**state, "deltas_applied": deltas.applied, "deltas_refused": deltas.refused}

@@ -1,22 +1,55 @@
-"""A folder into which deltas are dropped, and from which a running server takes them."""
+"""What a running server takes up: deltas dropped into a folder, and fresh events or rows."""
 
 import logging
+import time
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 
 from serrate.errors import SerrateError
 from serrate.serving.deltas import read_delta
-from serrate.serving.served import ServedModel
+from serrate.serving.served import ServedModel, stamp_of
 from serrate.serving.stored import DELTA
 
 Step = tuple[str, str]  # the fingerprints before and after a delta
+
+LOOK_SECONDS = 1.0  # A file is read once it is the same at two looks.
 
 _CONFLICT = (
     "two deltas start from model {} and lead to different models, so servers may disagree. Remove"
     " one, and restart any server that applied it."
 )
 _log = logging.getLogger(__name__)
+
+
+class FileWatcher:
+    """Reads the files of `--users`, `--items` and `--history` again when they have changed."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self.model, self._next = model, 0.0
+        self._tried = {name: stamp for name, (_, stamp) in model.given.items()}
+        self._seen = dict(self._tried)
+        self.refused: dict[str, str] = {}  # the reason for each, while what it held before serves
+
+    def catch_up(self) -> None:
+        if time.monotonic() < self._next:
+            return
+        refused = dict(self.refused)
+        for name, (files, _) in self.model.given.items():
+            stamp = None
+            try:
+                stamp = stamp_of(files)
+                if stamp == self._seen[name] != self._tried[name]:
+                    self._tried[name] = stamp
+                    self.model.use(**{name: files})
+                    refused.pop(name, None)
+                    _log.info("Read --%s again.", name)
+            except Exception as error:  # Whatever is wrong with it, the model in hand still serves.
+                refused[name], self._tried[name] = str(error), stamp
+                if refused[name] != self.refused.get(name):
+                    _log.warning("Kept the former --%s: %s", name, error)
+            self._seen[name] = stamp
+        self.refused, self._next = refused, time.monotonic() + LOOK_SECONDS
 
 
 class DeltaWatcher:

@@ -96,7 +96,7 @@ def _run(kernel: Kernel, call: Attention, *results: Tensor | None) -> None:
         heads, width, value_width, len(bias), call.time_bias.shape[1], call.scale, call.divisor,
     )  # fmt: skip
     scratch = PANELS + (2 * width + value_width) * ROW
-    launch(np.array([fields], JOB), 8 * count * heads * width, scratch)
+    launch(np.array([fields], JOB), 8 * count * heads * width * (_parts(call) > 1), scratch)
 
 
 def _forward(address: int, part: int, scratch: int) -> int:

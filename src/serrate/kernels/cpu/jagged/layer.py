@@ -58,7 +58,8 @@ def _run(call: NormedLayer, seed: int, outs: Sequence[Tensor], *results: Tensor 
         compiled(_layer_of(fixed_width(call.x))), _parts(call), *addresses(*inputs, *results),
         address(table), chunks, call.chunks > 0, columns, *norm_fields(call.x, call.how, seed),
     )  # fmt: skip
-    launch(np.array([fields], JOB), outs[0].numel() * chunks, 4 * BLOCK * (2 * width + columns))
+    size = outs[0].numel() * chunks * (_parts(call) > 1)
+    launch(np.array([fields], JOB), size, 4 * BLOCK * (2 * width + columns))
 
 
 @cache

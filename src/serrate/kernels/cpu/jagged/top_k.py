@@ -18,7 +18,17 @@ from serrate.kernels.cpu.jagged.lanes import Lanes
 from serrate.kernels.cpu.jagged.panels import LANES, ROW, bits_of, fill, transpose, whole_vectors
 from serrate.kernels.cpu.launcher import job, job_type, run, thread_count
 from serrate.kernels.cpu.simd import VECTOR, VECTOR_BYTES, VLEN, fma, load, shuffle
-from serrate.kernels.intrinsics import I32, I64, Builder, Value, llvm_function, pointer, record
+from serrate.kernels.intrinsics import (
+    I32,
+    I64,
+    Builder,
+    Value,
+    llvm_function,
+    pointer,
+    prefetch,
+    prefetch_distance,
+    record,
+)
 from serrate.kernels.memory import addressable, addresses
 from serrate.kernels.reference.top_k import Search, merge
 
@@ -95,8 +105,12 @@ def _search_one(address: int, share: int, cell: int) -> int:
     """A lone query would fill one lane of a panel, so its values go along the lanes instead."""
     job, bar = record(address, JOB), cell + 4
     allowed, width, count = pointer(job.allowed, np.uint8), job.width, job.item_count
+    ahead = prefetch_distance(4 * width)
     fill(bar, 1, -np.inf)
     for item in range(share * count // job.shares, (share + 1) * count // job.shares):
+        if allowed[min(item + ahead, count - 1)]:
+            for line in range(0, width, 16):
+                prefetch(job.items + 4 * (width * (item + ahead) + line), 64)
         if allowed[item]:
             score = _dot(job.queries, job.items + 4 * width * item, width)
             if not score <= pointer(bar, np.float32)[0]:
