@@ -165,8 +165,9 @@ DERIVED = [
     lambda x, weight: (x[:, None] * weight).sum(-1),
     lambda x, weight: (x[:, None] - weight[None]).norm(dim=-1),
     lambda x, weight: F.cosine_similarity(x[:, None], weight[None], dim=-1),
-    lambda x, weight: F.scaled_dot_product_attention(x, weight, weight),
 ]
+# On a rank that holds nothing this returns at once, and the error is the other rank's.
+ATTENTION = [lambda x, weight: F.scaled_dot_product_attention(x, weight, weight)]
 PENALTIES = [lambda x, weight: weight.square().sum(), lambda x, weight: weight.norm()]
 
 
@@ -181,7 +182,8 @@ def test_a_shard_does_not_pass_for_the_whole_table(world, kind, tmp_path):
         assert [weight] == list(each.parameters())
         x = torch.ones(3, weight.shape[1])
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
-            for use in PRODUCTS + DERIVED + PENALTIES * (mode is torch.enable_grad):
+            uses = PRODUCTS + DERIVED + ATTENTION * (len(weight) > 0)
+            for use in uses + PENALTIES * (mode is torch.enable_grad):
                 with mode(), pytest.raises(SerrateError, match="'data_parallel'"):
                     use(x, weight)
     with pytest.raises(SerrateError, match="neither tied"):

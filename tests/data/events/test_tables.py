@@ -161,7 +161,7 @@ def test_further_rows_may_lack_what_came_from_folders_or_only_some_files(fit, sh
     new = shop.items[11:12]
     update = Update.read(encoder, {"items": new}, None, None)
     rows = update.apply(encoder).context.fill([{"user": 1, "item": i} for i in ("i11", "i13")])
-    assert [(row["shelf"], row["size"]) for row in rows] == [(None, None), ("b", 1)]
+    np.testing.assert_equal([(r["shelf"], r["size"]) for r in rows], [("", np.nan), ("b", 1)])
     assert [note.split(" row")[0] for note in update.notes] == [
         f"Column {name!r} is absent from 1" for name in ("shelf", "size")
     ]

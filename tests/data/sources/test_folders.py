@@ -148,10 +148,10 @@ def test_a_folder_is_read_whole_and_the_rest_is_named(mixed, log, as_csv, save, 
 def test_the_first_rules_read_what_they_did_and_say_so(mixed, partitioned, log, learnt, fit):
     folder, rows = partitioned
     found, notes = learnt(folder, rules=1)
-    assert found == learnt(without(rows, "day", "country"))[0]
+    assert found == learnt(without(rows, "day", "country"), rules=1)[0]
     assert "'country'" in notes
     found, notes = learnt(mixed[0], rules=1)
-    assert found == learnt(log[:40] * 2)[0]
+    assert found == learnt(log[:40] * 2, rules=1)[0]
     assert all(str(mixed[0] / name) in notes for name in ("2.json", "3.txt", "4-part", "5"))
     assert "country" not in fit([log, without(log, "country")], rules=1).encoder.inputs
 
