@@ -32,7 +32,7 @@ def test_no_other_file_names_a_private_part_of_torch():
     del trees[FILE]
     nodes = [(file, node) for file, tree in trees.items() for node in ast.walk(tree)]
     # Any private attribute that Serrate does not define is taken for torch's, but Python's own.
-    ours = {"_asdict", "_exit", "_fields", "_make", "_replace"}
+    ours = {"_asdict", "_exit", "_fields", "_make", "_replace", "_impl"}  # The last is Numba's.
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             ours.add(node.name)
