@@ -1,11 +1,13 @@
 """`serrate plan`: where tables would go on a cluster, without allocating any."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from serrate.errors import SerrateError
+
+_MLPERF_DENSE = 16e6
 
 
 def plan(
@@ -28,6 +30,12 @@ def plan(
     ] = None,
     batch_size: Annotated[int, Option(help="Rows a step, over all ranks.")] = 65536,
     optimizer: Annotated[str, Option(help="The tables' optimizer.")] = "RowWiseAdagrad",
+    average: Annotated[
+        bool, Option(help="Count the moving average of the weights, which train keeps by default.")
+    ] = True,
+    dense: Annotated[
+        float | None, Option(help="Parameters outside the tables; with --mlperf, 16 million.")
+    ] = None,
     half: Annotated[bool, Option("--half", help="Store the tables in 16 bits.")] = False,
     shard: Annotated[
         list[str] | None,
@@ -57,7 +65,9 @@ def plan(
     sharding = {name: kind for name, _, kind in (text.rpartition("=") for text in shard or ())}
     if kind := sharding.pop("", None):  # A kind with no name is for all the other tables.
         sharding = {table.name: kind for table in tables} | sharding
-    print(plan_tables(tables, cluster, sharding, batch_size=batch_size, optimizer=optimizer))
+    dense = _MLPERF_DENSE * mlperf if dense is None else dense
+    kept: Any = {"optimizer": optimizer, "average": average, "dense_parameters": dense}
+    print(plan_tables(tables, cluster, sharding, batch_size=batch_size, **kept))
 
 
 def _table(text: str) -> tuple[str, int, int, float]:

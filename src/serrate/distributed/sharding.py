@@ -47,6 +47,7 @@ def shard(
     batch_size: int | None = None,
     bag_lengths: Mapping[str, float] | None = None,
     optimizer: str = "RowWiseAdagrad",
+    average: bool = False,
     cluster: Cluster | None = None,
     cache_folder: str | Path | None = None,
 ) -> Model:
@@ -57,9 +58,10 @@ def shard(
 
     `sharding` gives a kind for some tables, by name, or one for all; a planner places the others.
     It reckons with the global `batch_size`, each feature's mean `bag_lengths`, the state that the
-    named `optimizer` keeps, and the `cluster`. A table that cannot fit goes behind a row cache:
-    in `cache_folder`, or with a GPU and no folder in host memory. With a 16-bit `exchange_dtype`,
-    rows and their gradients travel in half the bytes.
+    named `optimizer` keeps, a moving `average` if one will be kept, the dense parameters, and the
+    `cluster`. A table that cannot fit goes behind a row cache: in `cache_folder`, or with a GPU and
+    no folder in host memory. With a 16-bit `exchange_dtype`, rows and their gradients travel in
+    half the bytes.
     """
     collections = {name: m for name, m in model.named_modules() if isinstance(m, Collection)}
     folder = None if cache_folder is None else Path(cache_folder)
@@ -77,6 +79,7 @@ def shard(
             )
         size = 1024 * cluster.ranks if batch_size is None else batch_size
         options: Any = {"optimizer": optimizer, "exchange_bytes": exchange_dtype.itemsize}
+        options |= {"average": average, "dense_parameters": _count_dense(model)}
         plan = plan_tables(shapes, cluster, sharding, batch_size=size, **options)
     _check_agreement(model, plan, exchange_dtype)
 
@@ -217,6 +220,12 @@ def _shapes(collections: list[Collection], bag_lengths: Mapping[str, float]) -> 
         for table in collection.tables()
         for config in [table.config]
     ]
+
+
+def _count_dense(model: nn.Module) -> int:
+    tables = {m.weight for m in model.modules() if isinstance(m, Table)}
+    dense = (p for p in model.parameters() if p not in tables and not nn.parameter.is_lazy(p))
+    return sum(parameter.numel() for parameter in dense)
 
 
 def _check_agreement(model: nn.Module, plan: Plan, exchange_dtype: torch.dtype) -> None:

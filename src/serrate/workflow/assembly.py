@@ -70,6 +70,7 @@ def make_model(recipe: Recipe, spec: Spec, encoder: Encoder, device: torch.devic
         sharding={name: table.sharding for name, table in recipe.tables.items() if table.sharding},
         device=device,
         optimizer=_optimizer_name(recipe.optimizer.tables, "optimizer.tables"),
+        average=bool(recipe.training.average) or "movingaverage" in map(_spelling, recipe.hooks),
         batch_size=recipe.training.batch_size,
         bag_lengths={each.name: each.mean_length for each in measured if each.name in read},
         cache_folder=folder,
@@ -116,7 +117,7 @@ def make_hooks(
     elif schedule.name or schedule.options:
         named.append(_construct(schedule, hooks.Schedule, "schedule", schedule.name or "constant"))
     for hook in recipe.hooks:
-        name = hook.name.lower().replace("_", "")
+        name = _spelling(hook)
         folder = {"folder": run.path / name} if name in ("tensorboard", "profiler") else {}
         named.append(make_hook(hook.name, folder | hook.options))
 
@@ -138,8 +139,12 @@ def make_hooks(
     return sorted(made, key=lambda hook: not isinstance(hook, hooks.MovingAverage))
 
 
+def _spelling(section: Named) -> str:
+    return str(section.name).lower().replace("_", "")
+
+
 def _optimizer_name(section: Named, where: str) -> str:
-    name = _OPTIMIZERS.get(str(section.name).lower().replace("_", ""))
+    name = _OPTIMIZERS.get(_spelling(section))
     if name is None:
         hint = suggest(str(section.name), _OPTIMIZERS.values())
         raise SerrateError(f"[{where}] there is no optimizer {section.name!r}. {hint}")

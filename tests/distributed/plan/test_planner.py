@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from serrate.bench.train.comms import time_collectives
@@ -54,8 +55,36 @@ def test_optimizer_state_counts_toward_memory():
 
 
 def test_a_table_that_cannot_fit_is_named_with_the_bytes_needed_and_there():
-    with pytest.raises(SerrateError, match=r"'item'.*516 GB.*258 GB.*68,000,000,000 bytes"):
-        printed("--table", "item:1e9:128", "--ranks", 2)
+    with pytest.raises(SerrateError, match=r"'item'.*516 GB.*258 GB.*67,932,891,136 bytes"):
+        printed("--table", "item:1e9:128", "--ranks", 2, "--no-average")
+
+
+def test_the_weights_average_counts_unless_it_is_turned_off():
+    line = "--table", "item:330e6:32", "--ranks", 1
+    with pytest.raises(SerrateError, match=r"average it needs 88\.5 GB.*average = 0"):
+        printed(*line)
+    assert re.search(r"42\.2 GB +1\.32 GB +0 B .* 55%", printed(*line, "--no-average"))
+    assert re.search(r"42\.2 GB +1\.32 GB +44\.9 GB .* 55%", printed(*line, "--memory", 160))
+
+
+def test_behind_a_cache_the_average_is_in_host_memory():
+    table, average = TableShape("item", 10**6, 30, cache_rows=1000), 10**6 * (120 + 8)
+    card, cpu = (
+        plan([table], Cluster(1, on_cpus=on_cpus), optimizer="SGD", average=True).loads[0]
+        for on_cpus in (False, True)
+    )
+    assert (card.average, card.backing) == (0, 10**6 * 120 + average)
+    assert (cpu.average, cpu.backing) == (average, 10**6 * 120)
+
+
+def test_a_system_that_tells_nothing_of_its_memory_refuses_no_table(monkeypatch):
+    def absent(path):
+        raise FileNotFoundError(path)
+
+    monkeypatch.delattr("os.sysconf", raising=False)
+    monkeypatch.setattr("pathlib.Path.read_bytes", absent)
+    cluster = Cluster.of_this_group(torch.device("cpu"))
+    assert plan([TableShape("item", 10**9, 128)], cluster).loads[0].weights == 512e9
 
 
 def test_only_the_table_that_does_not_fit_goes_behind_a_cache():

@@ -18,7 +18,7 @@ from serrate.storage import read_record
 
 MOST_RANKS = 4096
 _UNKNOWN_MEMORY = 10**15  # bytes, so that no table is refused
-USABLE = 0.85  # Of a rank's memory; the rest is left to dense layers, activations and the runtime.
+USABLE = 0.85  # Of a rank's memory; the rest is left to activations and the runtime.
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,11 @@ class Cluster:
     network_bandwidth: float = 25e9  # to the others
     backing_bandwidth: float = 20e9
     latency: float = 30e-6  # seconds, of a small collective
+    on_cpus: bool = False  # whether `memory` is the host's
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (0 < value < inf or (value == 0 and name in ("backing", "latency"))):
+            if not (0 < value < inf or (value == 0 and name in ("backing", "latency", "on_cpus"))):
                 raise SerrateError(f"{name} is {value}, but must be a positive number.")
         if self.ranks > MOST_RANKS:
             raise SerrateError(f"cannot plan for {self.ranks} ranks: the limit is {MOST_RANKS}.")
@@ -64,7 +65,7 @@ class Cluster:
         memory, backing = map(min, zip(*ranks.gather([memory, backing]), strict=True))
         if device.type == "cuda":
             return cls(len(names), per_host, memory, backing)
-        return cls(len(names), per_host, memory, backing, 5e9, 2e9, 1e9, 0.5e9, 200e-6)
+        return cls(len(names), per_host, memory, backing, 5e9, 2e9, 1e9, 0.5e9, 200e-6, True)
 
     def measured(self, path: str | Path) -> "Cluster":
         """This cluster with the rates in a `comms.json`, as `serrate bench comms` writes it."""

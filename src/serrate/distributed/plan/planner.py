@@ -24,6 +24,8 @@ def plan_tables(
     batch_size: int,
     optimizer: str = "RowWiseAdagrad",
     exchange_bytes: int = 4,
+    average: bool = False,
+    dense_parameters: float = 0,
 ) -> Plan:
     """`sharding` fixes the kind of some tables, or with one string of all of them."""
     names = [table.name for table in tables]
@@ -32,7 +34,7 @@ def plan_tables(
         raise SerrateError(
             f"the sharding names {unknown[0]!r}, which is not a table. The tables are {names}."
         )
-    costs = Costs(cluster, batch_size, optimizer, exchange_bytes)
+    costs = Costs(cluster, batch_size, optimizer, exchange_bytes, average, dense_parameters)
     planner = _Planner(tables, choices, costs)
     while True:
         by_size = planner.order(lambda load: load.memory)
@@ -65,7 +67,7 @@ class _Planner:
 
     def place(self, order: Sequence[int], thrifty: bool) -> Plan | str:
         """A plan, or why there is none. With `thrifty`, memory comes before time."""
-        loads = [Load()] * self.cluster.ranks
+        loads = [self.costs.base_load(self.tables)] * self.cluster.ranks
         fair = sum(self._least(index, lambda load: load.seconds) for index in order) / len(loads)
         placed: dict[int, tuple[Placement, str]] = {}
         for index in order:
@@ -199,11 +201,16 @@ class _Planner:
             there = self.cluster.backing - max(load.backing for load in held)
         elif needed <= there:
             there = self.room - max(load.memory for load in held)
+        there = max(there, 0)
         total = sum(part.backing or part.memory for part in parts)
+        averaged = self.costs.average and table.trained
+        kept = f"{self.costs.optimizer}'s state" + " and the weights' average" * averaged
+        cheaper = "set average = 0 under [training] (--no-average in a plan), " * averaged
         return (
             f"table {table.name!r} ({table.rows:,} x {table.width}) does not fit. With"
-            f" {self.costs.optimizer}'s state it needs {format_bytes(total)}; as {placement.kind}"
+            f" {kept} it needs {format_bytes(total)}; as {placement.kind}"
             f" on {len(parts)} rank(s) that is {needed:,.0f} bytes ({format_bytes(needed)}) of"
             f" {what} a rank, and {there:,.0f} bytes ({format_bytes(there)}) are there. Add ranks"
-            " or memory, narrow the table, store it in 16 bits, or give it room behind a row cache."
+            f" or memory, {cheaper}narrow the table, store it in 16 bits, or give it room behind a"
+            " row cache."
         )

@@ -32,21 +32,21 @@ class Plan:
             sizes = [f"{table.rows:,}", str(table.width), f"{sum(table.bag_lengths):g}"]
             kind = placement.kind + (f", {cached:,} rows cached" if cached else "")
             tables.append([table.name, *sizes, kind, _runs(placement.ranks), reason])
-        ranks = [["rank", "weights", "state", "buffers", "full", "behind caches", "sent a step"]]
-        ranks[0] += ["lookup ms", "exchange ms"]
+        ranks = [["rank", "weights", "state", "average", "buffers", "dense", "full"]]
+        ranks[0] += ["behind caches", "sent a step", "lookup ms", "exchange ms"]
         for cells, run in groupby(range(cluster.ranks), lambda rank: self._cells(rank)):
             ranks.append([_runs(list(run)), *cells])
         mean = sum(load.seconds for load in self.loads) / cluster.ranks
         fullest = max(load.memory for load in self.loads)
         return "\n".join([
             f"Plan for {cluster.ranks} rank(s) on {len(cluster.hosts)} host(s), with"
-            f" {format_bytes(cluster.memory)} each ({USABLE:.0%} of it for tables), batch"
+            f" {format_bytes(cluster.memory)} each ({USABLE:.0%} of it planned), batch"
             f" {costs.batch_size:,}, {costs.optimizer}.",
             "Times and traffic are an estimate from sizes and rates, not a measurement.",
             "",
             format_table(tables[0], tables[1:], right=range(1, 4)),
             "",
-            format_table(ranks[0], ranks[1:], right=range(9)),
+            format_table(ranks[0], ranks[1:], right=range(11)),
             "",
             f"The busiest rank spends an estimated {self.seconds * 1e3:.3g} ms a step on tables"
             f" (the mean is {mean * 1e3:.3g} ms). The fullest holds {format_bytes(fullest)}.",
@@ -55,7 +55,7 @@ class Plan:
     def _cells(self, rank: int) -> list[str]:
         load = self.loads[rank]
         return [
-            *map(format_bytes, (load.weights, load.state, load.buffers)),
+            *map(format_bytes, (load.weights, load.state, load.average, load.buffers, load.dense)),
             f"{load.memory / self.costs.cluster.memory:.0%}",
             *map(format_bytes, (load.backing, load.traffic)),
             f"{load.lookup_seconds * 1e3:.2f}",
