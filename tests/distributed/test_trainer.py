@@ -1,4 +1,5 @@
 import io
+import signal
 from collections import deque
 from contextlib import redirect_stderr
 
@@ -9,6 +10,7 @@ from torch import nn
 
 import serrate
 from serrate import Hook, Trainer
+from serrate.distributed.comm.shared_memory import Link
 from serrate.metrics import Metrics, Scored
 from serrate.training import hooks
 
@@ -105,3 +107,37 @@ def test_a_sharded_run_resumes_to_the_bit(world, counts, kind, tmp_path):
     with pytest.raises(ZeroDivisionError):
         run("broken", fail_at=8)
     torch.testing.assert_close(run("broken"), run("unbroken"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("world", [2])
+def test_the_trainer_adds_no_collective_to_a_step(world, tmp_path):
+    started, by_step = [], []
+
+    def counting(patch, owner, name):
+        original = getattr(owner, name)
+        patch.setattr(owner, name, lambda *a, **k: started.append(name) or original(*a, **k))
+
+    class Count(Hook):
+        def on_step(self, task):
+            by_step.append(len(started))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_reduce", "all_gather", "all_to_all_single", "broadcast"):
+            counting(patch, dist, name)
+        counting(patch, Link, "start")
+        usual = [hooks.MovingAverage(), hooks.TimeLimit(1e6), hooks.Checkpoint(tmp_path)]
+        task = fit([Count(), *usual], (8, 8))
+        with_trainer, by_step = by_step[4] - by_step[2], []
+        pipeline = serrate.TrainPipeline(task.model.train(), task.optimizers)
+        for _ in pipeline.run(task.train.batches):
+            by_step.append(len(started))
+    assert with_trainer == by_step[4] - by_step[2] > 0
+
+
+@pytest.mark.parametrize("world", [2])
+def test_a_signal_to_one_rank_saves_and_ends_both_a_step_later(world, tmp_path):
+    sending = At(2 if dist.get_rank() else None, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit) as ended:
+        fit([sending, hooks.Checkpoint(tmp_path)], (8, 8))
+    assert ended.value.code == 128 + signal.SIGTERM
+    assert [path.name for path in tmp_path.glob("*-step-*")] == ["0001-step-3"]

@@ -1,14 +1,19 @@
 """Say what is wrong with a request. Kernels only count bad ids and offsets; this names them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels.devices import has_triton
 from serrate.kernels.memory import FLOATS
 from serrate.kernels.request import Request, id_range
 
+NO_END = 2**62
+_later = ContextVar("checks_later", default=False)
 _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
 
 
@@ -90,3 +95,22 @@ def outside_table(feature: str, found: int, table: str, rows: int) -> SerrateErr
         f"feature {feature!r} holds id {found}, but table {table!r} has rows 0 to {rows - 1}."
         f" {fix}, or use dynamic ids."
     )
+
+
+def outside_range(name: str, found: int, end: int) -> SerrateError:
+    allowed = "0 or more" if end == NO_END else f"0 to {end - 1}"
+    return SerrateError(f"{name} holds {found}. Give {allowed}.")
+
+
+@contextmanager
+def checking_later() -> Iterator[None]:
+    """In this block, operators on a card only note bad input. Call `raise_faults` afterwards."""
+    token = _later.set(True)
+    try:
+        yield
+    finally:
+        _later.reset(token)
+
+
+def checks_later(tensor: Tensor) -> bool:
+    return tensor.is_cuda and _later.get() and has_triton()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels.faults import NO_END, checks_later, outside_range
 from serrate.ops.calling import opaque
 from serrate.sparse import JaggedTensor
 from serrate.sparse.bundle import describe
@@ -45,7 +46,7 @@ def check_rows(dense: Tensor, offsets: Tensor, dimensions: int) -> None:
         )
 
 
-def integers(numbers: Tensor, name: str, end: int = 2**62) -> Tensor:
+def integers(numbers: Tensor, name: str, end: int = NO_END) -> Tensor:
     """As int64, once they are known to lie from 0 to before `end`."""
     fractions = numbers.is_floating_point() or numbers.dtype == torch.bool
     if numbers.dim() != 1 or (fractions and numbers.numel()):
@@ -75,6 +76,11 @@ def _plain(jagged: JaggedTensor | Tensor) -> JaggedTensor:
 
 @opaque(lambda offsets, *_: offsets.new_empty(offsets.shape))
 def _checked(offsets: Tensor, others: list[Tensor], counts: list[int]) -> Tensor:
+    alike = len(set(counts)) == 1 and all(other is offsets for other in others)
+    if checks_later(offsets) and alike and len(offsets) > 1:
+        from serrate.kernels.cuda.faults import sound_offsets
+
+        return sound_offsets(offsets, counts[0])
     bounds = offsets.numpy(force=True)
     if bounds[0] != 0 or (bounds[1:] < bounds[:-1]).any():
         raise SerrateError("offsets must start at 0 and never decrease; no length may be negative.")
@@ -90,8 +96,11 @@ def _checked(offsets: Tensor, others: list[Tensor], counts: list[int]) -> Tensor
 @opaque(lambda numbers, *_: numbers.new_empty(numbers.shape, dtype=torch.int64))
 def _in_range(numbers: Tensor, name: str, end: int) -> Tensor:
     numbers = numbers.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    if checks_later(numbers) and end > 0:
+        from serrate.kernels.cuda.faults import within
+
+        return within(numbers, name, end)
     found = numbers.numpy(force=True)
     if len(outside := found[(found < 0) | (found >= end)]):
-        allowed = "0 or more" if end == 2**62 else f"0 to {end - 1}"
-        raise SerrateError(f"{name} holds {outside[0]}. Give {allowed}.")
+        raise outside_range(name, outside[0], end)
     return numbers

@@ -32,6 +32,6 @@ class _Piecewise(torch.autograd.Function):
         if differentiates_on_kernels(gradient, x, edges):
             add_gradient(x, edges, lines, gradient)
             return None, None, lines
-        places = torch.arange(numbers, device="cpu"), torch.bucketize(x, edges, right=True)
+        places = torch.arange(numbers, device=x.device), torch.bucketize(x, edges, right=True)
         terms = torch.stack([gradient, gradient * x.unsqueeze(2)], dim=2)
         return None, None, lines.index_put(places, terms, accumulate=True)

@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 
 from serrate.checkpoint.state import as_sequence
 from serrate.distributed.clipping import clip_grad_norm_
+from serrate.distributed.comm.control import Poll
 from serrate.distributed.sharding import device_of
 from serrate.distributed.tables.data_parallel import replicas_of
 from serrate.distributed.tables.optimizer_state import parameters_of
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
+from serrate.kernels.faults import checking_later
+from serrate.kernels.transfers import download
 from serrate.pipeline.forwards import MOMENTS, forwards_for, picking_up
 from serrate.pipeline.loader import AS_IT_IS, Loader, stage
 from serrate.pipeline.window import PendingBatch, Window
@@ -62,11 +65,13 @@ class TrainPipeline:
         self.device, self.accumulate, self.clip_norm = device, accumulate, clip_norm
         self.autocast, self.by_rows, self.check_finite = autocast, by_rows, check_finite
         self._loaders: dict[bool, Loader] = {}  # the latest in training, and in evaluation
+        self.poll: Poll | None = None  # With one, a rank of a sharded model can end every `run`.
 
         # These describe the batch that `run` yielded last.
         self.batch: Any = None  # on the device
         self.rows = self.global_rows = 0
         self.grad_norm: Tensor | None = None  # before clipping, with `clip_norm`
+        self.loss_value: float | None = None  # with `check_finite`
         self.stepped = False
         self.waited = 0.0  # seconds, for data
         self.early: list[str] = []  # the collections whose work had been started early
@@ -84,7 +89,7 @@ class TrainPipeline:
         self._control = control = replicas.control if replicas else None
         forwards = forwards_for(self.model, self.ahead)
         weights: list[int] = []  # of the batches since the last step
-        with closing(Window(loader, forwards, control, device)) as window:
+        with closing(Window(loader, forwards, control, device, self.poll)) as window:
             for pending in window:
                 training = self.model.training and bool(self.optimizers)
                 for optimizer in self.optimizers if training and not weights else ():
@@ -98,11 +103,13 @@ class TrainPipeline:
                     upcoming.advance("before_backward")
                     due = len(weights) + 1 == self.accumulate or not upcoming.is_batch
                     self.stepped = training and due
+                    # The card has the backward pass to go on with while the host waits for this.
+                    read_loss = download(loss.detach()) if self.check_finite else None
                     if training:
                         self._backward(loss, weights)
                     loss = loss.detach() if isinstance(loss, Tensor) else loss  # Frees its graph.
-                    if self.check_finite:
-                        self._check(loss)
+                    self.loss_value = read_loss() if read_loss else None
+                    self._share_gradients_and_loss()
                     self._step(upcoming, weights)
                 self.waited, window.waited = window.waited, 0.0
                 yield loss, output
@@ -112,7 +119,8 @@ class TrainPipeline:
         self.batch, self.rows, self.global_rows = pending.batch, pending.rows, pending.global_rows
         precision = torch.autocast(device.type, self.autocast) if self.autocast else AS_IT_IS
         early = picking_up(pending.works, self.batch) if pending.works else AS_IT_IS
-        with stage("forward"), early, precision:
+        checks = checking_later() if device.type == "cuda" else AS_IT_IS
+        with stage("forward"), early, precision, checks:
             result = self.model(self.batch)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise SerrateError(
@@ -127,13 +135,16 @@ class TrainPipeline:
         weights.append(self.global_rows if self.by_rows else 1)
         own = self.rows * (self._control.ranks if self._control else 1) if self.by_rows else 1
         share = own / (max(1, weights[0]) * self.accumulate)
-        reducing = self._replicas.deferred(self.stepped) if self._replicas else AS_IT_IS
+        reducing = self._replicas.deferred() if self._replicas else AS_IT_IS
         with stage("backward"), reducing:
             (loss if share == 1 else loss * share).backward()
 
-    def _check(self, loss: Tensor) -> None:
-        total = loss.item() * self.rows if self.rows else 0.0
-        total = self._control.send("a loss", total).total() if self._control else total
+    def _share_gradients_and_loss(self) -> None:
+        """In a step, the loss goes along with a message that the ranks exchange anyway."""
+        total = (self.loss_value or 0.0) * self.rows if self.rows else 0.0
+        message = self._replicas.start(total) if self._replicas and self.stepped else None
+        if self.check_finite and self._control:
+            total = (message or self._control.send("a loss", total)).total()
         if not math.isfinite(total):
             raise NonFiniteLoss(f"the loss is {total}. Lower the learning rate, or clip gradients.")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from serrate.distributed.comm.control import ControlChannel
+from serrate.distributed.comm.control import ControlChannel, Poll
 from serrate.distributed.comm.uneven_inputs import UnevenInputs, status_of
 from serrate.distributed.tables.input_dist import SplitsAllToAll
 from serrate.pipeline.forwards import PipelinedForward, Work
-from serrate.pipeline.loader import Loaded, Loader, SideStream, stage
+from serrate.pipeline.loader import AS_IT_IS, Loaded, Loader, SideStream, stage
 from serrate.sparse.pytrees import count_rows
 
 
@@ -45,10 +45,11 @@ class Window:
         forwards: list[PipelinedForward],
         control: ControlChannel | None,
         device: torch.device,
+        poll: Poll | None = None,
     ) -> None:
         self._loader, self._forwards, self._control = loader, forwards, control
         self._side, self._ahead, self.waited = SideStream(device), deque[PendingBatch](), 0.0
-        self._uneven = UnevenInputs(device)
+        self._uneven, self._poll = UnevenInputs(device), poll
         loader.resume()
 
     def __iter__(self) -> Iterator[PendingBatch]:
@@ -56,7 +57,11 @@ class Window:
         while (pending := self.upcoming(prepare=False)).is_batch:
             self._ahead.popleft()
             if started and self._control:  # The first forward shows where the features are.
-                self.upcoming()
+                with self._control.polling(self._poll) if self._poll else AS_IT_IS:
+                    self.upcoming()
+                if self._poll and self._poll.stopped:
+                    self._ahead.appendleft(pending)
+                    return
             yield self.claim(pending)
             started = True
         if self._control:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from serrate.distributed import ranks
+from serrate.distributed.comm.control import Poll
 from serrate.training.feed import Feed
 
 
@@ -67,6 +68,7 @@ class Task:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     stop_reason: str | None = None
     error: BaseException | None = None
+    poll: Poll | None = None  # if the model is sharded over several ranks
 
     def stop(self, reason: str = "a hook asked to stop") -> None:
         """Take no more steps, on any rank. The steps since the last evaluation still get one."""

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from serrate.checkpoint.state import as_sequence
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import tally
+from serrate.distributed.comm.control import Poll
 from serrate.distributed.tables.data_parallel import replicas_of
 from serrate.errors import SerrateError
+from serrate.kernels import raise_faults
 from serrate.metrics import Means, Meter
 from serrate.metrics.metrics import Automatic
 from serrate.pipeline import TrainPipeline
@@ -161,6 +163,7 @@ class Trainer:
         if task.training and _agree_on_stop(task):
             return
         mark, waited, alone = perf_counter(), 0.0, ranks.world_size() == 1
+        task.poll = self.pipeline.poll = None if alone or not replicas_of(self.model) else Poll()
         batches = feed.take(task.epoch if task.training else 0, left)
         try:
             with closing(self.pipeline.run(batches)) as results:
@@ -173,12 +176,17 @@ class Trainer:
                     _spend(task, perf_counter() - mark, waited)
                     yield
                     mark, waited = perf_counter(), 0.0
-                    if task.training and (task.stop_reason if alone else _agree_on_stop(task)):
-                        feed.exhausted = feed.position == feed.length
-                        return
+                    if task.poll:  # The pipeline ends before the next step, on every rank.
+                        task.poll.asks_to_stop = task.training and bool(task.stop_reason)
+                    elif task.training and (task.stop_reason if alone else _agree_on_stop(task)):
+                        break
         except NonFiniteLoss as error:
             raise _not_finite(task) from error
-        feed.look_ahead()
+        raise_faults()
+        if task.training and _agree_on_stop(task):
+            feed.exhausted = feed.position == feed.length
+        else:
+            feed.look_ahead()
 
     def _count(self, task: Task, loss: Tensor, output: Any) -> None:
         phase, feed, rows = task.phase, task.feed, self.pipeline.rows
@@ -188,7 +196,9 @@ class Trainer:
         phase.batches += 1
         phase.rows += rows
         phase.all_ranks_rows += self.pipeline.global_rows
-        phase.loss_sum += loss.item() * rows if rows else 0.0
+        if rows:
+            known = self.pipeline.loss_value
+            phase.loss_sum += (loss.item() if known is None else known) * rows
 
 
 def _call_hooks(task: Task, event: str) -> None:

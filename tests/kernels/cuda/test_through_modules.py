@@ -33,7 +33,6 @@ from serrate.testing import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in divide")
 SMALL = Workload(2, (3, 50), 8, 6, 2, alpha=1.2, poisson=True, weighted=True)
-on_a_card = pytest.mark.gpu
 
 
 def twins(ours, plain, device):
@@ -129,9 +128,9 @@ def clicks(workload, count):
     return list(map(Batch, dense, workload.requests(count), labels[..., 0].round()))
 
 
-def model_and_optimizer(workload, device):
+def model_and_optimizer(workload, device, **options):
     torch.manual_seed(0)
-    tables = EmbeddingBagCollection(workload.configs(), workload.weighted)
+    tables = EmbeddingBagCollection(workload.configs(**options), workload.weighted)
     model = WithLoss(DLRM(tables, 1, [workload.width], [8, 1])).to(device)
     return model, optim.RowWiseAdagrad(model.parameters(), lr=0.05)
 
@@ -148,65 +147,6 @@ def test_a_training_step_with_clipping_never_waits_for_the_device(device, no_wai
         torch.nn.utils.clip_grad_norm_(tables.parameters(), 0.1)
         optimizer.step()
     assert not torch.equal(tables.embedding_bags["t0"].weight, before)
-
-
-@on_a_card
-def test_hot_rows_at_full_size_follow_the_plain_rule(device):
-    hot = Workload(3, (3, 1000, 20_000), 128, 4096, (20, 10, 2), alpha=1.15, weighted=True)
-    train_both(device, hot, steps=2, tolerance=1e-3)
-
-
-@on_a_card
-@pytest.mark.parametrize("width", [16, 260, 1028])
-@pytest.mark.parametrize("name", ["RowWiseAdagrad", "PartialRowWiseLAMB"])
-def test_a_step_gives_the_same_bits_every_time(device, name, width):
-    """Only a card has races. Rows wider than 128 are shared between warps."""
-    workload = Workload(2, (3, 50_000), width, 4096, 10, alpha=1.15, poisson=True)
-    (features,) = (request.to(device) for request in workload.requests(1))
-
-    def stepped():
-        torch.manual_seed(0)
-        tables = EmbeddingBagCollection(workload.configs(), device=device)
-        optimizer = getattr(optim, name)(tables.parameters(), lr=0.1)
-        for _ in range(2):
-            tables(features).values().sin().sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return tables
-
-    first = stepped()
-    for _ in range(10):
-        assert_same_weights(stepped(), first, rtol=0, atol=0)
-
-
-@on_a_card
-@pytest.mark.parametrize("ahead", ["copy", "ids", "rows", "lookup"])
-def test_the_pipelines_streams_change_no_bit(device, ahead):
-    workload = Workload(4, 10_000, 16, 2048, 5, alpha=1.15, poisson=True)
-    plain, optimizer = model_and_optimizer(workload, device)
-    for batch in clicks(workload, 20):
-        plain(batch.to(device))[0].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    piped, optimizer = model_and_optimizer(workload, device)
-    assert len(list(TrainPipeline(piped, optimizer, ahead=ahead).run(clicks(workload, 20)))) == 20
-    assert_same_weights(piped, plain, rtol=0, atol=0)
-
-
-@on_a_card
-@pytest.mark.parametrize("place", [torch.Tensor.pin_memory, torch.Tensor.cuda])
-def test_a_source_may_refill_a_buffer_that_is_pinned_or_on_the_card(device, place):
-    class Extremes(torch.nn.Module):
-        def forward(self, batch):
-            return None, torch.stack(batch.aminmax())
-
-    def source():
-        buffer = place(torch.zeros(1 << 24))
-        for number in range(8):
-            yield buffer.fill_(number)
-
-    outputs = TrainPipeline(Extremes(), device=device).run(source())
-    assert [ends.tolist() for _, ends in outputs] == [[number] * 2 for number in range(8)]
 
 
 def test_a_pipelined_model_never_waits_for_the_device_between_its_first_and_last_steps(

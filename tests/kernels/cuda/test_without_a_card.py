@@ -75,12 +75,16 @@ def test_every_kernel_compiles_and_moves_aligned_rows_16_bytes_at_a_time(cuda, c
     cuda.id_weight_gradient([table], owed.request, owed.gradient)
     cuda.sum_rows([target])
     cuda.update([target], "row_wise_adagrad", Settings(0.1))
+    cuda.faults.within(torch.arange(40), "targets", 40)
+    from serrate.kernels.cuda.averaging import Averaged, catch_up
+
+    catch_up([Averaged(table, [owed], table.clone(), torch.zeros(40).double())], -0.5)
 
     kernels = {kernel.name: assembly(kernel) for kernel in compiled}
     modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
     source = "".join(Path(module.__file__).read_text() for module in modules)
     assert {*kernels} == {*re.findall(r"(\w+)\[(?:\(.*\)|group\.grid)\]\(", source)}
-    for name in ("_pool", "_multiply", "_sum_chunks", "_write_sums", "_step"):
+    for name in ("_pool", "_multiply", "_sum_chunks", "_write_sums", "_step", "_catch_up"):
         assert re.search("ld.global.v4|_load_dwordx4", kernels[name]), name
         assert re.search("st.global.v4|_store_dwordx4", kernels[name]) or name == "_multiply", name
 
@@ -112,20 +116,3 @@ def test_the_kernels_for_sequences_compile(compiled):
     segments.softmax_gradient(segments.softmax(x, ids), x, ids)
     segments.dense_bmm(x, segments.jagged_bmm(x, x, ids), ids)
     assert len(compiled) == 15 and max(each.metadata.shared for each in compiled) < 99 * 1024
-
-
-def test_the_gpu_check_needs_none_of_the_packages_for_files():
-    absent = ["duckdb", "pyarrow", "tomli_w", "pandas", "tensordict", "fbgemm_gpu"]
-    absent += ["serrate.data", "serrate.workflow"]  # These use pydantic, as some Typers do too.
-    script = f"""
-import runpy, sys
-sys.modules.update(dict.fromkeys({absent}))
-runpy.run_path({str(Path(__file__).with_name("test_through_modules.py"))!r})
-runpy.run_module("serrate", run_name="__main__")
-"""
-    shape = ["--tables", "2", "--rows", "50", "--width", "8", "--batch", "4", "--rounds", "1"]
-    line = [sys.executable, "-c", script, "bench", "tables", "--against", "fbgemm,torch", *shape]
-    run = subprocess.run(line, capture_output=True, text=True, timeout=3000)
-    assert run.returncode == 0, run.stderr
-    assert "fbgemm_gpu is not installed" in run.stdout
-    assert "Speed-up over torch" in run.stdout

@@ -15,9 +15,24 @@ from numpy.typing import NDArray
 from serrate.distributed.comm.collectives import AllToAll
 from serrate.distributed.ranks import RankFailed
 
+_HEAD = 3  # numbers before a message's own: its topic's code, and a `Poll`'s two votes
+
 
 class SharedError(RankFailed):
     """Raised on every rank at once, so there is nobody left to tell."""
+
+
+@dataclass
+class Poll:
+    """What this rank asks for between steps, and whether any rank had when this step began.
+
+    It travels with a batch's splits, and so costs no collective of its own.
+    """
+
+    asks_to_stop: bool = False
+    asks_to_meet: bool = False
+    stopped: bool = False
+    meeting: bool = False
 
 
 class ControlChannel:
@@ -30,19 +45,31 @@ class ControlChannel:
     def __init__(self, size: int) -> None:
         self.size, self.ranks = size, dist.get_world_size()
         self._unread: deque[ControlMessage] = deque()
+        self._votes = False, False
+        self._latest: ControlMessage | None = None
 
     def send_each(self, topic: str, by_rank: Sequence[Sequence[float]]) -> "ControlMessage":
         code = zlib.crc32(topic.encode())
-        padded = np.zeros((self.ranks, 1 + self.size))
+        padded = np.zeros((self.ranks, _HEAD + self.size))
         for row, numbers in zip(padded, by_rank, strict=True):
-            row[: 1 + len(numbers)] = code, *numbers
-        splits = [1 + self.size] * self.ranks
+            row[: _HEAD + len(numbers)] = code, *self._votes, *numbers
+        splits = [_HEAD + self.size] * self.ranks
         all_to_all = AllToAll(torch.from_numpy(padded.ravel()), splits, splits, "control")
-        self._unread.append(ControlMessage(self, topic, code, all_to_all))
-        return self._unread[-1]
+        self._latest = ControlMessage(self, topic, code, all_to_all)
+        self._unread.append(self._latest)
+        return self._latest
 
     def send(self, topic: str, number: float = 0) -> "ControlMessage":
         return self.send_each(topic, [[number]] * self.ranks)
+
+    @contextmanager
+    def polling(self, poll: Poll) -> Iterator[None]:
+        """Fill in the poll from a message that is sent in this block, if there is one."""
+        self._votes, self._latest = (poll.asks_to_stop, poll.asks_to_meet), None
+        yield
+        message = self._latest or self.send("a poll")
+        message.wait()
+        poll.stopped, poll.meeting = message.received[:, 1:_HEAD].any(0).tolist()
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -84,7 +111,7 @@ class ControlMessage:
     def wait(self) -> NDArray[np.float64]:
         """Each rank's numbers, as a row."""
         self.channel.read_until(self)
-        return self.received[:, 1:]
+        return self.received[:, _HEAD:]
 
     def total(self) -> float:
         return float(self.wait()[:, 0].sum())

@@ -8,6 +8,7 @@
 `forward` does all four. The pipeline starts the first three early.
 """
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +17,7 @@ import torch
 from serrate.distributed import ranks
 from serrate.distributed.comm.collectives import RowAllToAll
 from serrate.distributed.comm.control import SharedError
-from serrate.distributed.tables.bucketize import ShardedFeature, bucketize, extremes
+from serrate.distributed.tables.bucketize import Bucketizer, Route, ShardedFeature, extremes
 from serrate.distributed.tables.data_parallel import Replicas
 from serrate.distributed.tables.host_reduce import Answer, reduce_within_host, reducing_rank
 from serrate.distributed.tables.input_dist import IdsAllToAll, LookupContext, SplitsAllToAll
@@ -30,6 +31,7 @@ from serrate.embedding.configs import TableConfig
 from serrate.errors import SerrateError
 from serrate.kernels.faults import outside_table
 from serrate.kernels.request import Request
+from serrate.kernels.transfers import HostReads
 from serrate.sparse import JaggedTensor, KeyedTensor, maybe_td_to_kjt
 from serrate.sparse.keyed import position_of
 
@@ -123,7 +125,7 @@ class ShardedLookup:
         try:
             for table in self._tables:
                 table.check_weight()
-            context.routes = routes = bucketize(self._features, self._read(features, context))
+            context.routes = routes = self._routes(features, context)
             context.pack([[routes[h.output].buckets[h.part] for h in held] for held in self._held])
         except Exception as error:
             context.error = error
@@ -158,9 +160,13 @@ class ShardedLookup:
             context.collection.count_skipped(context.skipped)
         return self._pooled_output(pending) if self._pooled else self._sequence_output(pending)
 
-    def _read(self, given: Any, context: LookupContext) -> list[Bags]:
-        """Each output's bags, checked, with -1 for an id that is to be skipped."""
-        collection, features = context.collection, maybe_td_to_kjt(given, self._keys).validate()
+    def _routes(self, given: Any, context: LookupContext) -> list[Route]:
+        """Each output's buckets, checked. The host reads a card once."""
+        collection, features = context.collection, maybe_td_to_kjt(given, self._keys)
+        if features.values().is_cpu:
+            features.validate()
+        else:
+            features.require_valid()  # Features that came from the host were checked there.
         if not self._pooled:
             features = features.expanded()
         elif len(set(features.stride_per_key())) > 1:
@@ -172,28 +178,49 @@ class ShardedLookup:
                 f"ids must be one flat tensor of integers on {device}, but are {values.dtype} of"
                 f" shape {tuple(values.shape)} on {values.device}. Convert them with .to()."
             )
-        context.features, counts = features, features.length_per_key()
+        context.features, counts, reads = features, features.length_per_key(), HostReads()
         keys = [position_of(feature, features.keys()) for feature in self._wiring.features]
         ids = (values := values.long()).split_with_sizes(counts)
         strides = features.stride_per_key()
         lengths = features.lengths().split_with_sizes(strides)
         scales = [None] * len(ids) if weights is None else weights.float().split_with_sizes(counts)
-        spans, sizes = extremes((values, counts), (features.lengths(), strides))
-        inputs = []
+        inputs = [Bags(ids[k], lengths[k] if self._pooled else None, scales[k]) for k in keys]
+        spans, sizes = extremes(values, counts, reads), extremes(features.lengths(), strides, reads)
+
+        skips = collection.out_of_range != "raise"
+        if values.is_cpu:
+            self._check_ids(inputs, context, self._suspects(keys, spans()))
+        elif skips:  # A card does this for all, where the host would have to wait to choose.
+            self._check_ids(inputs, context, range(len(keys)))
+        bucketizer = Bucketizer(self._features, inputs, reads)
+        if not (values.is_cpu or skips):
+            self._check_ids(inputs, context, self._suspects(keys, spans()))
+        longest = sizes()[1::2]
         for index, key in enumerate(keys):
-            table, own, (least, most) = self._features[index].placement.table, ids[key], spans[key]
-            if not table.dynamic and (least < 0 or most >= table.rows):
-                outside = (own < 0) | (own >= table.rows)
-                if collection.out_of_range == "raise":
-                    found = int(own[outside][0])
-                    raise outside_table(self._wiring.features[index], found, table.name, table.rows)
-                own = own.masked_fill(outside, -1)
-                context.skipped = outside.sum() + (
-                    0 if context.skipped is None else context.skipped
-                )
-            single = not self._pooled or (sizes[key][1] <= 1 and counts[key] == strides[key])
-            inputs.append(Bags(own, None if single else lengths[key], scales[key]))
-        return inputs
+            if longest[key] <= 1 and counts[key] == strides[key]:
+                inputs[index] = Bags(inputs[index].ids, None, scales[key])
+        return bucketizer.routes(inputs)
+
+    def _suspects(self, keys: list[int], spans: list[int]) -> list[int]:
+        """The outputs that have ids outside their tables, given each key's least and most."""
+        return [
+            index
+            for index, (key, feature) in enumerate(zip(keys, self._features, strict=True))
+            if spans[2 * key] < 0 or spans[2 * key + 1] >= feature.placement.table.rows
+        ]
+
+    def _check_ids(self, inputs: list[Bags], context: LookupContext, among: Iterable[int]) -> None:
+        """Raise for an id outside its table, or put -1 in its place."""
+        for index in among:
+            table, ids = self._features[index].placement.table, inputs[index].ids
+            if table.dynamic:
+                continue
+            outside = (ids < 0) | (ids >= table.rows)
+            if context.collection.out_of_range == "raise":
+                found = int(ids[outside][0])
+                raise outside_table(self._wiring.features[index], found, table.name, table.rows)
+            inputs[index] = inputs[index]._replace(ids=ids.masked_fill(outside, -1))
+            context.skipped = outside.sum() + (0 if context.skipped is None else context.skipped)
 
     def _request(self, ids: IdsAllToAll) -> Request:
         """Ids run feature by feature, as in one process; answers run rank by rank."""

@@ -45,15 +45,13 @@ class Replicas:
             after_backward(self._average)
 
     @contextmanager
-    def deferred(self, wanted: bool) -> Iterator[None]:
-        """After backward passes in this block, only start the averaging, and only if `wanted`."""
+    def deferred(self) -> Iterator[None]:
+        """Backward passes in this block leave the averaging to `start` and `finish`."""
         self._due, self._deferred = False, True
         try:
             yield
         finally:
             self._deferred = False
-        if wanted and self._due:
-            self._start()
 
     @torch.no_grad()
     def finish(self, needed: Iterable[Tensor] | None = None) -> None:
@@ -78,21 +76,25 @@ class Replicas:
 
     def _average(self) -> None:
         if self._due:  # Of a pass's many calls, the first does the work.
-            self._start()
+            self.start()
             self.finish()
 
     @torch.no_grad()
-    def _start(self) -> None:
+    def start(self, number: float = 0) -> ControlMessage | None:
+        """Begin the averaging, if any is due. The message takes `number` to all ranks."""
+        if not self._due:
+            return None
         self._due, self._pending = False, None  # An average begun before an error is of no use.
-        message = self.control.send("the end of a backward pass")
+        message = self.control.send("the end of a backward pass", number)
         parameters = [parameter for parameter in self.parameters if parameter.requires_grad]
         if not parameters:
             message.wait()
-            return
+            return message
         wide = any(parameter.dtype == torch.float64 for parameter in parameters)
         one = parameters[0].new_ones(1, dtype=torch.float64 if wide else torch.float32)
         flat = torch.cat([part for each in parameters for part in self._marked(each, one)])
         self._pending = message, MeanAllReduce(flat), parameters
+        return message
 
     def _marked(self, parameter: Tensor, one: Tensor) -> Sequence[Tensor]:
         """A parameter's gradient and its marks of use, flat and in the type of `one`."""

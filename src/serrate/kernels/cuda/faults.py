@@ -13,7 +13,7 @@ from torch import Tensor
 
 from serrate.errors import SerrateError
 from serrate.kernels.cuda.records import tile
-from serrate.kernels.faults import outside_table
+from serrate.kernels.faults import outside_range, outside_table
 
 _OFFSETS = tl.constexpr(-1)  # the culprit, where it is no feature
 _TILE = 1024
@@ -29,7 +29,7 @@ _culprits: dict[tuple[str, str], int] = {}
 
 
 def culprit(feature: str, table: str) -> int:
-    """The number by which a kernel names a feature and its table."""
+    """The number by which a kernel names a feature and its table, or an argument and no table."""
     return _culprits.setdefault((feature, table), len(_culprits))
 
 
@@ -37,9 +37,8 @@ def faults_on(device: torch.device) -> Faults:
     """The device's record, for a kernel. Raises what earlier kernels are known to have noted."""
     if device not in _faults:
         with torch.inference_mode(False):
-            alarm = torch.zeros(
-                1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"
-            )
+            alarm = torch.zeros(1, dtype=torch.int32, device="cpu")
+            alarm = alarm.pin_memory() if device.type == "cuda" else alarm
             _faults[device] = Faults(torch.zeros(4, dtype=torch.int64, device=device), alarm)
         _wait_for(device)  # Any stream may use the record next.
     if _faults[device].alarm.item():
@@ -59,6 +58,23 @@ def check_offsets(offsets: Tensor, id_count: int, faults: Faults) -> None:
     _check_offsets[(-(-count // _TILE),)](offsets, count, id_count, faults, _TILE)
 
 
+def sound_offsets(offsets: Tensor, count: int) -> Tensor:
+    """A copy that is safe to follow: after a fault, one row holds all the `count` values."""
+    faults, offsets = faults_on(offsets.device), offsets.contiguous()
+    with torch.cuda.device_of(offsets):
+        check_offsets(offsets, count, faults)
+    harmless = torch.arange(offsets.shape[0], device=offsets.device).clamp(max=1) * count
+    return offsets.where(faults.record[0] == 0, harmless)
+
+
+def within(numbers: Tensor, name: str, end: int) -> Tensor:
+    """Contiguous int64 `numbers`, clamped from 0 to before `end`, with a note of any outside."""
+    count, faults = numbers.shape[0], faults_on(numbers.device)
+    with torch.cuda.device_of(numbers):
+        _check_range[(count // _TILE + 1,)](numbers, count, end, culprit(name, ""), faults, _TILE)
+    return numbers.clamp(0, end - 1)
+
+
 def _take_error(device: torch.device) -> SerrateError:
     _wait_for(device)
     record, alarm = _faults[device]
@@ -73,7 +89,8 @@ def _take_error(device: torch.device) -> SerrateError:
         )
     else:
         feature, table = next(names for names, found in _culprits.items() if found == number)
-        error = outside_table(feature, first, table, second)
+        error = outside_range(feature, first, second)
+        error = outside_table(feature, first, table, second) if table else error
     return SerrateError(f"{error} (Found on {device}, in this batch or an earlier one.)")
 
 
@@ -102,3 +119,19 @@ def _check_offsets(
     first = tl.min(tl.where(wrong, place, count))
     if first < count:
         note(faults, _OFFSETS, first, tl.load(offsets + first))
+
+
+@triton.jit(do_not_specialize=["count", "end", "name"])
+def _check_range(
+    numbers: tl.tensor,
+    count: tl.tensor,
+    end: tl.tensor,
+    name: tl.tensor,
+    faults: tl.tuple,
+    TILE: tl.constexpr,
+) -> None:
+    place = tile(TILE)
+    number = tl.load(numbers + place, place < count, 0)
+    first = tl.min(tl.where((number < 0) | (number >= end), place, count))
+    if first < count:
+        note(faults, name, tl.load(numbers + first), end)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels import transfers
 
 
 def upload(records: Iterable[tuple[int, ...]], device: torch.device) -> Tensor:
@@ -27,8 +28,7 @@ def upload(records: Iterable[tuple[int, ...]], device: torch.device) -> Tensor:
 # reuse of its memory.
 @lru_cache(maxsize=256)
 def _upload(records: tuple[tuple[int, ...], ...], device: torch.device, _: int | None) -> Tensor:
-    staged = torch.tensor(records, dtype=torch.int64, device="cpu")
-    return staged.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else staged
+    return transfers.upload(records, device)
 
 
 @triton.jit

@@ -1,15 +1,19 @@
 """A moving average of the weights, whose cost for a table is in the rows that a step touches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from serrate.distributed.tables.optimizer_state import parameters_of
+from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
+from serrate.kernels.devices import has_triton
 from serrate.kernels.memory import addresses, allocate
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
@@ -35,7 +39,7 @@ class MovingAverage(Hook):
         self.clock = 0.0
         self.swapped = False  # The model holds the averages, and `_state` the weights.
         self._state: dict[Tensor, dict[str, Tensor]] = {}
-        self._listening: list[tuple[list[Any], Callable[[Tensor], None]]] = []
+        self._listening: list[Callable[[], None]] = []  # Each removes a listener.
 
     def on_start(self, task: Task) -> None:
         self.clock, self.swapped = 0.0, False
@@ -46,7 +50,7 @@ class MovingAverage(Hook):
             self._swap()
         self._stop_listening()
         if task.training:
-            self._follow(task.model)
+            self._follow(task)
 
     def on_step(self, task: Task) -> None:
         if not task.training:
@@ -71,8 +75,9 @@ class MovingAverage(Hook):
     def parameter_state(self) -> dict[Tensor, dict[str, Tensor]]:
         return self._state
 
-    def _follow(self, model: nn.Module) -> None:
+    def _follow(self, task: Task) -> None:
         """Take on the parameters that train. Only an owned table tells which rows change."""
+        model, on_cards = task.model, set[Table]()
         tables = {m.weight: m for m in model.modules() if isinstance(m, Table) and m.owned}
         self._dense: list[tuple[Tensor, Tensor]] = []
         for weight in model.parameters():
@@ -84,20 +89,38 @@ class MovingAverage(Hook):
                     clocks = allocate(weight.shape[:1], torch.float64, weight.device)
                     self._state[weight]["clock"] = clocks.fill_(self.clock)
             state = self._state.get(weight, {})
-            if "clock" in state:
+            if "clock" in state and weight.is_cuda and not tables[weight].maps and has_triton():
+                on_cards.add(tables[weight])
+            elif "clock" in state:
                 self._listen(tables[weight].listeners, self._catch_up, tables[weight])
                 self._listen(tables[weight].reset_listeners, self._restart, tables[weight])
             elif state:
                 self._dense.append((weight, state["average"]))
+        for optimizer in task.optimizers if on_cards else ():
+            own = [tables[w] for w in parameters_of(optimizer) if tables.get(w) in on_cards]
+            hook = optimizer.register_step_pre_hook(partial(self._catch_up_on_cards, own))
+            self._listening.append(hook.remove)
 
     def _listen(self, listeners: list[Any], method: Callable[..., None], table: Table) -> None:
         listeners.append(listener := partial(method, table, **self._state[table.weight]))
-        self._listening.append((listeners, listener))
+        self._listening.append(partial(listeners.remove, listener))
 
     def _stop_listening(self) -> None:
         while self._listening:
-            listeners, listener = self._listening.pop()
-            listeners.remove(listener)
+            self._listening.pop()()
+
+    def _catch_up_on_cards(self, tables: list[Table], *_: object) -> None:
+        """A listener is told the rows, for which the host would have to wait."""
+        from serrate.kernels.cuda.averaging import Averaged, catch_up
+
+        by_card = defaultdict(list)
+        for weight in (table.weight for table in tables):
+            if weight.grad is not None:
+                state, pieces = self._state[weight], as_row_gradient(weight.grad).pieces()
+                entry = Averaged(weight, pieces, state["average"], state["clock"])
+                by_card[weight.device].append(entry)
+        for owed in by_card.values():
+            catch_up(owed, self.clock)
 
     def _catch_up(self, table: Table, rows: Tensor, average: Tensor, clock: Tensor) -> None:
         weight = table.weight

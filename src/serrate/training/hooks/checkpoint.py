@@ -88,7 +88,11 @@ class Checkpoint(Hook):
 
     def on_step(self, task: Task) -> None:
         every = self.every_steps if task.training else None
-        self._save_if(task, every is not None and task.step % every == 0)
+        due = every is not None and task.step % every == 0
+        if due or not task.poll or task.poll.meeting:
+            self._save_if(task, due)
+        if task.poll:  # The ranks then meet after the next step, and need not after every one.
+            task.poll.asks_to_meet = self._overdue() or bool(self._signals.received)
 
     def on_phase_end(self, task: Task) -> None:
         if not task.training or self._named_best:
@@ -125,10 +129,12 @@ class Checkpoint(Hook):
         with ranks.together():
             checkpoints.load(path, task)
 
-    def _save_if(self, task: Task, due: object) -> None:
+    def _overdue(self) -> bool:
         waited = time.monotonic() - self._saved_at
-        due = bool(due) or (self.every_seconds is not None and waited >= self.every_seconds)
-        received = self._signals.received
+        return self.every_seconds is not None and waited >= self.every_seconds
+
+    def _save_if(self, task: Task, due: object) -> None:
+        due, received = bool(due) or self._overdue(), self._signals.received
         if ranks.world_size() > 1:  # Clocks and signals differ between ranks.
             due, total, signalled = tally(due, received, received > 0)
             received = signalled and (received or total // signalled)
