@@ -33,9 +33,9 @@ peers: $(VENV)/.base
 	$(INSTALL) --no-deps torchrec
 
 # Runs from the source tree with $(PYTHON)'s own packages, as a GPU host has its own torch.
+DEVICE ?= cuda
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests/kernels/cuda
-	PYTHONPATH=src $(PYTHON) -m serrate bench tables --device cuda
+	$(PYTHON) tests/gpu/check.py --device $(DEVICE)
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
