@@ -178,6 +178,15 @@ def new_floats(*shape: int) -> Tensor:
     return torch.from_numpy(view)
 
 
+def keep_freed_blocks() -> None:
+    """Spare torch's own temporaries those page faults too.
+
+    Once glibc has freed a block of up to 32 MB, it keeps smaller ones in its heap. No page of this
+    one is touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device=_CPU)
+
+
 def _release(watch: object) -> None:
     block, _ = _lent.pop(id(watch))
     if len(_free[block.size]) * block.size < _KEPT:

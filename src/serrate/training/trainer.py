@@ -16,6 +16,7 @@ from serrate.distributed.comm.control import Poll
 from serrate.distributed.tables.data_parallel import replicas_of
 from serrate.errors import SerrateError
 from serrate.kernels import raise_faults
+from serrate.kernels.memory import keep_freed_blocks
 from serrate.metrics import Means, Meter
 from serrate.metrics.metrics import Automatic
 from serrate.pipeline import TrainPipeline
@@ -70,6 +71,7 @@ class Trainer:
     ) -> Task:
         """Train, and return the finished task, whose `history` has the metrics of every phase."""
         task, mode = self._new_task(train, valid, epochs), self.model.training
+        keep_freed_blocks()
         try:
             _call_hooks(task, "on_start")
             while self._next_phase(task):

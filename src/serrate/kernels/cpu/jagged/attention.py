@@ -1,6 +1,7 @@
 """Causal attention within rows. A panel of queries meets its keys a block at a time, in the cache.
 
 Backward works each block's scores out again. A part takes whole rows, one head at a time.
+Each product prefetches some of the next panel's rows.
 """
 
 import math
@@ -110,7 +111,8 @@ def _forward(address: int, part: int, scratch: int) -> int:
             _load_queries(job, head, top, count, scratch)
             start_softmax(scratch + STATE, sums, width)
             while first < top + count:
-                keys, skip, lanes = _score(job, head, top, count, first, scratch)
+                soon = _next_top(job, task, top, end) + max(first - top, 0)
+                keys, skip, lanes = _score(job, head, (top, count), first, soon, scratch)
                 for at in range(skip, skip + 4 * lanes, 4 * VLEN):
                     if job.divisor:
                         for j in range(keys):
@@ -118,7 +120,9 @@ def _forward(address: int, part: int, scratch: int) -> int:
                     else:
                         softmax_step(scratch + at, keys, scratch + STATE + at, sums + at, width)
                 values = job.value + first * job.value_row + head * job.value_head, 4, job.value_row
-                product(values, (scratch + skip, ROW), (sums + skip, ROW), (width, keys, lanes), 1)
+                ahead = job.value + soon * job.value_row, job.out + soon * out_row
+                weights, shape = (scratch + skip, ROW), (width, keys, lanes)
+                product(values, weights, (sums + skip, ROW), shape, 1, ahead)
                 first += keys
             place = top * heads + head
             if not job.divisor:
@@ -148,22 +152,29 @@ def _backward(address: int, part: int, scratch: int) -> int:
             if not job.divisor:
                 _load_softmax(job, place, count, scratch)
             while first < top + count:
-                keys, skip, lanes = _score(job, head, top, count, first, scratch)
+                soon = _next_top(job, task, top, end) + max(first - top, 0)
+                keys, skip, lanes = _score(job, head, (top, count), first, soon, scratch)
                 values = job.value + first * job.value_row + head * job.value_head, job.value_row, 4
                 pulls, done = (scratch + PULLS + skip, ROW), skip // 4
-                product(values, (gradients + skip, ROW), pulls, (keys, value_width, lanes), 0)
+                ahead = job.value + soon * job.value_row, job.gradient + soon * value_row
+                product(
+                    values, (gradients + skip, ROW), pulls, (keys, value_width, lanes), 0, ahead
+                )
                 _pull(job, scratch, (keys, skip, lanes), top - first, for_positions, for_gaps)
                 key = job.key + first * job.key_row + head * job.key_head, 4, job.key_row
-                product(key, pulls, (sums + skip, ROW), (width, keys, lanes), 1)
+                ahead = job.for_query + soon * row, job.for_key + soon * row
+                product(key, pulls, (sums + skip, ROW), (width, keys, lanes), 1, ahead)
+                ahead = job.for_value + soon * value_row, job.out + soon * value_row
                 # On the diagonal, keys meet their first queries, and so start their sums.
                 add, depth = np.int64(first < top), count - done
                 product(
                     (pulls[0], ROW, 4), (query[0] + done * query[1], query[1]),
-                    (for_key + first * row, row), (keys, depth, width), add,
+                    (for_key + first * row, row), (keys, depth, width), add, ahead,
                 )  # fmt: skip
                 product(
                     (scratch + skip, ROW, 4), (gradient[0] + done * value_row, value_row),
                     (for_value + first * value_row, value_row), (keys, depth, value_width), add,
+                    ahead,
                 )  # fmt: skip
                 first += keys
             transpose((sums, ROW), width, count, (job.for_query + 4 * place * width, row), width)
@@ -175,6 +186,15 @@ def _task(job: Any, task: int) -> tuple[int, int, int]:
     """The start and end of a row, longest first, and a head."""
     row, offsets = pointer(job.order, np.int64)[task // job.heads], pointer(job.offsets, np.int64)
     return offsets[row], offsets[row + 1], task % job.heads
+
+
+@register_jitable
+def _next_top(job: Any, task: int, top: int, end: int) -> int:
+    """Where this part's next panel of queries starts."""
+    if top + LANES < end or task + job.parts >= job.tasks:
+        return top + LANES
+    start: int = _task(job, task + job.parts)[0]
+    return start
 
 
 @register_jitable
@@ -205,16 +225,19 @@ def _load_softmax(job: Any, place: int, count: int, scratch: int) -> None:
 
 @register_jitable
 def _score(
-    job: Any, head: int, top: int, count: int, first: int, scratch: int
+    job: Any, head: int, panel: tuple[int, int], first: int, soon: int, scratch: int
 ) -> tuple[int, int, int]:
     """Score the block of keys from `first`. Give their number, and the bytes to and the number of
     the lanes that see any: on the diagonal a block is one vector of keys, and the lanes fewer.
     """
+    top, count = panel
     keys = min(KEYS, top - first) if first < top else min(VLEN, top + count - first)
     done = max(first - top, 0)
     skip, lanes = 4 * done, whole_vectors(count) - done
     key = job.key + first * job.key_row + head * job.key_head, job.key_row, 4
-    product(key, (scratch + PANELS + skip, ROW), (scratch + skip, ROW), (keys, job.width, lanes), 0)
+    ahead = job.query + soon * job.query_row, job.key + soon * job.key_row
+    queries = scratch + PANELS + skip, ROW
+    product(key, queries, (scratch + skip, ROW), (keys, job.width, lanes), 0, ahead)
     for j in range(keys):
         for i in range(done, done + lanes, VLEN):
             cell, distance = scratch + j * ROW + 4 * i, top + i - first - j
@@ -223,8 +246,8 @@ def _score(
             )
     for i in range(done, done + lanes * (job.buckets > 0), VLEN):
         panels, times = (scratch + 4 * i, scratch + BUCKETS + 4 * i), (job.times + 8 * first, keys)
-        queries = scratch + ASKED + 8 * i, scratch + TABLES + 4 * i
-        add_gaps(panels, times, queries, (job.gaps, job.buckets - 1, job.edges))
+        asked = scratch + ASKED + 8 * i, scratch + TABLES + 4 * i
+        add_gaps(panels, times, asked, (job.gaps, job.buckets - 1, job.edges))
     return keys, skip, lanes
 
 
