@@ -33,7 +33,7 @@ def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def cached_cfunc(signature: str, function: Callable[..., Any], *variant: object) -> Any:
+def cached_cfunc(signature: Any, function: Callable[..., Any], *variant: object) -> Any:
     """`variant` must tell apart every closure made from the same text."""
     types = sigutils.normalize_signature(signature)
     compiled = ccallback.CFunc(_named(function, *variant), types, {}, {"error_model": "numpy"})

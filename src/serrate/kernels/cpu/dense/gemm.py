@@ -7,7 +7,7 @@ a dense product's. Every output is summed in one order, whatever the thread coun
 
 import itertools
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from operator import ge
 from typing import Any
 
@@ -27,7 +27,7 @@ from serrate.kernels.cpu.dense.micro_kernels import (
 )
 from serrate.kernels.cpu.dense.packing import Block, pack, prefetch_piece
 from serrate.kernels.cpu.dense.tiles import product
-from serrate.kernels.cpu.launcher import Job, Kernel, job, job_type
+from serrate.kernels.cpu.launcher import Job, job, job_type
 from serrate.kernels.cpu.simd import HAS_BF16_DOT, VLEN
 from serrate.kernels.intrinsics import pointer, prefetch, record
 from serrate.kernels.memory import FLOAT32, addresses, new_floats
@@ -46,7 +46,7 @@ _DENSE_PANEL = 96, 64  # its depth and columns, which fill the same scratch
 
 JOB = job_type(
     "left right bias out left_row left_step right_step right_column"
-    " rows columns depth part_rows part_columns relu"
+    " rows columns depth part_rows part_columns relu bf16"
 )
 
 
@@ -72,10 +72,10 @@ def gemm_job(
     bf16 = bf16 and HAS_BF16_DOT
     sparse = zeros and not bf16 and all(map(ge, (rows, depth, columns), _LEAST_SPARSE))
     return job(
-        _multiply_sparse if sparse else _dense_kernel(int(bf16)), parts,
+        _multiply_sparse if sparse else _multiply_dense, parts,
         *addresses(left, right, bias, out, of=FLOAT32, strided=True),
         4 * left_row, 4 * left_step, 4 * right_step, 4 * right_column,
-        rows, columns, depth, part_rows, part_columns, relu,
+        rows, columns, depth, part_rows, part_columns, relu, bf16,
     ), out  # fmt: skip
 
 
@@ -105,33 +105,27 @@ def _part(job: Any, part: int) -> tuple[int, int, int, int]:
     return top, first, rows, columns
 
 
-@cache
-def _dense_kernel(bf16: int) -> Kernel:
-    pairs, (words, wide) = bf16 or None, _DENSE_PANEL
-
-    def _multiply_dense(address: int, part: int, panel: int) -> int:
-        job = record(address, JOB)
-        top, first, rows, columns = _part(job, part)
-        blocks = -(-job.depth // (words << bf16))
-        thickness = -(-job.depth // (blocks << bf16)) << bf16
-        for k in range(0, job.depth, thickness):
-            depth = min(thickness, job.depth - k)
-            block = _left(job, top, rows, k, depth)
-            left = block[:3]
-            if bf16:  # It is rounded into scratch, and lies there as it did.
-                along = job.left_step == 4
-                left = (panel + SUMS, 4 * words, 4) if along else (panel + SUMS, 4, 4 * ROWS + ROW)
-                pack(block, bf16, along, left[0], max(left[1:]))
-            floor = np.float32(0 if job.relu and k + depth == job.depth else -np.inf)
-            for j in range(first, first + columns, wide):
-                count, bias = min(wide, first + columns - j), job.bias and job.bias + 4 * j
-                pack(_right(job, j, count, k, depth), bf16, False, panel, 4 * wide)
-                out = job.out + 4 * (top * job.columns + j), 4 * job.columns
-                shape = rows, (depth + bf16) >> bf16, count
-                product(left, (panel, 4 * wide), out, shape, k, (0, 0), bias, floor, pairs)
-        return 0
-
-    return _multiply_dense
+def _multiply_dense(address: int, part: int, panel: int) -> int:
+    job = record(address, JOB)
+    (top, first, rows, columns), (words, wide), bf16 = _part(job, part), _DENSE_PANEL, job.bf16
+    blocks = -(-job.depth // (words << bf16))
+    thickness = -(-job.depth // (blocks << bf16)) << bf16
+    for k in range(0, job.depth, thickness):
+        depth = min(thickness, job.depth - k)
+        block = _left(job, top, rows, k, depth)
+        left = block[:3]
+        if bf16:  # It is rounded into scratch, and lies there as it did.
+            along = job.left_step == 4
+            left = (panel + SUMS, 4 * words, 4) if along else (panel + SUMS, 4, 4 * ROWS + ROW)
+            pack(block, bf16, along, left[0], max(left[1:]))
+        floor = np.float32(0 if job.relu and k + depth == job.depth else -np.inf)
+        for j in range(first, first + columns, wide):
+            count, bias = min(wide, first + columns - j), job.bias and job.bias + 4 * j
+            pack(_right(job, j, count, k, depth), bf16, False, panel, 4 * wide)
+            out = job.out + 4 * (top * job.columns + j), 4 * job.columns
+            shape = rows, (depth + bf16) >> bf16, count
+            product(left, (panel, 4 * wide), out, shape, k, (0, 0), bias, floor, bf16)
+    return 0
 
 
 def _multiply_sparse(address: int, part: int, scratch: int) -> int:

@@ -1,12 +1,16 @@
 """The plain matrix product, a tile of sums in registers at a time. Nothing is copied.
 
-Addresses and strides are in bytes.
+Addresses and strides are in bytes. It takes seconds to compile, so kernels share one copy of it,
+which they call by name.
 """
 
 import numpy as np
+from llvmlite.binding import add_symbol
+from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 from numba.extending import register_jitable
 
+from serrate.kernels.caching import cached_cfunc
 from serrate.kernels.cpu import simd
 from serrate.kernels.cpu.simd import VECTOR, VLEN, broadcast, load, offset, store, switch
 from serrate.kernels.intrinsics import I64, L2, Builder, Value, emit_prefetch, llvm_function
@@ -17,8 +21,11 @@ _PACE = 4 * _TILE_ROWS * _TILE_VECTORS * VLEN // 64
 
 Matrix = tuple[int, int]  # an address, and the bytes from one row to the next
 
+_SIGNATURE = types.void(*[types.int64] * 15, types.float32)
+_shared = types.ExternalFunction("serrate_product", _SIGNATURE)
 
-@register_jitable(error_model="numpy")
+
+@register_jitable
 def product(
     left: tuple[int, int, int],
     right: Matrix,
@@ -28,24 +35,31 @@ def product(
     ahead: tuple[int, int] = (0, 0),
     bias: int = 0,
     floor: float = -np.inf,
-    bf16: bool | None = None,
+    bf16: int = 0,
 ) -> None:
     """`out = max(left @ right + start, floor)`, where `shape` is rows, depth and columns.
 
     The start is `out` if `add`, or else any row of `bias`. `left` also has the bytes from one
     column to the next, so it may be a transpose. Meanwhile memory is prefetched from both addresses
-    of `ahead`, as a burst of prefetches would stall. With any `bf16`, words are pairs of those.
+    of `ahead`, as a burst of prefetches would stall. With `bf16`, words are pairs of those.
     """
-    rows, depth, columns = shape
-    one, other, pace = (ahead[0], ahead[1], _PACE) if ahead[0] else (out[0], out[0], 0)
+    _shared(*(left + right + out + shape + ahead + (add, bias, bf16, floor)))
+
+
+def _product(
+    left: int, left_row: int, left_step: int, right: int, right_row: int, out: int, out_row: int,
+    rows: int, depth: int, columns: int, one: int, other: int, add: int, bias: int, bf16: int,
+    floor: float,
+) -> None:  # fmt: skip
+    one, other, pace = (one, other, _PACE) if one else (out, out, 0)
     for first in range(0, columns, _TILE_VECTORS * VLEN):
         top, count = 0, min(columns - first, _TILE_VECTORS * VLEN)
         while top < rows:
             rest = rows - top
             height = _TILE_ROWS if rest >= 2 * _TILE_ROWS else rest >> (rest > _TILE_ROWS)
-            corner = out[0] + top * out[1] + 4 * first, out[1]
+            corner = out + top * out_row + 4 * first, out_row
             _tile(
-                (left[0] + top * left[1], left[1], left[2]), (right[0] + 4 * first, right[1]),
+                (left + top * left_row, left_row, left_step), (right + 4 * first, right_row),
                 corner if add else (bias and bias + 4 * first, 0), corner, (height, depth, count),
                 (one, other, pace), floor, bf16,
             )  # fmt: skip
@@ -65,12 +79,12 @@ def _tile(
     bf16: Value,
 ) -> None:
     rows, depth, columns = shape
-    fma = simd.fma_bf16 if bf16.type == I64 else simd.fma  # None has a type of its own.
 
     def place(matrix: list[Value], i: int, v: int) -> Value:
         return offset(builder, offset(builder, matrix[0], i, matrix[1]), v)
 
-    def multiply(height: int, vectors: int) -> None:
+    def multiply(height: int, vectors: int, pairs: int) -> None:
+        fma = simd.fma_bf16 if pairs else simd.fma
         counts = [None] * (vectors - 1) + [offset(builder, columns, 1 - vectors, I64(VLEN))]
         cells = [(i, v) for i in range(height) for v in range(vectors)]
         sums = {cell: alloca_once_value(builder, VECTOR(None)) for cell in cells}
@@ -94,4 +108,12 @@ def _tile(
     vectors = builder.udiv(builder.add(columns, I64(VLEN - 1)), I64(VLEN))
     case = builder.add(builder.mul(rows, I64(8)), vectors)
     cases = [8 * i + v for i in range(1, _TILE_ROWS + 1) for v in range(1, _TILE_VECTORS + 1)]
-    switch(builder, case, cases, lambda both: multiply(*divmod(both, 8)))
+
+    def any_size(pairs: int) -> None:
+        switch(builder, case, cases, lambda both: multiply(*divmod(both, 8), pairs))
+
+    switch(builder, bf16, range(1 + simd.HAS_BF16_DOT), any_size)
+
+
+_compiled = cached_cfunc(_SIGNATURE, _product)
+add_symbol(_shared.symbol, _compiled.address)
