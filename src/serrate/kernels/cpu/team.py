@@ -19,8 +19,8 @@ import torch
 
 from serrate.cores import usable_cores
 
-_WINDOW = 0.03  # seconds of launches over which waiting is judged
-_KEPT_WAITING = 0.8  # A thread that ran for less than this share of them had to leave its core.
+_WINDOW = 0.2  # seconds of launches over which waiting is judged, so that a passing job is no cause
+_KEPT_WAITING = 0.7  # A thread that ran for less than this share of them had to leave its core.
 _PARKED = 5.0  # seconds after which spinning is tried again
 _MEMBER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
