@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from serrate.recipe import Recipe
 
 _LEAST_EVALUATION_BATCH = 4096
+# The held-out rows may be of one hour or a few users, which what all rows share should not take on.
+_OTHERS, _PASSES, _DENSE_SHARE = 3, 3, 0.1
 
 
 class Line(NamedTuple):
@@ -101,6 +103,12 @@ class Course(NamedTuple):
     epochs: int
     kept_epochs: int  # Those behind the best weights: 0 if an earlier run's won.
     harmful: bool  # Whether they won by so much that the training rows are suspect.
+
+
+class Closing(NamedTuple):
+    batches: Iterable[Batch]
+    epochs: int
+    dense_share: float = 1.0  # of the dense layers' rate
 
 
 class Calibration(NamedTuple):
@@ -220,14 +228,15 @@ class Objective(ABC):
 
     def closing(
         self, recipe: Recipe, prepared: Prepared, course: Course, rank: int, world_size: int
-    ) -> tuple[Iterable[Batch], int]:
-        """Once the model is judged, the batches and epochs in which it learns what was held out of
-        `prepared.whole`. Rows that were harmful are not learnt again."""
+    ) -> Closing:
+        """Once the model is judged, how it learns what was held out of `prepared.whole`. Rows
+        that were harmful are not learnt again."""
         training, others = recipe.training, len(prepared.train)
         if course.kept_epochs or course.harmful:  # More of the others would be learnt by heart.
-            others = prepared.summary.valid_rows * (not course.harmful)
+            others = min(others, _OTHERS * prepared.summary.valid_rows) * (not course.harmful)
         order = training.batch_size, training.seed, rank, world_size
-        return prepared.whole.held_out(others, training.masks, *order), course.kept_epochs or 1
+        batches = prepared.whole.held_out(others, training.masks, *order)
+        return Closing(batches, min(course.kept_epochs or 1, _PASSES), _DENSE_SHARE)
 
     def settle(self, spec: Spec, valid: Meter | None) -> Spec:
         """The description to store, with anything that validation has chosen."""

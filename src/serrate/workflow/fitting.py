@@ -152,11 +152,13 @@ def _calibrated(model: nn.Module, calibration: Calibration) -> Iterator[None]:
 def _learn_held_out(job: Job, prepared: Prepared, trainer: Trainer, course: Course) -> None:
     """Some more epochs, at a rate that falls to nothing. A resumed run repeats them whole."""
     share = ranks.rank(), ranks.world_size()
-    batches, count = job.objective.closing(job.recipe, prepared, course, *share)
+    closing = job.objective.closing(job.recipe, prepared, course, *share)
+    for group in trainer.optimizers[-1].param_groups:
+        group["initial_lr"] = closing.dense_share * group.get("initial_lr", group["lr"])
     say("learning what was held out")
     torch.manual_seed(job.recipe.training.seed + ranks.rank())
     trainer.hooks, trainer.evaluate_every = [Schedule("linear"), Progress()], None
-    trainer.fit(batches, epochs=count)
+    trainer.fit(closing.batches, epochs=closing.epochs)
 
 
 def _make_trainer(job: Job, model: nn.Module, device: torch.device, data: Prepared) -> Trainer:

@@ -16,7 +16,7 @@ from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
-from serrate.objectives.base import Bar, Bars, Course, Exhibit, Knob, Objective
+from serrate.objectives.base import Bar, Bars, Closing, Course, Exhibit, Knob, Objective
 from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
@@ -119,13 +119,13 @@ class Retrieval(Objective):
 
     def closing(
         self, recipe: Recipe, prepared: Any, course: Course, rank: int, world_size: int
-    ) -> tuple[Any, int]:
+    ) -> Closing:
         from serrate.objectives.retrieval.batches import Batches
 
         events = prepared.only_held() if course.harmful else prepared.whole
         share = min(max(_CLOSING_SHARE, _CLOSING_STEPS / course.steps), 1)
         batches = Batches(recipe, prepared, rank, world_size).training(events)
-        return batches, math.ceil(share * course.epochs)
+        return Closing(batches, math.ceil(share * course.epochs))
 
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Comparison:
         return Comparison(encoder, watched)
