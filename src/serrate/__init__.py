@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from serrate.serving import Predictor, Recommender
     from serrate.sparse import Batch, JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
     from serrate.training import Hook, Task, Trainer
+    from serrate.workflow import fit
 
 _NAMES = {
     "distributed": ["shard"],
@@ -38,6 +39,7 @@ _NAMES = {
     "serving": ["Predictor", "Recommender"],
     "sparse": ["Batch", "JaggedTensor", "KeyedJaggedTensor", "KeyedTensor", "maybe_td_to_kjt"],
     "training": ["Hook", "Task", "Trainer"],
+    "workflow": ["fit"],
 }  # fmt: skip
 _PACKAGES = {
     "checkpoint", "compat", "data", "distributed", "export", "metrics", "models", "ops", "optim",
@@ -64,6 +66,7 @@ __all__ = [
     "Task",
     "TrainPipeline",
     "Trainer",
+    "fit",
     "maybe_td_to_kjt",
     "quantize",
     "shard",

@@ -104,14 +104,6 @@ def test_the_json_log_is_strict_json_with_a_version(line, scripted, tmp_path):
         read_log(path)
 
 
-def test_tensorboard_reads_what_was_logged(line, tmp_path):
-    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    Trainer(*line, [hooks.TensorBoard(tmp_path, every=1)]).fit([ONE] * 2, [ONE])
-    events = reading.EventAccumulator(str(tmp_path)).Reload()
-    assert [(e.step, e.value) for e in events.Scalars("step/loss")] == [(1, 0), (2, -1)]
-    assert events.Scalars("valid/loss")[0].value == -2
-
-
 def test_the_profiler_records_just_the_steps_asked_for(line, tmp_path):
     Trainer(*line, [hooks.Profiler(tmp_path, skip=1, steps=2)]).fit([ONE] * 5)
     trace = json.loads((tmp_path / "trace-0.json").read_text())["traceEvents"]

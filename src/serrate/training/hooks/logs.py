@@ -1,4 +1,4 @@
-"""A run's numbers as JSON Lines, or for TensorBoard. Rank 0 writes, for all ranks."""
+"""A run's numbers as records, and as JSON Lines. Rank 0 writes, for all ranks."""
 
 import json
 import math
@@ -102,39 +102,6 @@ class JsonLog(Log):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"size": self.size}
-
-
-class TensorBoard(Log):
-    """Writes scalars such as `step/loss` and `valid/auc`. Needs `serrate[tensorboard]`."""
-
-    def __init__(self, folder: str | Path, every: int = 20) -> None:
-        super().__init__(every)
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise SerrateError(
-                "TensorBoard logs need the tensorboard package: pip install 'serrate[tensorboard]'"
-            ) from error
-        self.folder, self._open = Path(folder), SummaryWriter
-        self._writer: SummaryWriter | None = None
-
-    def write(self, record: Mapping[str, Any]) -> None:
-        phase, step = record["phase"], record["step"]
-        # Purging hides what a killed run wrote after its last checkpoint.
-        self._writer = self._writer or self._open(str(self.folder), purge_step=step + 1)
-        scalars = {f"lr/{number}": rate for number, rate in enumerate(record.get("lr", ()))}
-        for name, value in record.items():
-            if name not in ("phase", "epoch", "step", "lr"):
-                scalars[f"{phase}/{name}"] = value
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, step)
-        if phase != "step":
-            self._writer.flush()
-
-    def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer:
-            writer.close()
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from torch import Tensor
 
 from serrate.printing import format_table
-from serrate.training.console import on_terminal, say, show
+from serrate.training.console import in_notebook, on_terminal, say, show
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
 
@@ -18,16 +18,17 @@ _REDRAW_SECONDS = 0.1
 
 class Progress(Hook):
     """Prints a line for each phase. In between, a terminal gets a live bar, and anything else a
-    plain line every `every_seconds`.
+    plain line every `every_seconds`. A notebook gets one live line, which ends as the last phase's.
     """
 
     def __init__(self, every_seconds: float = 30) -> None:
         require_number("every_seconds", every_seconds)
         self.every_seconds = every_seconds
-        self._said: set[str] = set()
+        self._said, self._last = set[str](), ""
 
     def on_phase_start(self, task: Task) -> None:
-        self._interval = _REDRAW_SECONDS if on_terminal() else self.every_seconds
+        self._live = on_terminal() or in_notebook()
+        self._interval = _REDRAW_SECONDS if self._live else self.every_seconds
         self._shown_at = time.monotonic()
 
     def on_step(self, task: Task) -> None:
@@ -39,22 +40,26 @@ class Progress(Hook):
             done = min(task.step / total, 1)
             left = sum(task.seconds.values()) * (1 - done) / done
             parts.append(f"{done:4.0%}, {timedelta(seconds=round(left))} left")
-            if on_terminal():
+            if self._live:
                 parts.append(f"[{'#' * round(done * _BAR):.<{_BAR}}]")
-        if on_terminal():
-            show("  ".join(parts)[: shutil.get_terminal_size().columns - 1])
+        if self._live:
+            width = None if in_notebook() else shutil.get_terminal_size().columns - 1
+            show("  ".join(parts)[:width])
         else:
             say("  ".join(parts))
 
     def on_phase_end(self, task: Task) -> None:
         values = [f"{name} {value:.4f}" for name, value in task.metrics.items()]
-        say("  ".join([_place(task), *values, _speed(task)]))
+        self._last = "  ".join([_place(task), *values, _speed(task)])
+        (show if in_notebook() else say)(self._last)
         for note in task.notes:
             if note not in self._said:
                 self._said.add(note)
                 say(f"note: {note}")
 
     def on_end(self, task: Task) -> None:
+        if in_notebook() and self._last:
+            say(self._last)
         if task.stop_reason:
             say(f"stopped at step {task.step:,}: {task.stop_reason}")
 
