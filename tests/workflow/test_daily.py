@@ -1,6 +1,7 @@
 """What a chain of runs learns, keeps and warns of."""
 
 import json
+import shutil
 import tomllib
 
 import numpy as np
@@ -12,7 +13,9 @@ from safetensors.torch import load_file
 
 from serrate import Predictor
 from serrate.cli import build_app
-from serrate.workflow import train
+from serrate.training.hooks.logs import read_log
+from serrate.workflow import evaluate, train
+from tests.objectives.retrieval.conftest import shop as shop
 
 BY_TIME = {"data": {"label": "y", "split_by": "at", "ignore": "at"}}
 
@@ -126,3 +129,32 @@ def test_each_column_that_moved_is_named_before_training(first, tmp_path, capsys
 def test_the_new_defaults_are_recorded(first):
     training = tomllib.loads((first / "recipe.toml").read_text())["training"]
     assert all(map(training.get, ["learn_held_out", "calibrate", "keep_earlier", "carry_counts"]))
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_day_resumes_to_the_same_scores_from_its_first_evaluation_and_its_last(
+    first, tmp_path, workers
+):
+    rows, whole = day(1, fresh=slice(0, 200), later=slice(1950, None), rare=[300]), tmp_path / "0"
+    recipe = {"training": {"epochs": 2}, "checkpoints": {"keep": 9}}
+    recipe["tables"] = {"item": {"sharding": "row_wise"}}
+    options = {"start_from": first, "recipe": recipe, "workers": workers, "resume": True}
+    results, items = train(rows, whole, **options), ("i3", "fresh", "later", "rare", "never seen")
+    assert results["best_step"] > 0 and len(set(scores(whole, *items))) == len(items)
+    logged = next(each for each in read_log(whole / "log.jsonl") if each["step"] == 0)
+    assert logged["auc"] == pytest.approx(evaluate(first, rows[1800:])["auc"], abs=1e-4)
+
+    lost = "metrics.json", "model"  # as when it is killed while it learns the held-out rows
+    for name, patterns in {"last": lost, "first": (*lost, "*-step-[1-9]*")}.items():
+        shutil.copytree(whole, tmp_path / name, ignore=shutil.ignore_patterns(*patterns))
+        assert train(rows, tmp_path / name, **options) == results
+        assert (scores(tmp_path / name, *items) == scores(whole, *items)).all()
+
+
+def test_a_recommender_keeps_the_earlier_weights_after_a_day_of_one_item(shop, tmp_path, capsys):
+    broken = replaced(shop.walk(range(4), range(120, 240)), sku=[100] * 480)  # of new users
+    recipe = {"training": {"epochs": 4}}
+    results = train(broken, tmp_path, valid=shop.walk([8]), start_from=shop.run, recipe=recipe)
+    assert results["moved"]["sku"].endswith("to 100% of its values")
+    assert results["moved"]["shopper"].startswith("100% of its values are new")
+    assert results["best_step"] == 0 and "the earlier weights won" in capsys.readouterr().err
