@@ -7,7 +7,8 @@ keeps no checksums. This one holds a block of rows at a time, and returns a chec
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -107,11 +108,17 @@ def read_tensors(
 
     NumPy's are copies, but for read-only views of those whose names start as one in `mapped`.
     """
+    with _opened(path, framework) as file:
+        names = file.keys()
+        views = _map_tensors(path, [name for name in names if name.startswith(mapped)])
+        return {name: views[name] if name in views else file.get_tensor(name) for name in names}
+
+
+@contextmanager
+def _opened(path: Path, framework: str) -> Iterator[Any]:
     try:
         with safe_open(path, framework) as file:
-            names = file.keys()
-            views = _map_tensors(path, [name for name in names if name.startswith(mapped)])
-            return {name: views[name] if name in views else file.get_tensor(name) for name in names}
+            yield file
     except (SafetensorError, FileNotFoundError) as error:
         raise damaged(path, error, "export again") from error
 
@@ -137,16 +144,18 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def stream_tensors(path: Path) -> dict[str, Stream]:
-    """All of a file, in blocks of bytes that do not stay in memory."""
+    """All of a file, in blocks of bytes that do not stay in memory. Types are given by name."""
 
     def blocks(start: int, end: int) -> Iterable[Array]:
         for at in range(start, end, BLOCK_BYTES):
             yield np.fromfile(path, np.uint8, min(BLOCK_BYTES, end - at), offset=first + at)
 
-    unread, (first, entries) = read_tensors(path), _read_header(path)
+    with _opened(path, "numpy") as file:
+        names, (first, entries) = file.keys(), _read_header(path)
+    dtypes, found = {v: k for k, v in DTYPES.items()}, {name: entries[name] for name in names}
     return {
-        name: Stream(tensor.shape, tensor.dtype, 0, blocks(*entries[name]["data_offsets"]))
-        for name, tensor in unread.items()
+        name: Stream(entry["shape"], dtypes[entry["dtype"]], 0, blocks(*entry["data_offsets"]))
+        for name, entry in found.items()
     }
 
 

@@ -4,6 +4,7 @@ import gc
 import sys
 import warnings
 from importlib import import_module
+from types import SimpleNamespace
 
 import typer
 
@@ -15,6 +16,7 @@ COMMANDS = (
     "similar", "export", "serve", "plan",
 )  # fmt: skip
 BENCHMARKS = ("tables", "ops", "train", "comms", "data", "serve")
+_READ_FILES = set(COMMANDS) - {"plan"}
 
 
 def build_app() -> typer.Typer:
@@ -34,10 +36,25 @@ def build_app() -> typer.Typer:
     return app
 
 
+def _keep_arrow_from_pandas() -> None:
+    """Arrow imports pandas, if it can, to ask whether a list is a Series. It tries only once."""
+    import pyarrow
+
+    def find_spec(name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+    sys.meta_path.insert(0, refusal := SimpleNamespace(find_spec=find_spec))
+    pyarrow.array([0])
+    sys.meta_path.remove(refusal)
+
+
 def main() -> None:
     # Collecting among the objects that importing torch makes, then and at exit, takes 0.6 s.
     gc.set_threshold(200_000)
     follow_quota()
+    if set(sys.argv[1:2]) <= _READ_FILES and sys.argv[2:] and "--help" not in sys.argv:
+        _keep_arrow_from_pandas()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         build_app()(prog_name="serrate")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import onnxruntime
 import torch
 from torch import Tensor
 
 from serrate.export.formats import Graph, Names, tensors_among
 from serrate.export.loop_free import without_loops
+from serrate.export.onnx_session import open_session
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -50,18 +50,10 @@ def _index_select(self: Any, dim: int, index: Any) -> Any:
 
 
 def load(path: Path) -> Graph:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
-    options.log_severity_level = 4  # Errors are raised anyway.
-    # Threads that spin between runs take the cores from whatever encodes the next request.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [argument.name for argument in session.get_inputs()]
+    session = open_session(path, torch.get_num_threads())
 
     def run(leaves: Sequence[Any]) -> list[Tensor]:
         arrays = [leaf.numpy(force=True) for leaf in tensors_among(leaves)]
-        outputs = session.run(None, dict(zip(names, arrays, strict=True)))
-        return [torch.from_numpy(output) for output in outputs]
+        return [torch.from_numpy(output) for output in session(arrays)]
 
     return run

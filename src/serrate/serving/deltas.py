@@ -22,8 +22,9 @@ from serrate.data.encoder import Encoder
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.objectives import read_spec
+from serrate.serving.folder import DELTA
 from serrate.serving.pinning import Pinned, checksums_of
-from serrate.serving.stored import DELTA, StoredModel, all_tensors
+from serrate.serving.stored import StoredModel, all_tensors
 from serrate.storage import damaged, read_record, write_record
 
 VERSION = 1

@@ -12,10 +12,11 @@ from serrate.export.formats import writable_format
 from serrate.kernels.devices import device_named
 from serrate.objectives import objective_of
 from serrate.serving.deltas import apply_delta, write_delta
+from serrate.serving.folder import FULL_BITS
 from serrate.serving.graph import write_model_graph
 from serrate.serving.list_graph import write_list_graph
 from serrate.serving.scorers import Scorer
-from serrate.serving.stored import FULL_BITS, StoredModel, all_tensors
+from serrate.serving.stored import StoredModel, all_tensors
 from serrate.storage import output
 
 BITS = (FULL_BITS, 16, 8, 4, 2)

@@ -25,8 +25,9 @@ from serrate.models.base import Spec
 from serrate.objectives import Objective
 from serrate.objectives.base import Calibration, Course, Exhibit
 from serrate.recipe import Recipe
+from serrate.serving.folder import WEIGHTS
 from serrate.serving.served import ServedModel
-from serrate.serving.stored import WEIGHTS, save_model
+from serrate.serving.stored import save_model
 from serrate.sparse import Batch
 from serrate.storage import atomic, draft_of, remove_drafts
 from serrate.training import Hook, Task, Trainer

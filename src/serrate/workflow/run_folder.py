@@ -24,7 +24,8 @@ from serrate.checkpoint import index
 from serrate.checkpoint.state import remove_state
 from serrate.errors import SerrateError
 from serrate.recipe import Recipe, overlay, parse_recipe
-from serrate.serving.stored import IN_RUN, require_only_model
+from serrate.serving.folder import IN_RUN
+from serrate.serving.stored import require_only_model
 from serrate.storage import (
     DRAFT,
     LOCK,

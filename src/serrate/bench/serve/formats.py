@@ -22,7 +22,8 @@ from serrate.models.base import TableSpec
 from serrate.models.ranking.spec import LabelSpec, RankerSpec, build_model
 from serrate.serving import Predictor
 from serrate.serving.exporting import export_model
-from serrate.serving.stored import IN_RUN, StoredModel, save_model
+from serrate.serving.folder import IN_RUN
+from serrate.serving.stored import StoredModel, save_model
 
 _LOG_ROWS, _VOCABULARY = 200_000, 200_000
 _BATCHES = 16

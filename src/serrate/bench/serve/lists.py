@@ -20,7 +20,8 @@ from serrate.objectives import objective_for
 from serrate.recipe import overlay, parse_recipe
 from serrate.serving import Recommender
 from serrate.serving.exporting import export_model
-from serrate.serving.stored import IN_RUN, save_model
+from serrate.serving.folder import IN_RUN
+from serrate.serving.stored import save_model
 from serrate.workflow import recommend
 from serrate.workflow.assembly import describe_model
 

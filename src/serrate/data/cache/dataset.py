@@ -34,8 +34,8 @@ from serrate.data.schema import Schema
 from serrate.data.settings import Mask
 from serrate.data.targets import Targets
 from serrate.data.values.columns import Singles
-from serrate.data.values.keys import Longs, kernel
-from serrate.kernels.intrinsics import prefetch_item
+from serrate.data.values.compiling import kernel, prefetch_item
+from serrate.data.values.keys import Longs
 
 _FLUSHED_BYTES, _HUGE_PAGE = 1 << 24, 1 << 21
 _READ_AHEAD = 1 << 35  # bytes at most, as a larger set is unlikely to stay in memory

@@ -18,8 +18,8 @@ from serrate.data.events.timeline import (
 )
 from serrate.data.features.vocabulary import Ints
 from serrate.data.values.columns import Floats, Singles
-from serrate.data.values.keys import Keys, Longs, kernel, mixed
-from serrate.kernels.intrinsics import prefetch_item
+from serrate.data.values.compiling import kernel, prefetch_item
+from serrate.data.values.keys import Keys, Longs, mixed
 
 REACH = 1000  # How many of a user's last events are searched for an item, or for their labels.
 NUMBERS = ("count", "recency", "repeats", "repeat_recency", "mean_label")  # The last needs labels.
@@ -159,3 +159,7 @@ def _cut(
                 ids[np.uint64(place)] = rows[np.uint64(items[np.uint64(at)])]
         lengths[row] = end - place
     return place
+
+
+_summarise.or_plainly(lambda items, times, values, spans, *_: 2 * REACH * len(spans))
+_cut.or_plainly(lambda items, values, every, spans, length, *_: max(length, REACH) * len(spans))

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from serrate.data.features.vocabulary import RESERVED, Index, Ints, Tally
 from serrate.data.values.columns import Column, Floats, Values, as_array, as_texts
-from serrate.data.values.keys import Keys, Longs, Texts, kernel
-from serrate.kernels.caching import cached_jit
-from serrate.kernels.intrinsics import prefetch_item
+from serrate.data.values.compiling import Kernel, kernel, prefetch_item
+from serrate.data.values.keys import Keys, Longs, Texts
 
 State = dict[str, NDArray[Any]]
 
@@ -159,7 +158,7 @@ def checked_codes(codes: Ints, ids: Ids, shape: Sequence[int]) -> Ints:
     return codes
 
 
-@cached_jit(nogil=True)
+@Kernel
 def _sort(codes: Ints, times: Floats, ids: int) -> tuple[Ints, Floats, Longs]:
     """A counting sort by id, which leaves nothing more to do where a log is in order of time."""
     offsets = np.zeros(ids + 2, np.int64)
@@ -211,3 +210,14 @@ def _search(
                 spans[np.uint64(row), 1], slot = low, np.uint64(count)
                 open_[slot, 0], open_[slot, 1], open_[slot, 2] = row, low, size
                 count += size > 0
+
+
+def _sort_in_numpy(codes: Ints, times: Floats, ids: int) -> tuple[Ints, Floats, Longs]:
+    rows = np.lexsort((times, codes)).astype(np.int32)
+    return rows, times[rows], np.append(0, np.bincount(codes, minlength=ids).cumsum())
+
+
+_sort.or_plainly(
+    lambda codes, times, ids: np.inf if np.isnan(times).any() else len(codes) / 5, _sort_in_numpy
+)
+_search.or_plainly(lambda offsets, moments, codes, *_: 100 * len(codes))

@@ -28,8 +28,9 @@ from serrate.data.features.vocabulary import MISSING, RESERVED
 from serrate.data.values.cells import is_truth, number_of
 from serrate.data.values.chunks import Chunk
 from serrate.data.values.columns import LARGEST, Floats, Singles, as_numbers
+from serrate.data.values.compiling import inlined, kernel
 from serrate.data.values.doubts import doubt
-from serrate.data.values.keys import Longs, inlined, kernel
+from serrate.data.values.keys import Longs
 
 Scaling = Literal["standard", "log", "quantile", "none"]
 
@@ -322,3 +323,6 @@ def _scale(
                     share = (value - knots[low]) / max(knots[high] - knots[low], 1e-200)
                     value = levels[low] + share * (levels[high] - levels[low])
                 dense[np.uint64(first + i), column] = 0.0 if np.isnan(value) else value
+
+
+_scale.or_plainly(lambda layout, points, numbers, *_: 30 * numbers.size)

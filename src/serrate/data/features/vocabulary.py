@@ -12,19 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serrate.data.features.plan import Settings
-from serrate.data.values.keys import (
-    AHEAD,
-    Bytes,
-    Cells,
-    Keys,
-    Longs,
-    Offsets,
-    Texts,
-    canonical,
-    kernel,
-)
+from serrate.data.values.compiling import kernel, prefetch_item
+from serrate.data.values.keys import AHEAD, Bytes, Cells, Keys, Longs, Offsets, Texts, canonical
 from serrate.errors import SerrateError
-from serrate.kernels.intrinsics import prefetch_item
 
 UNKNOWN, MISSING, RESERVED = 0, 1, 2  # Every table's first two rows, and their number.
 VOCABULARY_KEYS = frozenset({"min_count", "max_values", "hash", "dynamic", "eviction"})
@@ -289,3 +279,18 @@ def _find(slots: Keys, layout: Longs, keys: Keys, tables: Longs, counts: Longs, 
                     slot = (slot + np.uint64(1)) & mask
                 out[i] = slots[start + slot, 1]  # An empty slot holds UNKNOWN.
         first += counts[run]
+
+
+def _move_in_numpy(source: Keys, slots: Keys) -> None:
+    """All the keys try their slots at once. Those that find them taken try the next ones."""
+    waiting, mask = source[source[:, 0] != 0], np.uint64(len(slots) - 1)
+    places = waiting[:, 0] & mask
+    while len(waiting):
+        free = np.flatnonzero(slots[places, 0] == 0)
+        slots[places[free]] = waiting[free]
+        left = slots[places, 0] != waiting[:, 0]
+        waiting, places = waiting[left], (places[left] + np.uint64(1)) & mask
+
+
+_move_slots.or_plainly(lambda source, slots: len(source) / 5, _move_in_numpy)
+_find.or_plainly(lambda slots, layout, keys, *_: 5 * len(keys))

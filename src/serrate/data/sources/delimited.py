@@ -12,7 +12,6 @@ from pyarrow import csv
 from serrate.data.sources.dialect import STAND_IN, Sniffer
 from serrate.data.sources.files import File
 from serrate.data.sources.margins import find_margins, may_have_margins
-from serrate.data.sources.plain_text import split_plain
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs
 from serrate.data.sources.textfiles import (
@@ -24,7 +23,8 @@ from serrate.data.sources.textfiles import (
 )
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
-from serrate.data.values.keys import Bytes, kernel
+from serrate.data.values.compiling import affords, kernel
+from serrate.data.values.keys import Bytes
 from serrate.errors import SerrateError
 
 BLOCK_BYTES = 1 << 22
@@ -67,10 +67,13 @@ class Delimited:
         if self._delimiter == STAND_IN:
             data = block.data.replace(dialect.separator.encode(), STAND_IN.encode())
             block = block._replace(data=data)
-        plain = not (self._is_quoted(block.data) or may_have_margins(block.data))
-        if plain and (split := split_plain(block, len(dialect.names), self._delimiter)):
-            lines = block.first + np.arange(block.lines)
-            return Chunk({n: split[at] for n, at in wanted.items()}, lines, place, dialect.notation)
+        data = block.data
+        if not (affords(len(data)) or self._is_quoted(data) or may_have_margins(data)):
+            from serrate.data.sources.plain_text import split_plain  # It loads Numba.
+
+            if split := split_plain(block, len(dialect.names), self._delimiter):
+                found = {name: split[at] for name, at in wanted.items()}
+                return Chunk(found, block.first + np.arange(block.lines), place, dialect.notation)
         cells, lines, skipped = self._split_any(block)
         columns = {name: cells[at] for name, at in wanted.items()}
         if self._delimiter == STAND_IN:  # A quoted cell may hold the separator.
@@ -210,3 +213,6 @@ def _end_outside_quotes(data: Bytes, separator: int, quote: int, escape: int) ->
             is_end = byte == 0x0A or byte == 0x0D
             end, may_open = at + 1 if is_end else end, is_end or byte == separator
     return end
+
+
+_end_outside_quotes.or_plainly(lambda data, *_: len(data))

@@ -178,7 +178,18 @@ def _sniff_separator(
         bare = [re.sub(".*?".join([re.escape(quote or "")] * 2), "", each) for each in part]
         known = given or _on_lines(bare, "\t;\x01", 0.9) or _on_lines(bare, ",")
         options = {"quote": quote or "", "all_varchar": True} | ({"delim": known} if known else {})
-        if len((found := _ask_duckdb("".join(part), **options)).get("Columns", ())) < 2:
+        text = "".join(part)
+        if (
+            known
+            and _on_lines(bare, known)
+            and "\\" not in text
+            and (quote or "\\") not in "".join(bare)
+        ):
+            found = {
+                "Delimiter": known,
+                "Escape": "",
+            }  # DuckDB, which is slow to load, would agree.
+        elif len((found := _ask_duckdb(text, **options)).get("Columns", ())) < 2:
             continue
         separator, escape = found["Delimiter"], "\\" if found["Escape"] == "\\" else None
         rows, _ = _split(filled, separator, quote, escape)

@@ -14,7 +14,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from serrate.data.sources.textfiles import Block, as_bytes
-from serrate.data.values.keys import Bytes, Cells, inlined, kernel
+from serrate.data.values.compiling import inlined, kernel
+from serrate.data.values.keys import Bytes, Cells
 
 _WIDTH = 64
 

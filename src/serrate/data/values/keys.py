@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from serrate.kernels.caching import cached_jit
-from serrate.kernels.intrinsics import prefetch_item
+from serrate.data.values.compiling import inlined, kernel, prefetch_item
 
 Bytes = NDArray[np.uint8]
 Keys = NDArray[np.uint64]
@@ -26,10 +24,6 @@ AHEAD = 24  # How many cells ahead a kernel prefetches.
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _LEFT = np.uint64(1)  # Marks a text that is yet to be hashed. One with this key is hashed twice.
-
-# These kernels allocate nothing, and counting references to their arrays would double their time.
-kernel = cached_jit(nogil=True, error_model="numpy", _nrt=False)
-inlined = numba.njit(inline="always", error_model="numpy", _nrt=False)
 
 
 class Texts(NamedTuple):
@@ -113,14 +107,12 @@ class Cells(NamedTuple):
         return keys, _hash_texts(*self, keys)
 
 
+@inlined
 def mixed(word: Any) -> Any:
     """SplitMix64's finaliser, for an array of uint64 or, in a kernel, one."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> np.uint64(31))
-
-
-_mix = inlined(mixed)
 
 
 @inlined
@@ -210,7 +202,7 @@ def _hash_short(text: Any, size: int) -> Any:
     first, last, before = text & byte, tail >> np.uint64(56), tail >> np.uint64(48) & byte
     odd = (tail & np.uint64(0x8080808080808080) != 0) | (tail >> np.uint64(40) & byte == 0x2B)
     plain = (size <= 8) & ~odd & ~_may_change(first, before, last, size)
-    key = max(_mix(word), np.uint64(1)) if plain else _LEFT
+    key = max(mixed(word), np.uint64(1)) if plain else _LEFT
     return key if size else np.uint64(0)
 
 
@@ -230,7 +222,7 @@ def _hash_any(data: Bytes, start: int, end: int) -> tuple[Any, bool]:
         byte = np.uint64(data[np.uint64(at)] | lower)
         word, bits, at = (word ^ byte) * _FNV_PRIME, bits | byte, at + 1
     odd = bits & np.uint64(0x8080808080808080) != 0 or (end - start > 4 and data[end - 3] == 0x2B)
-    return max(_mix(word), np.uint64(1)) if start < end else np.uint64(0), bool(odd)
+    return max(mixed(word), np.uint64(1)) if start < end else np.uint64(0), bool(odd)
 
 
 @kernel
@@ -252,3 +244,30 @@ def _copy_texts(data: Bytes, starts: Longs, out: Bytes, offsets: Longs) -> None:
     for i in range(len(starts)):
         for at in range(offsets[i + 1] - offsets[i]):
             out[np.uint64(offsets[i] + at)] = data[np.uint64(starts[i] + at)]
+
+
+def _hash_in_numpy(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: Keys) -> bool:
+    """All the texts a byte at a time, and then those that may not be canonical one by one."""
+    stops = ends.astype(np.int64) - gap
+    filled = np.flatnonzero(stops > starts)
+    firsts, stops = starts[filled].astype(np.int64), stops[filled]
+    words, going, at = np.full(len(filled), _FNV_BASIS), np.arange(len(filled)), 0
+    while len(going):
+        words[going] = (words[going] ^ data[firsts[going] + at]) * _FNV_PRIME
+        going = going[firsts[going] + (at := at + 1) < stops[going]]
+    keys[:] = 0
+    keys[filled] = np.maximum(mixed(words), 1)
+    edges = data[firsts], data[np.maximum(stops - 2, firsts)], data[stops - 1]
+    for text in np.flatnonzero(_may_change(*edges, stops - firsts)):  # type: ignore[arg-type]
+        keys[filled[text]] = _hash_any(data.data, int(firsts[text]), int(stops[text]))[0]  # type: ignore[arg-type]
+    return bool((data >= 0x80).any() or (data == 0x2B).any())
+
+
+def _hashing_work(data: Bytes, starts: Offsets, ends: Offsets, *_: Any) -> float:
+    sizes = ends - starts
+    return float(len(sizes) / 4 + sizes.sum() / 50 + 8 * sizes.max(initial=0) + len(data) / 500)
+
+
+_hash_texts.or_plainly(_hashing_work, _hash_in_numpy)
+_spell.or_plainly(lambda numbers, width, data, starts: 2 * len(data))
+_copy_texts.or_plainly(lambda data, starts, out, offsets: len(starts) + len(out))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.data.values.keys import AHEAD, Bytes, Cells, Offsets, kernel, word_at
-from serrate.kernels.intrinsics import prefetch_item
+from serrate.data.values.compiling import kernel, prefetch_item
+from serrate.data.values.keys import AHEAD, Bytes, Cells, Offsets, word_at
 
 _POWERS = 10.0 ** np.arange(23)  # Those that a float64 holds exactly.
 
@@ -78,3 +78,6 @@ def _read_numbers(
         if at == end and abs(power) < len(_POWERS):
             value = digits * _POWERS[power] if power >= 0 else digits / _POWERS[-power]
             out[i] = -value if negative else value
+
+
+_read_numbers.or_plainly(lambda *given: 10 * len(given[-1]), lambda *given: given[-1].fill(np.inf))

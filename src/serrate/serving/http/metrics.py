@@ -64,14 +64,14 @@ class Metrics:
 
 class _WithShares:
     def __init__(self, registry: prometheus.CollectorRegistry, version: str) -> None:
-        self._registry, self._version = registry, version
+        self._registry, self._label = registry, version
 
     def collect(self) -> Iterator[Metric]:
         counts = defaultdict[str, dict[str, float]](dict)
         for family in self._registry.collect():
             yield family
             for sample in family.samples:
-                if sample.labels.get("version") == self._version and "feature" in sample.labels:
+                if sample.labels.get("version") == self._label and "feature" in sample.labels:
                     counts[sample.name][sample.labels["feature"]] = sample.value
         meaning = "The share of each feature's values that the version in use had no row for."
         shares = GaugeMetricFamily("serrate_unknown_share", meaning, labels=["feature"])

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from serrate.errors import SerrateError
+from serrate.serving.folder import IN_RUN, MANIFEST
 from serrate.serving.http.watching import DeltaWatcher, FileWatcher
 from serrate.serving.served import ServedModel
-from serrate.serving.stored import IN_RUN, MANIFEST
 
 Load = Callable[[Path], ServedModel]
 Stamp = frozenset[tuple[object, ...]]

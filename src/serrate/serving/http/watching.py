@@ -8,8 +8,8 @@ from pathlib import Path
 
 from serrate.errors import SerrateError
 from serrate.serving.deltas import read_delta
+from serrate.serving.folder import DELTA
 from serrate.serving.served import ServedModel, stamp_of
-from serrate.serving.stored import DELTA
 
 Step = tuple[str, str]  # the fingerprints before and after a delta
 
