@@ -5,7 +5,7 @@ Names load on first use, so that importing the package costs neither torch nor N
 
 from typing import TYPE_CHECKING
 
-from serrate import released
+from serrate import processor, released
 from serrate.lazy import lazy_getattr
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ __all__ = [
 
 __getattr__ = lazy_getattr(__name__, _NAMES, _PACKAGES)
 released.install()
+processor.choose_level()
 
 
 def __dir__() -> list[str]:

@@ -9,12 +9,14 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
 
 from serrate import Predictor, SerrateError
+from serrate.serving import pinning
 from serrate.serving.exporting import export_model
 from serrate.serving.pinning import Pinned, checksums_of
 from serrate.serving.stored import StoredModel
@@ -191,3 +193,17 @@ def test_with_no_safe_place_for_a_copy_a_model_is_used_in_place(run, folder, row
         spoil(folder / "weights.safetensors")
         with pytest.raises(SerrateError, match="damaged"):
             Predictor.load(folder)
+
+
+def test_equal_arrays_share_one_file_for_as_long_as_either_is_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERRATE_CACHE", str(tmp_path))
+    monkeypatch.setattr(pinning, "_sharing", True)
+    values = torch.randn(1 << 16, 8)
+    tensor, array = pinning.shared(values)[1:], pinning.shared(values.numpy())[1:]
+    assert torch.equal(tensor, values[1:]) and np.array_equal(array, values[1:])
+    other = pinning.shared(values.bfloat16())
+    assert torch.equal(other, values.bfloat16()) and len([*tmp_path.rglob("array")]) == 2
+    del tensor, other
+    assert len([*tmp_path.rglob("array")]) == 1
+    del array
+    assert not [*tmp_path.rglob("array")]

@@ -13,10 +13,10 @@ from serrate.errors import FileError, SerrateError
 
 COMMANDS = (
     "demo", "inspect", "train", "tune", "evaluate", "explain", "predict", "recommend",
-    "similar", "export", "serve", "plan",
+    "similar", "export", "serve", "plan", "compile",
 )  # fmt: skip
 BENCHMARKS = ("tables", "ops", "train", "comms", "data", "serve")
-_READ_FILES = set(COMMANDS) - {"plan"}
+_READ_FILES = set(COMMANDS) - {"plan", "compile"}
 
 
 def build_app() -> typer.Typer:

@@ -36,12 +36,13 @@ def bench_serve(
     from serrate.bench.serve.lists import time_lists
     from serrate.bench.serve.load import load_server
     from serrate.bench.serve.one_row import race_one_row
+    from serrate.bench.serve.starting import race_starts
     from serrate.bench.train.dlrm import SHAPES
     from serrate.export.formats import FORMATS
 
     names = split_names(formats) or [formats]
     check_choices("--formats", names, ["safetensors", *FORMATS])
-    check_choices("--suite", [suite], ["scores", "row", "lists"])
+    check_choices("--suite", [suite], ["scores", "row", "start", "lists"])
     sizes = [int(size) if size.isdecimal() else 0 for size in split_names(items)]
     if min(sizes, default=0) < 1000:
         raise SerrateError(f"--items is {items!r}. Give numbers of 1000 or more, as A,B.")
@@ -53,6 +54,9 @@ def bench_serve(
             race_one_row(work or Path(temporary), max(rounds, 1)).publish(out)
             return
         models = Models(work or Path(temporary))
+        if suite == "start":
+            race_starts(models, max(rounds, 1)).publish(out)
+            return
         if rounds:
             race_formats(models, names, rounds).publish(out)
         if seconds:

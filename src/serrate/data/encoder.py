@@ -1,7 +1,7 @@
 """The one way from raw values to a model's inputs, for training, scoring, serving and exports."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
@@ -72,7 +72,7 @@ class Encoder:
         self.keys = [feature.name for feature in self.sparse]
         self.weighted = any(feature.weighted for feature in self.sparse)
         self.tables = _tables(schema, vocabularies, self.sparse)
-        self.parser = Parser(schema, vocabularies)
+        self.parser = Parser(schema, self.vocabularies)
 
         ids, bags = schema.of(IdFeature), schema.of(BagFeature)
         position = {vocabulary.table: at for at, vocabulary in enumerate(schema.vocabularies)}
@@ -140,6 +140,12 @@ class Encoder:
         all the features but the lists."""
         done = self._run_steps(categories, {}, numbers, {})
         return done.dense[0], done.ids
+
+    def move_to(self, memory: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
+        """Keep the vocabularies and their index in the equal arrays that `memory` gives."""
+        for table, texts in self.vocabularies.items():
+            self.vocabularies[table] = Texts.checked(*map(memory, texts))
+        self._index.move_to(memory)
 
     def state(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         """The stored form. Each vocabulary is in row order, and only ever grows at its end."""

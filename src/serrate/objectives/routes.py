@@ -44,6 +44,9 @@ class Runner(Protocol):
     def answers(self, rows: Arrays | Batch) -> list[NDArray[np.float32]]:
         """The same to rounding, for a request: a few rows take a way that is slower to start."""
 
+    def shared(self, tensor: Tensor) -> Tensor:
+        """A large tensor derived from the model, in memory that a server's workers share."""
+
     def unknown(self, rows: Arrays | Batch) -> Tally:
         """For each sparse feature, how many of these rows' values have no row in its table."""
 

@@ -23,7 +23,7 @@ from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
 from serrate.objectives import read_spec
 from serrate.serving.folder import DELTA
-from serrate.serving.pinning import Pinned, checksums_of
+from serrate.serving.pinning import Pinned, checksums_of, shared
 from serrate.serving.stored import StoredModel, all_tensors
 from serrate.storage import damaged, read_record, write_record
 
@@ -136,7 +136,7 @@ def _patched(
 ) -> Tensor:
     if old is None or not kept:
         assert tail is not None
-        return tail.clone()  # The delta's file may then be deleted or written over.
+        return shared(tail.clone())  # The delta's file may then be deleted or written over.
     if rows is None and tail is None:
         return old[:kept]
     tail = old[:0] if tail is None else tail
@@ -144,4 +144,4 @@ def _patched(
     new[:kept], new[kept:] = old[:kept], tail
     if rows is not None and values is not None:
         new[rows] = values
-    return new
+    return shared(new)

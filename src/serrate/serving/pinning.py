@@ -15,14 +15,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 from warnings import warn
 
-from serrate.checkpoint.files import BLOCK_BYTES
+import numpy as np
+from filelock import FileLock
+
+from serrate.checkpoint.files import BLOCK_BYTES, bytes_of
 from serrate.errors import FileError, SerrateError
 from serrate.storage import LOCK, cache_home, damaged, temporary_home
 
 Checksums = Mapping[str, int | None]  # by file name; None where none was recorded
+Array = TypeVar("Array", bound=Any)  # NumPy's, or torch's on the host
+
+_sharing = False
 
 
 def checksums_of(folder: Path) -> dict[str, int]:
@@ -99,15 +105,10 @@ class Pinned:
             return self._copy_into(temporary_home() / "models")
 
     def _copy_into(self, home: Path) -> Path:
-        from filelock import FileLock
-
-        _remove_unheld(home)  # So a copy that is found was made since the machine started.
         changed = [os.fstat(file.fileno()).st_ctime_ns for file in self._files.values()]
         facts = ascii([self._checksums, self._stamps, changed])
-        folder = home / f"copy-{hashlib.sha256(facts.encode()).hexdigest()[:32]}"
         with ExitStack() as held:
-            held.callback(_remove_unheld, home)
-            _hold(folder, held)
+            folder = _held_copy(home, facts.encode(), held)
             with FileLock(folder / LOCK):
                 for name in self._files:
                     self._copy_file(name, folder / name)
@@ -124,6 +125,44 @@ class Pinned:
         with (draft := target.with_name(".draft")).open("wb") as file:
             self._verify(name, file)
         draft.replace(target)
+
+
+def share_among_workers() -> None:
+    """From now on, `shared` has its effect in this process."""
+    global _sharing
+    _sharing = find_spec("fcntl") is not None
+
+
+def shared(array: Array) -> Array:
+    """Equal contents, in memory that workers share: for what each derives from a model."""
+    if not _sharing or array.nbytes < BLOCK_BYTES // 4:
+        return array
+    data = bytes_of(array)
+    try:
+        with ExitStack() as held:
+            folder = _held_copy(cache_home().absolute() / "models", data, held)
+            with FileLock(folder / LOCK):
+                if not (file := folder / "array").exists():
+                    (draft := folder / ".draft").write_bytes(data)
+                    draft.replace(file)
+            mapped = np.memmap(file, mode="c")
+            weakref.finalize(mapped.base, held.pop_all().close)
+    except OSError:  # With no room, each worker keeps its own.
+        return array
+    if isinstance(array, np.ndarray):
+        return np.asarray(mapped).view(array.dtype).reshape(array.shape)
+    import torch
+
+    return torch.from_numpy(mapped).view(array.dtype).view(array.shape)
+
+
+def _held_copy(home: Path, facts: bytes | memoryview, held: ExitStack) -> Path:
+    """The folder named after `facts`, which stays while any process holds it."""
+    _remove_unheld(home)  # So a copy that is found was made since the machine started.
+    folder = home / f"copy-{hashlib.sha256(facts).hexdigest()[:32]}"
+    held.callback(_remove_unheld, home)
+    _hold(folder, held)
+    return folder
 
 
 def remove_unused_copies() -> None:

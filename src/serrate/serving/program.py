@@ -55,6 +55,12 @@ class Program:
         return results if machine.interpret(self._code, *inputs, results) else None
 
 
+def load_interpreter() -> None:
+    """Compile it, or read it from the cache."""
+    empty, none = np.empty((0, 0), np.float32), np.empty(0, np.int64)
+    machine.interpret(np.zeros((1, 5), np.int64), empty, none, none, _NO_WEIGHTS, empty)
+
+
 class _Features:
     """Stands for one row's KeyedJaggedTensor. A list looks as if it had one id."""
 

@@ -18,6 +18,7 @@ from serrate.kernels import raise_faults
 from serrate.kernels.devices import device_named
 from serrate.objectives.routes import CHUNK_ROWS, Runner
 from serrate.objectives.unknown import Tally
+from serrate.serving import pinning
 from serrate.serving.signature import Signature, random_rows
 from serrate.serving.stored import StoredModel
 from serrate.sparse import Batch
@@ -93,6 +94,9 @@ class Scorer:
             if found is not None:
                 return [found[:, columns].copy() for columns in self._columns]
         return [output.numpy() for output in self.outputs(rows)]
+
+    def shared(self, tensor: Tensor) -> Tensor:
+        return pinning.shared(tensor) if tensor.is_cpu else tensor
 
     def unknown(self, rows: Encoded) -> Tally:
         arrays = self._as_arrays(rows)

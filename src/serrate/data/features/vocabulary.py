@@ -4,7 +4,7 @@ Values are told apart by their 64-bit keys alone, so that a search reads one cac
 hundred million values, the chance that any two share a key is 1 in 3,700.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -184,6 +184,9 @@ class Index:
                 rows = np.arange(RESERVED, RESERVED + len(keys), dtype=np.uint64)
                 _move_slots(np.stack([keys, rows], 1), self._slots[start : start + size])
             start += size
+
+    def move_to(self, memory: Callable[[Keys], Keys]) -> None:
+        self._slots = memory(self._slots)
 
     def find(self, keys: Keys, tables: Longs, counts: Longs) -> Longs:
         """The rows of `keys`, which come in runs: `counts[i]` of them for `tables[i]`."""

@@ -195,7 +195,7 @@ def _catalogue(model: Runner, changed: bool) -> _Catalogue:
             rows = slice(start, start + 4 * CHUNK_ROWS)
             (vectors[rows],) = model.outputs(describe_ids(encoder, "items", ids[rows]))
         vectors = vectors.to(model.device)
-        return _Catalogue(vectors, module.keys(vectors))  # type: ignore[operator]
+        return _Catalogue(*map(model.shared, (vectors, module.keys(vectors))))  # type: ignore[operator]
 
     def indexed() -> _Catalogue:
         folder = model.folder if model.device.type == "cpu" else None  # A card is quick anyway.

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from serrate.errors import SerrateError
 from serrate.serving.folder import IN_RUN, MANIFEST
 from serrate.serving.http.watching import DeltaWatcher, FileWatcher
+from serrate.serving.pinning import shared
+from serrate.serving.program import load_interpreter
 from serrate.serving.served import ServedModel
 
 Load = Callable[[Path], ServedModel]
@@ -35,6 +37,7 @@ class Version(NamedTuple):
             watcher.catch_up()
         for route in model.objective.routes:
             route.warm_up(model.runner)
+        model.encoder.move_to(shared)
         return cls(model, watcher, number)
 
     def __str__(self) -> str:
@@ -142,7 +145,10 @@ class Versions(OneVersion):
 
 def open_versions(folder: Path, load: Load, deltas: Path | None) -> OneVersion:
     """`folder` is a run, an export, or a folder of versions."""
-    if _is_model(folder) or not _numbered(folder):
+    alone = _is_model(folder) or not _numbered(folder)
+    if deltas or not alone:  # The next model may need it, and should not have to wait.
+        load_interpreter()
+    if alone:
         return OneVersion(Version.ready(load(folder), deltas))
     return Versions(folder, load, deltas)
 

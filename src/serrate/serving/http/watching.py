@@ -9,6 +9,7 @@ from pathlib import Path
 from serrate.errors import SerrateError
 from serrate.serving.deltas import read_delta
 from serrate.serving.folder import DELTA
+from serrate.serving.pinning import shared
 from serrate.serving.served import ServedModel, stamp_of
 
 Step = tuple[str, str]  # the fingerprints before and after a delta
@@ -95,6 +96,7 @@ class DeltaWatcher:
                 return False
             self._tried[name] = attempt
             self._model.apply(delta)
+            self._model.encoder.move_to(shared)
         except Exception as error:  # Whatever is wrong with it, the model in hand still serves.
             reasons[name] = str(error)
             return False

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from serrate.errors import SerrateError
-from serrate.serving.pinning import remove_unused_copies
+from serrate.serving.pinning import remove_unused_copies, share_among_workers
 
 Announce = Callable[[str], None]
 Work = Callable[[Announce], None]  # It announces once it is ready, and returns on SIGTERM.
@@ -67,6 +67,7 @@ def _work(work: Work, news: Connection, threads: int) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # Until it serves, it has nothing to finish.
         signal.signal(stop, signal.SIG_DFL)
     torch.set_num_threads(threads)
+    share_among_workers()
     try:
         work(news.send)
     except (SerrateError, OSError) as error:
