@@ -59,6 +59,7 @@ _ROLES: Options = {
     "text_model": (str, "--text-model", "A sentence-transformers model: hub name or folder."),
     "ignore": (list, "--ignore", "Columns to leave out, as A,B."),
     "weight": (str, "--weight", "A column of sample weights."),
+    "weights": (str, "--weights", "For a recommender, what --weight's values count: A=1,B=5,C=0."),
     "group": (str, "--group", "A column, such as the user, for grouped metrics."),
     "user": (str, "--user", "The column of the user's id."),
     "item": (str, "--item", "The column of the item's id."),

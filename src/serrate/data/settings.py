@@ -12,6 +12,14 @@ __all__ = ["DataSettings", "FeatureSettings", "Reading"]
 
 Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
 Value = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
+Weights = Annotated[  # On the command line, "view=1,purchase=5".
+    dict[str, Annotated[float, Field(allow_inf_nan=False, le=1e30)]],
+    BeforeValidator(
+        lambda x: (
+            dict(pair.rpartition("=")[::2] for pair in x.split(",")) if isinstance(x, str) else x
+        )
+    ),
+]
 ROLES = (*(kind.role for kind in KINDS if not kind.derived_by), "ignore")
 if TYPE_CHECKING:
     Role = str
@@ -33,6 +41,7 @@ class DataSettings(Reading):
     text_model: str = Field(default="sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     ignore: Names = Field(default=[])
     weight: str | None = None
+    weights: Weights | None = None
     group: str | None = None
     user: str | None = None
     item: str | None = None

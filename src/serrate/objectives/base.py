@@ -160,6 +160,8 @@ class Objective(ABC):
     ) -> Prepared:
         """Encode the raw data and its targets. `base` is the encoder of the run to continue,
         `rare` its counts of the values without a row, and `tables` are any `users` and `items`."""
+        if recipe.data.weights:
+            raise SerrateError("--weights is for a recommender. Give --weight a column of numbers.")
         options = {"data": recipe.data, "features": recipe.features, "base": base, "rare": rare}
         whole, seed = bool(recipe.training.learn_held_out), recipe.training.seed
         return data.prepare(train, valid, seed=seed, whole=whole, **options, **tables)

@@ -141,4 +141,6 @@ class Recommender(ServedModel):
 
 def _listed(ids: Any) -> Any:
     """What is no collection of ids is left for the route to refuse."""
+    ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids  # Arrow's
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
     return list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | Mapping) else ids

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from rich.progress import track
 
 from serrate.data.scores import write_scores
 from serrate.data.sources import expand
-from serrate.objectives.retrieval.filters import Filters
+from serrate.objectives.retrieval.filters import Filters, find
 from serrate.objectives.retrieval.index import Index, as_written
 from serrate.objectives.retrieval.judging import USERS_AT_ONCE
 from serrate.objectives.retrieval.reading import Asked, read_ids
@@ -55,7 +56,12 @@ def recommend(
             users[rows], history, times[rows], job.filters, include_seen, candidates, context
         )
 
-    job.write(as_written(index.users, users), [keys["user"], keys["item"]], lists, candidates or 1)
+    job.write(
+        as_written(index.learnt_users, users),
+        [_own(keys["user"]), _own(keys["item"])],
+        lists,
+        candidates or 1,
+    )
     if blank:
         say(f"{blank:,} of {len(users):,} users have no history, and get the popular items.")
     return len(users)
@@ -65,11 +71,17 @@ def similar(run: str | os.PathLike[str], out: str | os.PathLike[str], **options:
     """Do what `serrate similar` does, with the `options` of `recommend`. Returns the item count."""
     job = _Job(run, Path(out), None, **options)
     index, items = job.index, job.index.items.texts
+    written = index.written
     if job.asked is not None:
         items = read_ids(index.context.keys["item"], job.asked, job.reading).ids
-    names = [index.context.keys["item"], "similar"]
-    job.write(as_written(index.items, items), names, lambda r: index.similar(items[r], job.filters))
+        written = as_written(replace(index.items, type=str(written.type)), items)
+    names = [_own(index.context.keys["item"]), "similar"]
+    job.write(written, names, lambda r: index.similar(items[r], job.filters))
     return len(items)
+
+
+def _own(name: str) -> str:
+    return f"{name}_id" if name in ("rank", "score", "similar") else name
 
 
 class _Job:
@@ -108,6 +120,9 @@ class _Job:
             None if files is None else read_ids(index.context.keys["item"], files, self.reading).ids
             for files in (only, exclude)
         )
+        for flag, ids in {"only": only, "exclude": exclude}.items():
+            if ids and (count := np.count_nonzero(find(index.items, ids) < 0)):
+                say(f"{count:,} of the {len(ids):,} items of --{flag} are not in the catalogue.")
         self.filters: Filters = index.filters(k, only, exclude, where or {}, max_per or {})
 
     def write(

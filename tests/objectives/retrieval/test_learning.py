@@ -106,6 +106,25 @@ def test_weights_say_which_events_count_and_how_much(shop, tmp_path, capfd):
     assert Recommender.load(tmp_path).recommend(history=[1])["items"] == [2, 3]
 
 
+def test_kinds_of_event_have_weights_which_hold_for_fresh_events_too(shop, tmp_path):
+    rows = []
+    for user in range(120):
+        item, kind = (2, "buy") if user % 3 == 0 else (3, "view")
+        rows += [(user, 1, 0, "view"), (user, item, 1, kind), (user, 4, 2, "return")]
+    events = pa.table(dict(zip(("u", "rank", "t", "kind"), zip(*rows, strict=True), strict=True)))
+    columns, run = {"user": "u", "item": "rank", "time": "t"}, tmp_path / "run"
+    with pytest.raises(SerrateError, match="row 2, field 'kind': --weights lacks 'return'"):
+        train(
+            events, run, **columns, recipe={"data": {"weight": "kind", "weights": "buy=9,view=1"}}
+        )
+    weights = {"buy": 10, "view": 1, "return": 0}
+    train(events, run, **columns, recipe=shop.small(data={"weight": "kind", "weights": weights}))
+    fresh = pa.table({"u": ["7", "7"], "rank": [1, 2], "t": [0, 1], "kind": ["view", "return"]})
+    recommend(run, tmp_path / "top.csv", history=fresh, asked=pa.table({"u": ["7", "007"]}))
+    lines = [line.rpartition(",")[0] for line in (tmp_path / "top.csv").read_text().split()]
+    assert lines[:4] == ["u,rank_id,rank", "7,2,1", "7,3,2", "007,1,1"]
+
+
 def test_repeat_purchases_are_recognised_and_measured_with_seen_items(shop, tmp_path, capfd):
     recipe = shop.small(training={"epochs": 1})
     results = train(shop.walk(range(6), stride=20), tmp_path, **shop.columns, recipe=recipe)
@@ -145,7 +164,7 @@ def test_a_run_goes_on_from_an_earlier_one_and_reaches_a_server_as_a_delta(shop,
     assert model.recommend("00110", where={"name": "Item 100"})["items"] == [100]
 
 
-def test_an_export_may_be_quantized_but_has_no_graph(shop, tmp_path):
+def test_an_export_may_be_quantized(shop, tmp_path):
     export_model(shop.run, tmp_path / "small", bits=8)
     assert evaluate(tmp_path / "small", shop.walk([8]))["ndcg@10"] > 0.9
     with pytest.raises(SerrateError, match="only a ranker"):

@@ -122,6 +122,8 @@ def test_fresh_events_stock_and_items_need_no_training(shop, tmp_path):
     model.use(history=fresh, items=pa.table({"sku": [112, 900], "brand": ["b28", "b28"]}))
     assert model.recommend("new", k=1)["items"] == [112]
     assert 900 in model.similar(113, k=6)["items"]
+    texts = Recommender.load(shop.run, items=pa.table({"sku": ["900"], "brand": ["b28"]}))
+    assert 900 in texts.similar(113, k=6)["items"]
     assert model.recommend("003")["items"] == model.recommend()["items"]
     model.use(items=pa.table({"sku": [112], "stock": [False]}))
     assert 112 not in model.recommend("new", where={"stock": True})["items"]

@@ -55,6 +55,9 @@ class Context:
     label: str | None = None  # The one that the histories keep, if any.
     staged: Collection[str] = ()  # The columns to give in the forms that suit the cache.
     optional: dict[str, list[str]] = field(default_factory=dict)  # What further rows may lack.
+    weights: dict[str, float] | None = (
+        None  # The number that each of the label's values stands for.
+    )
 
     @cached_property
     def columns(self) -> dict[str, pa.Array]:
@@ -168,6 +171,7 @@ class Context:
     def state(self) -> tuple[dict[str, Any], State]:
         record: dict[str, Any] = {"keys": self.keys, "clock": self.clock and asdict(self.clock)}
         record |= {"name": self.name, "label": self.label, "optional": self.optional}
+        record |= {"weights": self.weights} if self.weights else {}
         state: State = {}
         parts: dict[str, SideTable | Histories | None] = {**self.tables, "events": self.histories}
         for name, part in parts.items():
@@ -187,7 +191,7 @@ class Context:
         histories = Histories.from_state("context/events", events, state) if events else None
         clock = record["clock"] and Clock(**record["clock"])
         named = {key: record[key] for key in ("name", "label", "optional")}
-        return cls(record["keys"], clock, tables, histories, **named)
+        return cls(record["keys"], clock, tables, histories, **named, weights=record.get("weights"))
 
     def _recall(self, keys: dict[str, Keys], times: Floats) -> tuple[Ints, dict[str, Floats]]:
         assert self.histories is not None

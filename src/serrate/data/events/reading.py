@@ -29,7 +29,7 @@ from serrate.data.sources.source import Jobs, title_of, with_date_forms
 from serrate.data.targets import Label, as_labels
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import Chunk, Skipped, find_column, locate
-from serrate.data.values.columns import Floats, Values, as_lists, as_texts, is_list, refuse
+from serrate.data.values.columns import Column, Floats, Values, as_lists, as_texts, is_list, refuse
 from serrate.errors import SerrateError
 
 _CHUNK_ROWS = 1 << 16  # About the most that a source gives at once.
@@ -324,12 +324,24 @@ class Log:
             columns["values"] = values = np.full(len(chunk), np.nan, np.float32)
             if label.name in chunk.columns:  # Those of fresh events may not be known yet.
                 read = partial(as_labels, label=label, notation=chunk.notation)
-                values[:] = chunk.read(label.name, read)
+                weighed = context.weights and partial(_weighed, weights=context.weights)
+                values[:] = chunk.read(label.name, weighed or read)
         unmatched = {
             side: int((table.find(keys[context.key_of(side)].keys, times) < 0).sum())
             for side, table in context.tables.items()
         }
         return keys, columns, Counter(unmatched)
+
+
+def _weighed(column: Column, weights: Mapping[str, float]) -> Floats:
+    keys, found = values_of_ids(column).keys, np.full(len(texts := as_texts(column)), np.nan)
+    for key, weight in zip(values_of_ids(pa.array([*weights])).keys, weights.values(), strict=True):
+        found[keys == key] = weight
+    if (bad := np.isnan(found) & (keys != 0)).any():
+        refuse(
+            bad, f"--weights lacks {show(texts[int(bad.argmax())].as_py())}. Add it, if only as 0"
+        )
+    return found
 
 
 def read_histories(

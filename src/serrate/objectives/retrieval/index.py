@@ -1,6 +1,7 @@
 """A stored recommender, ready to answer: every item's vector, the histories, and the filters."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -14,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from serrate.checkpoint.files import read_tensors, write_tensors
 from serrate.data.encoder import Encoder
-from serrate.data.events.timeline import Ids
+from serrate.data.events.timeline import Ids, values_of_ids
 from serrate.data.values.cells import show
 from serrate.data.values.columns import Floats
 from serrate.objectives.retrieval import approximate
@@ -33,6 +35,7 @@ from serrate.objectives.retrieval.sequences import (
 from serrate.objectives.retrieval.spec import RetrieverSpec
 from serrate.objectives.routes import CHUNK_ROWS, Refusal, Runner
 from serrate.ops.search import TopK
+from serrate.storage import damaged
 
 T = TypeVar("T")
 
@@ -42,12 +45,13 @@ _TRIED = 200  # users, and as many items, to tune an index on; and as many again
 
 
 def as_written(ids: Ids, texts: pa.Array) -> pa.Array:
-    """With the type of the column that the ids came from, if they can have it."""
-    try:
-        numeric = ids.type.startswith(("int", "uint", "double", "float"))
-        return texts.cast(ids.type if numeric else pa.string())
-    except pa.ArrowInvalid:
-        return texts.cast(pa.string())
+    """With the type of the column that `ids` came from, if that changes none of the texts."""
+    if ids.type.startswith(("int", "uint", "double", "float")):
+        with suppress(pa.ArrowInvalid):
+            numbers = texts.cast(ids.type)
+            if np.array_equal(values_of_ids(numbers).keys, values_of_ids(texts).keys):
+                return numbers
+    return texts.cast(pa.string())
 
 
 class _Catalogue(NamedTuple):
@@ -69,7 +73,6 @@ class Index:
         self._module: Any = model.module
         self.context, events = context_of(model.encoder)
         self.users, self.items = events.timeline.ids, events.items
-        self.written = as_written(self.items, self.items.texts)
         self._events, table = Sequences.of(events), self.context.tables.get("items")
         self.filters = Columns(self.items, table).filters
         self.reranker = model.ranker and Reranker(model.ranker, self.context)
@@ -79,10 +82,14 @@ class Index:
         self.vectors, self._keys, self._approximate = _catalogue(
             model, changed=table is not stored.tables.get("items")
         )
-        size, ordered = len(self.items), bool(self.context.clock)
-        self.counts = Counts(Sequences.of(learnt), size, ordered, self.spec.repeats)
-        if size == len(learnt.items):
-            self.counts = _once(model, "counts", lambda: self.counts)
+        self.learnt_users, self.written = (
+            learnt.timeline.ids,
+            as_written(learnt.items, self.items.texts),
+        )
+        self.counts = _once(model, "counts", partial(_counts, model, self.spec.repeats))
+        if len(self.items) > self.counts.size:
+            counted = self.counts.table if self.spec.blend else None
+            self.counts = replace(self.counts, size=len(self.items), counted=counted)
 
     def histories(self, users: pa.Array) -> Sequences:
         """All the stored events of these users. A request's time never removes one."""
@@ -170,9 +177,12 @@ def export_index(model: Runner, folder: Path) -> list[str]:
     values = len(context_of(model.encoder)[1].items) * model.spec.outputs["vectors"]
     if values < approximate.LARGE:
         return []
+    if (index := Index(model)).spec.blend:
+        ids, shares = index.counts.table
+        write_tensors(_neighbours_in(folder, model), {"ids": ids, "shares": shares})
     if not find_spec("faiss"):
         return [f"Warning: the catalogue is large, and {EXTRA} Then export again."]
-    return [Index(model).export(folder, model.fingerprint)]
+    return [index.export(folder, model.fingerprint)]
 
 
 def _recall(search: Search, exact: Tensor, index: Approximate) -> float:
@@ -183,6 +193,22 @@ def _recall(search: Search, exact: Tensor, index: Approximate) -> float:
 def _once(model: Runner, name: str, make: Callable[[], T]) -> T:
     kept: dict[str, T] = _LEARNT.setdefault(model.module, {})
     return kept[name] if name in kept else kept.setdefault(name, make())
+
+
+def _counts(model: Runner, repeats: bool) -> Counts:
+    context, events = context_of(model.stored_encoder)
+    counts = Counts(Sequences.of(events), len(events.items), bool(context.clock), repeats)
+    if not (model.folder and (path := _neighbours_in(model.folder, model)).exists()):
+        return counts
+    ids, shares = (read_tensors(path)[name].numpy() for name in ("ids", "shares"))
+    if ids.shape != shares.shape or len(ids) != counts.size or ids.max() >= counts.size:
+        raise damaged(path, "it does not fit the catalogue", "export again")
+    return replace(counts, counted=(ids, shares))
+
+
+def _neighbours_in(folder: Path, model: Runner) -> Path:
+    """Named for the model, as a delta leaves them behind."""
+    return folder / f"neighbours-{model.fingerprint}.safetensors"
 
 
 def _catalogue(model: Runner, changed: bool) -> _Catalogue:

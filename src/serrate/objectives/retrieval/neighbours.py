@@ -32,6 +32,7 @@ class Counts:
     size: int  # of the catalogue
     ordered: bool
     repeats: bool
+    counted: tuple[Ints, Singles] | None = None  # the `table`, perhaps of fewer items
 
     @cached_property
     def sightings(self) -> Longs:
@@ -50,12 +51,21 @@ class Counts:
         says = (_DECAY if self.ordered else 1.0) ** history.ages
         own = _REPEAT_DECAY**history.ages if self.repeats else np.empty(0)
         weights = says.astype(np.float32), own.astype(np.float32)
-        _spread(history.offsets, history.items, *weights, *self._table, ids, scores)
+        _spread(history.offsets, history.items, *weights, *self.table, ids, scores)
         scores /= scores.max(1, initial=1e-30, keepdims=True)
         return torch.from_numpy(scores), torch.from_numpy(ids).long()
 
     @cached_property
-    def _table(self) -> tuple[Ints, Singles]:
+    def table(self) -> tuple[Ints, Singles]:
+        """Each item's neighbours, and their shares."""
+        if self.counted:
+            (ids, scores), more = self.counted, ((0, self.size - len(self.counted[0])), (0, 0))
+            padded = len(ids) < self.size
+            return (
+                (np.pad(ids, more, constant_values=-1), np.pad(scores, more))
+                if padded
+                else self.counted
+            )
         events, reach = self.events, _ORDERED_REACH if self.ordered else _REACH
         gaps = np.arange(-reach, reach + 1)
         closeness = np.where(gaps < 0, 0.5, 1) / np.maximum(abs(gaps), 1) ** self.ordered

@@ -82,13 +82,15 @@ def prepare_events(
     for section in recipe.model_dump(include=_FOR_RANKERS, exclude_defaults=True).values():
         for key in section:
             raise SerrateError(f"`{key}` is for a ranker. Leave it out, or name a --label.")
+    if data.weights and not data.weight:
+        raise SerrateError("--weights needs --weight, to name the column that has those values.")
     needed = [name for name in (data.user, data.item, data.time, data.weight) if name]
     sources = open_sources(train, data, needed)
     unite(sources, needed)
     checks = open_sources(valid, data, needed) if valid else []
     find_jobs([*sources, *checks], needed)
     context = open_events(sources, {}, data, {})[0]
-    context = replace(context, histories=no_events(), label=data.weight)
+    context = replace(context, histories=no_events(), label=data.weight, weights=data.weights)
     if base:
         context = replace(context_of(base)[0], tables={})
     trained = read_events(context, sources, data, notes)
@@ -115,7 +117,9 @@ def prepare_events(
         for name, role in roles.items()
         if name
     ]
-    described += [c for c in fitted.summary.columns if c.name != context.keys["user"]]
+    padded = "users" in context_of(encoder)[0].tables  # `_fit` evens out the sides with gaps.
+    own = (c for c in fitted.summary.columns if c.name != context.keys["user"])
+    described += [replace(c, missing=0.0) if padded else c for c in own]
     used = {columns[at] for name in needed for at in find_column(name, columns)}
     unused = "a recommender reads an event's ids, time and weight"
     described += [ColumnSummary(name, "left out", unused) for name in columns if name not in used]

@@ -1,5 +1,6 @@
 """A recommender's files: events that count, rows of side tables, and lists of ids."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from serrate.data.schema import Schema
 from serrate.data.sources import Source, expand, find_jobs, open_sources, parse_all, unite
 from serrate.data.sources.reading import Reading
 from serrate.data.targets import Label
-from serrate.data.values.chunks import find_column, fold
+from serrate.data.values.chunks import Skipped, find_column, fold
 from serrate.data.values.columns import Floats, as_texts, is_list
 from serrate.errors import SerrateError
 from serrate.objectives.retrieval.judging import USERS_AT_ONCE, Split, Trial
@@ -258,6 +259,7 @@ def read_ids(
     sources = open_sources(files, reading, [key])
     others = [name for name in others if all(find_column(name, s.columns) for s in sources)]
     tables, times = [pa.table({key: pa.array([], pa.large_string())})], [np.empty(0)]
+    skipped = Skipped()
     for source in sources:
         own = clock if clock and find_column(clock.column, source.columns) else None
 
@@ -267,9 +269,12 @@ def read_ids(
             return pa.table(columns), clock.read(chunk) if clock else np.full(len(chunk), np.nan)
 
         names = [key, *others, *([own.column] if own else [])]
-        for _, (table, moments) in parse_all([source], names, parse, reading):
+        for chunk, (table, moments) in parse_all([source], names, parse, reading):
             tables.append(table)
             times.append(moments)
+            skipped += chunk.skipped
+    for note in (*sources.notes(), *skipped.notes()):
+        logging.getLogger("serrate").warning(note)
     try:
         whole = pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:
