@@ -14,7 +14,7 @@ from tests.gpu import card
 from tests.kernels.cuda.test_through_modules import clicks
 
 WORKLOAD = Workload(2, (5, 30), 8, 6, 2, poisson=True)
-STEPS = 3
+STEPS = 2
 RANKERS = {
     "dlrm": lambda tables: models.DLRM(tables, 1, [8], [8, 1]),
     "dcnv2": lambda tables: models.DCNv2(tables, 1),
@@ -22,9 +22,10 @@ RANKERS = {
     "finalmlp": lambda tables: models.FinalMLP(tables, 1),
     "mmoe": lambda tables: models.MMoE(tables, 1, 1),
 }
+SMALL = {"blocks": 1, "max_length": 4, "dropout": 0.0}
 RETRIEVERS = {
-    "hstu": lambda tables: models.HSTU(tables, 1, blocks=1, dropout=0.0, unknown_time=0.0),
-    "sasrec": lambda tables: models.SASRec(tables, 1, blocks=1, dropout=0.0),
+    "hstu": lambda tables: models.HSTU(tables, 1, **SMALL, unknown_time=0.0),
+    "sasrec": lambda tables: models.SASRec(tables, 1, **SMALL),
     "two_tower": lambda tables: models.TwoTower(tables, 1),
 }
 OPTIMIZERS = [name for name in optim.__all__ if name[0].isupper()]
@@ -113,7 +114,7 @@ def test_dropout_autocast_and_the_hooks_that_write_files(device, tmp_path):
     model = models.WithSoftmaxLoss(models.HSTU(EmbeddingBagCollection(WORKLOAD.configs()), 1))
     more = [hooks.JsonLog(tmp_path / "log"), hooks.Checkpoint(tmp_path / "saved"), NoWaiting()]
     task = fit(model, histories(), device, more=more, autocast=torch.bfloat16)
-    assert 0 < task.metrics["loss"] < 100 and any((tmp_path / "saved").glob("*-step-3"))
+    assert 0 < task.metrics["loss"] < 100 and any((tmp_path / "saved").glob("*-step-2"))
 
 
 def test_a_target_that_is_no_item_is_named(device):

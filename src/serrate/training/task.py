@@ -62,6 +62,7 @@ class Task:
     step: int = 0
     phase: Phase = field(default_factory=Phase)
     last_batch: LastBatch = field(init=False)
+    last_loss: float = math.nan  # Unlike `last_batch.loss`, reading it never waits for a card.
     metrics: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)

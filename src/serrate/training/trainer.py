@@ -198,9 +198,9 @@ class Trainer:
         phase.batches += 1
         phase.rows += rows
         phase.all_ranks_rows += self.pipeline.global_rows
-        if rows:
-            known = self.pipeline.loss_value
-            phase.loss_sum += (loss.item() if known is None else known) * rows
+        known = self.pipeline.loss_value
+        task.last_loss = loss.item() if known is None else known
+        phase.loss_sum += task.last_loss * rows if rows else 0.0
 
 
 def _call_hooks(task: Task, event: str) -> None:

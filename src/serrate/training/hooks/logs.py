@@ -35,7 +35,7 @@ class Log(Hook, ABC):
         if not task.training:
             return
         if rows := task.last_batch.rows:
-            self.loss_sum += task.last_batch.loss.item() * rows
+            self.loss_sum += task.last_loss * rows
             self.rows += rows
         if task.step % self.every == 0:
             loss, _ = mean_over_ranks(self.loss_sum, self.rows)
