@@ -107,7 +107,7 @@ def test_ranks_that_start_again_never_see_what_the_last_ones_stored():
 
 def test_a_host_that_is_only_loopback_and_finds_no_way_out_names_the_setting(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")
     store = dist.HashStore()
     store.multi_set(["serrate/host/1", "serrate/address/1"], ["127.0.0.1", ""])
@@ -115,6 +115,9 @@ def test_a_host_that_is_only_loopback_and_finds_no_way_out_names_the_setting(mon
     store.set("serrate/host/1", "another")
     with pytest.raises(SerrateError, match="Set GLOO_SOCKET_IFNAME"):
         choose_gloo_interface(store, 0, 2)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    store.set("serrate/address/1", "127.0.0.1")
+    choose_gloo_interface(store, 0, 2)  # Containers with names of their own may share a loopback.
     assert "GLOO_SOCKET_IFNAME" not in os.environ
 
 

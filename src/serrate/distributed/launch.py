@@ -41,9 +41,13 @@ def process_group(device: str = "auto") -> Iterator[torch.device]:
     """
     if ranks.world_size() > 1:
         yield _own_device(device)
-    elif not _under_torchrun():  # A card is left untouched: this may only wait for workers.
+    elif not _under_torchrun():  # This may only wait for workers, so it leaves card 0 untouched.
         chosen = device_named(device)
-        yield torch.device("cuda", chosen.index or 0) if chosen.type == "cuda" else chosen
+        if chosen.type == "cuda":
+            chosen = torch.device("cuda", chosen.index or 0)
+            if chosen.index != torch.cuda.current_device():
+                torch.cuda.set_device(chosen)
+        yield chosen
     else:
         store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
         store.set_timeout(TIMEOUT)

@@ -49,17 +49,18 @@ def choose_gloo_interface(store: Any, rank: int, world: int) -> None:
     interface, so the one that leads to the other hosts is named in its place.
     """
     store.set(f"serrate/host/{rank}", socket.gethostname())
-    store.set(f"serrate/address/{rank}", _address_toward(os.environ.get("MASTER_ADDR")) or "")
+    store.set(f"serrate/address/{rank}", _address_toward(os.environ.get("MASTER_ADDR", "")))
     if "GLOO_SOCKET_IFNAME" in os.environ or _name_is_reachable():
         return
     hosts, addresses = (
         {value.decode() for value in store.multi_get([f"serrate/{key}/{r}" for r in range(world)])}
         for key in ("host", "address")
     )
-    if len(hosts) == len(addresses) == 1:
-        return
+    outward = sorted(each for each in addresses if each and not ip_address(each).is_loopback)
+    if len(hosts) == len(addresses) == 1 or not (outward or "" in addresses):
+        return  # All are on this host.
     # The first host may know its own name only as loopback, so it takes the way to any other.
-    interface = _interface_with(_address_toward(max(addresses)))
+    interface = _interface_with(_address_toward(outward[0])) if outward else None
     if interface is None:
         raise SerrateError(
             f"this host's name, {socket.gethostname()!r}, does not resolve to an address that other"
@@ -77,18 +78,17 @@ def _name_is_reachable() -> bool:
     return False
 
 
-def _address_toward(host: str | None) -> str | None:
-    """This host's own address on the way there, unless that is loopback. Nothing is sent."""
+def _address_toward(host: str) -> str:
+    """This host's own address on the way there, or "" if none is known. Nothing is sent."""
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         if host:
             probe.connect((host, 1))
-            address: str = probe.getsockname()[0]
-            return None if ip_address(address).is_loopback else address
-    return None
+            return str(probe.getsockname()[0])
+    return ""
 
 
-def _interface_with(address: str | None) -> str | None:
-    if sys.platform != "linux" or address is None:
+def _interface_with(address: str) -> str | None:
+    if sys.platform != "linux":
         return None
     import fcntl
 
