@@ -110,15 +110,15 @@ class Pinned:
         with ExitStack() as held:
             folder = _held_copy(home, facts.encode(), held)
             with FileLock(folder / LOCK):
-                for name in self._files:
+                present = [name for name in self._files if (folder / name).exists()]
+                for name in (name for name in self._files if name not in present):
                     self._copy_file(name, folder / name)
+            for name in present:  # Processes do this side by side.
+                self._verify(name)
             self._opened.push(held.pop_all())
         return folder
 
     def _copy_file(self, name: str, target: Path) -> None:
-        if target.exists():
-            self._verify(name)
-            return
         target.parent.mkdir(parents=True, exist_ok=True)
         if (size := self._stamps[name][0]) > shutil.disk_usage(target.parent).free:
             raise OSError(f"{name} needs {size:,} bytes")

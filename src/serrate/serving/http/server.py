@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import signal
 import socket
+import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -153,7 +154,7 @@ def build_app(
             service.metrics.refused.set(len(versions.refused))
             await asyncio.sleep(WATCH_SECONDS)
             try:
-                await asyncio.to_thread(versions.catch_up)
+                await asyncio.to_thread(_in_a_hurry, versions.catch_up)
             except OSError as error:  # The folder may be back at the next look.
                 _log.warning("Cannot look for a new model: %s", error)
 
@@ -246,6 +247,16 @@ def _work(
         signal.signal(stop, server.handle_exit)
     announce(str(versions.current))
     server.run([listener])
+
+
+def _in_a_hurry(work: Callable[[], None]) -> None:
+    """Loading lets go of Python's lock thousands of times, and would wait 5 ms for it each time."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        work()
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _label(number: int | None) -> str:

@@ -1,8 +1,10 @@
 """Which model a server answers with: the one that it was given, or the newest whole version."""
 
+import ctypes
 import gc
 import logging
 import re
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -38,6 +40,8 @@ class Version(NamedTuple):
         for route in model.objective.routes:
             route.warm_up(model.runner)
         model.encoder.move_to(shared)
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc would keep what loading has used and freed.
         return cls(model, watcher, number)
 
     def __str__(self) -> str:
