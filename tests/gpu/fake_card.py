@@ -46,7 +46,9 @@ def set_device(device):
 
 
 def open_context():
-    settings.contexts.add(getattr(thread, "current", 0))
+    """A new thread is on card 0, but autograd puts its own on the card that they serve."""
+    is_autograds = isinstance(threading.current_thread(), threading._DummyThread)
+    settings.contexts.add(getattr(thread, "current", settings.card if is_autograds else 0))
 
 
 def is_on_card(value):
