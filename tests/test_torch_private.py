@@ -103,14 +103,53 @@ def test_every_kind_of_module_hook_is_seen():
             assert torch_private.has_hooks(module)
 
 
+def test_every_kind_of_hook_on_a_leaf_or_an_optimizer_is_seen():
+    leaves = [torch.ones(1, requires_grad=True) for _ in range(2)]
+    optimizer, module = torch.optim.SGD(leaves), sys.modules["torch.optim.optimizer"]
+    for watched, register in (
+        (leaves, leaves[1].register_hook),
+        (leaves, leaves[1].register_post_accumulate_grad_hook),
+        (optimizer, optimizer.register_step_pre_hook),
+        (optimizer, optimizer.register_step_post_hook),
+        (optimizer, module.register_optimizer_step_pre_hook),
+        (optimizer, module.register_optimizer_step_post_hook),
+    ):
+        with register(lambda *_: None):
+            assert torch_private.has_hooks(watched)
+        assert watched is optimizer or not torch_private.has_hooks(watched)
+
+
+def test_a_backward_pass_is_plain_only_if_it_has_no_inputs():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(
+            lambda ctx, g: seen.append(torch_private.in_plain_backward(ctx)) or g
+        )
+
+    weight, seen = torch.ones((), requires_grad=True), []
+    output = Same.apply(weight)
+    output.backward()
+    output.backward(inputs=[weight])
+    torch.autograd.grad(output, weight)
+    output.grad_fn.apply(weight)
+    assert seen == [True, False, False, False]
+
+
+def test_modules_tensors_are_those_that_their_attributes_give():
+    modules = [torch.nn.Linear(1, 1) for _ in range(3)]
+    gather = torch_private.SelfConverting.tensors_named
+    assert list(map(id, gather("bias", modules))) == [id(module.bias) for module in modules]
+    torch.nn.utils.parametrize.register_parametrization(modules[1], "bias", torch.nn.Tanh())
+    assert gather("bias", modules)[1] == modules[1].bias
+
+
 def test_a_tensor_without_memory_can_refuse_its_address():
     class Hollow(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
             raise NotImplementedError
 
-    hollow = torch_private.wrapper_subclass(Hollow, torch.Size([2]), torch.zeros(1))
-    torch_private.refuse_address(hollow)
+    hollow = torch_private.wrapper_subclass(Hollow, torch.Size([2]), torch.zeros(1), True)
     with pytest.raises(RuntimeError, match="data pointer"):
         hollow.data_ptr()
 

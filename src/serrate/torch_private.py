@@ -3,14 +3,16 @@
 Add a name only where torch has no public way to do the job.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -20,9 +22,6 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 
 # How often a tensor has been edited in place. One made under `inference_mode` keeps no count.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
-
-# Makes code that takes a wrapper subclass's address raise, where it would get a null pointer.
-refuse_address: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 
 # The operator with which `GradScaler` unscales a list of gradients.
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
@@ -35,12 +34,20 @@ def inductor() -> Any:
     return torch._inductor
 
 
-def wrapper_subclass(cls: type[Subclass], shape: torch.Size, like: Tensor) -> Subclass:
-    """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`."""
+def wrapper_subclass(
+    cls: type[Subclass], shape: torch.Size, like: Tensor, refuse_address: bool = False
+) -> Subclass:
+    """A tensor with no memory, whose operators all go to `cls.__torch_dispatch__`.
+
+    With `refuse_address`, code that takes its address raises, where it would get a null pointer.
+    """
     # Keywords would cost a third more, for each table at each step.
-    return Tensor._make_wrapper_subclass(
+    wrapper = Tensor._make_wrapper_subclass(
         cls, shape, None, None, None, like.dtype, torch.strided, like.device
     )
+    if refuse_address:
+        torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
 
 
 def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> None:
@@ -63,13 +70,28 @@ _own_hooks = attrgetter(
 )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module would run a hook, of its own or of all modules."""
-    return bool(_has_any_global_hook() or any(_own_hooks(module)))
+def has_hooks(watched: nn.Module | torch.optim.Optimizer | list[Tensor]) -> bool:
+    """Whether a hook would run in a module's call, an optimizer's step, or leaves' backward."""
+    if isinstance(watched, list):
+        return any([t._backward_hooks or t._post_accumulate_grad_hooks for t in watched])  # noqa: C419
+    if isinstance(watched, nn.Module):
+        return bool(_has_any_global_hook() or any(_own_hooks(watched)))
+    own = watched._optimizer_step_pre_hooks or watched._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 class SelfConverting(nn.Module):
     """A module that has a say in what `to`, `half`, `to_empty` and the like do to its tensors."""
+
+    @staticmethod
+    def tensors_named(name: str, modules: Sequence[nn.Module]) -> list[Tensor]:
+        """`getattr(module, name)` for each, in a tenth of the time."""
+        if not any(map(hasattr, set(map(type, modules)), repeat(name))):
+            try:
+                return [(module._parameters or module._buffers)[name] for module in modules]  # type: ignore[misc]
+            except KeyError:
+                pass
+        return [getattr(module, name) for module in modules]
 
     def convert(self, conversion: Callable[[Tensor], Tensor]) -> bool:
         """Do the conversion and give True, or give False and leave it to torch."""
@@ -89,6 +111,11 @@ def operators_are_intercepted() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this within a backward pass, to have `callback` run when all its gradients are in."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_plain_backward(node: object) -> bool:
+    """Whether the engine is running this node, in a pass with no inputs, which fills `.grad`."""
+    return torch._C._current_autograd_node() is node and torch.autograd._is_checkpoint_valid()
 
 
 def is_profiling() -> bool:

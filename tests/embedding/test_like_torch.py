@@ -313,7 +313,7 @@ class Program:
             edit()
         self.see(*(weight.grad for weight in weights))
 
-    def step(self):
+    def step(self, set_to_none):
         weights = list(self.model.parameters())
         gradients = [weight.grad for weight in weights]
         if isinstance(self.optimizer, PlainOptimizer):  # It takes the rows that are listed.
@@ -323,14 +323,40 @@ class Program:
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient
         self.see(*weights)
-        self.model.zero_grad(set_to_none=self.chance(0.6))
+        self.model.zero_grad(set_to_none)
+
+    def disturb(self):
+        """What may happen between steps, and spoil a plan that is kept."""
+        weight = list(self.model.parameters())[-1]
+        plain = isinstance(self.optimizer, PlainOptimizer)
+        group = vars(self.optimizer) if plain else self.optimizer.param_groups[0]
+        changes = [
+            lambda: setattr(weight, "data", weight.data * 0.9),
+            lambda: self.model.load_state_dict(copy.deepcopy(self.model.state_dict())),
+            lambda: group.update(lr=group["lr"] / 2),
+            lambda: weight.requires_grad_(True),
+        ]
+        for change in self.some(changes[self.cached :], 0.1):
+            change()
+
+    def plain_step(self):
+        """Nothing reads the gradients, which may be held all the same, and read steps later."""
+        self.loss_function([self.batch()])(self.gain).backward()
+        if self.chance(0.3):
+            self.held.append(self.model.weights()[0].grad)
+        self.step(set_to_none=True)
 
     def run(self):
+        self.held = []
         for _ in range(1 if self.backend else 3):
+            for _ in range(0 if self.backend else self.random.choice([0, 1, 2])):
+                self.plain_step()
+                self.disturb()
             for _ in range(self.random.choice([1, 1, 2])):
                 self.differentiate()
             self.edit_gradients()
-            self.step()
+            self.step(set_to_none=self.chance(0.6))
+            self.see(*self.held)
             if self.chance(0.15):
                 self.model.zero_grad()
                 self.model = copy.deepcopy(self.model)

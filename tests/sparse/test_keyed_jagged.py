@@ -180,3 +180,23 @@ def test_a_wrong_length_per_key_is_refused(sizes):
 def test_a_row_that_holds_no_id_is_refused(value):
     with pytest.raises(SerrateError, match="fits int64"):
         KeyedJaggedTensor.from_rows([{"a": value}])
+
+
+@pytest.mark.parametrize("count", [13, 72, 400])
+def test_many_pooled_outputs_are_views_with_their_own_gradients(count):
+    keys, widths = [f"f{n}" for n in range(count)], [1 + n % 3 for n in range(count)]
+    results = []
+    for by_key in (True, False):
+        leaf = torch.arange(2.0 * sum(widths)).view(2, -1).requires_grad_()
+        keyed = KeyedTensor(keys, widths, leaf * 1)
+        starts, values = keyed.offset_per_key(), keyed.values()
+        parts = [
+            keyed[key] if by_key else values[:, starts[n] : starts[n + 1]]
+            for n, key in enumerate(keys)
+        ]
+        parts[7].mul_(3)
+        sum(part.sum() * number for number, part in enumerate(parts)).backward()
+        results.append([*parts, values, leaf.grad])
+    torch.testing.assert_close(*results)
+    with pytest.raises(KeyError, match="no feature 'g'"):
+        keyed["g"]

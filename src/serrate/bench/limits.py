@@ -1,53 +1,77 @@
 """What this machine can do at best, measured, so that a result can be given as a share of it.
 
-Each is the fastest of several tries, is measured once a process, and uses torch's thread count.
+Each is the fastest of several tries.
 """
 
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 
-import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.bench.timing import Step, measure
 from serrate.kernels import CACHE_LINE
-from serrate.kernels.caching import cached_jit
-from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance
-from serrate.kernels.memory import addresses, allocate
+from serrate.kernels.cpu.launcher import address, compiled, job_type, launch, thread_count
+from serrate.kernels.cpu.team import TEAM
+from serrate.kernels.intrinsics import pointer, prefetch, record
+from serrate.kernels.memory import ROW_TYPES, addresses, allocate
 
-_BEYOND_CACHES = 1 << 30  # bytes
-
-
-@dataclass(frozen=True)
-class RowRates:
-    """Rows a second, taken at random from memory that no cache can hold."""
-
-    read: float
-    rewrite: float  # read, changed and written back
+_TOUCH = job_type("lines count ahead writes")
+_TRIES = 4
 
 
-@cache
-def random_row_rates(row_bytes: int) -> RowRates:
-    """The CPU's limit on rows of this size: one byte of each line is touched, and nothing else."""
-    buffer, tries = _buffer(), 4
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    count = threads * ((1 << 24) // max(row_bytes, CACHE_LINE) + 1)
-    rows = np.random.default_rng(0).integers(len(buffer) // row_bytes, size=(2, tries + 1, count))
-    first, second = addresses(buffer, of=[buffer.dtype])[0] + rows * row_bytes
-    numba.set_num_threads(threads)
-    read = _fastest(lambda call: _touch(first[call], row_bytes, False, threads), tries)
-    rewrite = _fastest(lambda call: _touch(second[call], row_bytes, True, threads), tries)
-    return RowRates(count / read, count / rewrite)
+def least_seconds(
+    tables: Sequence[Tensor], rows: Sequence[Tensor], streamed: int, rewrites: bool
+) -> float:
+    """The least time in which to read these distinct rows, with `rewrites` then to write them too,
+    and to pass over `streamed` further bytes.
+
+    Real work cannot be faster. Here nothing is computed, rows come in order, all that the caches
+    can hold of them is there already, and the longer of the two kinds of traffic hides the other.
+    """
+    device = tables[0].device
+    sizes = [table.shape[1] * table.itemsize for table in tables]
+    if device.type != "cpu":
+        touched = sum(len(own) * size for own, size in zip(rows, sizes, strict=True))
+        moved = max(streamed, touched * (3 if rewrites else 1))
+        source, target = torch.zeros(2, moved // 2, dtype=torch.uint8, device=device)
+        return _fastest(lambda _: target.copy_(source), _TRIES, str(device))
+    lines = []
+    for start, own, size in zip(addresses(*tables, of=ROW_TYPES), rows, sizes, strict=True):
+        within = np.array([*range(0, size, CACHE_LINE), size - 1])
+        places = (start + own.sort().values.numpy()[:, None] * size + within).ravel()
+        lines.append(places[np.diff(places // CACHE_LINE, prepend=0) != 0])
+    stream = allocate([streamed], torch.uint8, device).fill_(1)
+    in_stream = addresses(stream, of=ROW_TYPES)[0] + np.arange(0, streamed, CACHE_LINE)
+    in_rows = np.concatenate(lines)
+    # The second pass runs backwards, to start with the rows that are still cached.
+    passes = [in_rows, in_rows[::-1].copy()] if rewrites else [in_rows]
+    return max(_sweep([in_stream]), _sweep(passes))
 
 
-@cache
-def copy_bandwidth(device: str = "cpu") -> float:
-    """Bytes a second, counting both those read and those written, of one long copy."""
-    source, target = _buffer().to(device).chunk(2)
-    return 2 * source.nbytes / _fastest(lambda _: target.copy_(source), 4, device)
+def serial_share(step: Step, calls: range) -> float:
+    """The share of these calls' time that lies outside the kernels' launches on several threads."""
+    run: Callable[..., None] = TEAM.run
+    marks: list[float] = []
+
+    def timed(*arguments: int) -> None:
+        marks.append(-time.perf_counter())
+        run(*arguments)
+        marks.append(time.perf_counter())
+
+    shares = []
+    vars(TEAM)["run"] = timed
+    try:
+        for call in calls:
+            marks.clear()
+            start = time.perf_counter()
+            step(call)
+            shares.append(1 - sum(marks) / (time.perf_counter() - start))
+    finally:
+        del vars(TEAM)["run"]
+    return float(np.median(shares))
 
 
 @cache
@@ -66,24 +90,28 @@ def _fastest(step: Step, tries: int, device: str = "cpu") -> float:
     return min(measure(step, calls=tries, device=device).seconds)
 
 
-def _buffer() -> Tensor:
-    """Allocated as tables are: aligned, and on huge pages."""
-    return allocate([_BEYOND_CACHES], torch.uint8, torch.device("cpu")).fill_(1)
+def _sweep(passes: Sequence[np.ndarray]) -> float:
+    """Seconds to read a byte at each address of the first list, and rewrite those of a second."""
+    seconds = []
+    for size, ahead in ((0, 64), (np.inf, 0), (np.inf, 24), (np.inf, 64), (np.inf, 256)):
+        parts = 4 * thread_count(size)
+        jobs = [
+            np.array([(compiled(_touch), parts, address(lines), len(lines), ahead, writes)], _TOUCH)
+            for writes, lines in enumerate(passes)
+        ]
+        seconds.append(_fastest(lambda _: [launch(job, size) for job in jobs], _TRIES))  # noqa: B023
+    return min(seconds)
 
 
-@cached_jit(parallel=True)
-def _touch(rows: NDArray[np.int64], size: int, rewrite: bool, threads: int) -> int:
-    """Read or change a byte in each line of the rows at these addresses, prefetching ahead."""
-    total, ahead, share = 0, prefetch_distance(size), len(rows) // threads
-    for thread in numba.prange(threads):
-        own = rows[thread * share : (thread + 1) * share]
-        for i in range(share):
-            coming = own[min(i + ahead, share - 1)]
-            for line in range(coming & -CACHE_LINE, coming + size, CACHE_LINE):
-                prefetch(line, 1)
-            for line in range(own[i] & -CACHE_LINE, own[i] + size, CACHE_LINE):
-                if rewrite:
-                    pointer(line, np.uint8)[0] += 1
-                else:
-                    total += int(pointer(line, np.uint8)[0])
+def _touch(address: int, part: int, scratch: int) -> int:
+    job = record(address, _TOUCH)
+    lines, ahead, zero, total = pointer(job.lines, np.int64), job.ahead, job.count >> 62, 0
+    start, end = job.count * part // job.parts, job.count * (part + 1) // job.parts
+    for at in range(start, end):
+        if ahead:
+            prefetch(lines[min(at + ahead, end - 1)], 1)
+        byte = pointer(lines[at], np.uint8)
+        total += int(byte[0])
+        if job.writes:
+            byte[0] ^= zero  # The compiler cannot tell that this changes nothing.
     return total

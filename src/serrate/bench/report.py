@@ -143,12 +143,22 @@ def describe_machine(device: str = "cpu") -> dict[str, Any]:
     card = {"card": torch.cuda.get_device_name(device)} if device.startswith("cuda") else {}
     return {
         **card,
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "processor": f"{_processor()} with {torch.backends.cpu.get_cpu_capability()}",
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "numba": version("numba"),
     }
+
+
+def _processor() -> str:
+    """A virtual machine's may have little of a name, so the numbers of its design follow."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (n.partition(":") for n in lines)}
+    if not {"model name", "cpu family", "model"} <= facts.keys():
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']} model {facts['model']})"
 
 
 def _cell(value: float | int | str) -> str:

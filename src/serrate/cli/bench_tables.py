@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from serrate.testing.workload import PerTable
 
 _SUITES = (
-    "Any of standard, varied, quantized, mlperf, memory and growth, as A,B. The default is"
+    "Any of standard, many, varied, quantized, mlperf, memory and growth, as A,B. The default is"
     " standard, or mlperf on a GPU."
 )
 _EACH = "Your own shape: one number for all tables, or A,B,... for each."

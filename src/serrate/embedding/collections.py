@@ -16,7 +16,7 @@ from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels.request import Layout, Request
 from serrate.sparse import JaggedTensor, KeyedJaggedTensor, KeyedTensor, maybe_td_to_kjt
-from serrate.sparse.keyed import position_of
+from serrate.sparse.keyed import positions_in
 
 Features = KeyedJaggedTensor | Mapping[str, Any]  # a TensorDict is a Mapping
 OutOfRange = Literal["raise", "skip"]
@@ -167,7 +167,7 @@ class EmbeddingBagCollection(Collection):
         pooled = self._look_up(tables, layout, features.values(), offsets, weights)
         if uneven:
             pooled = expand_rows(_by_slot(pooled, layout), wiring.features, features)
-        return KeyedTensor(list(wiring.names), list(wiring.output_widths), pooled)
+        return KeyedTensor(wiring.names, wiring.output_widths, pooled)
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self._configs()
@@ -242,7 +242,7 @@ def expand_rows(
         return torch.cat(list(blocks), 1)
     keys, inverse = features.inverse_indices()
     features.require_valid()
-    picked = [inverse[position_of(feature, keys)] for feature in read]
+    picked = [inverse[key] for key in positions_in(keys, read)]
     return torch.cat([b.index_select(0, rows) for b, rows in zip(blocks, picked, strict=True)], 1)
 
 

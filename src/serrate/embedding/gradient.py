@@ -6,9 +6,11 @@ another and to detach it into `.grad`, arrives in `__torch_dispatch__`.
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from functools import cached_property
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any, Self, cast
 
 import torch
@@ -23,13 +25,13 @@ from serrate.torch_private import (
     UNSCALE,
     before_data_is_set,
     pytree,
-    refuse_address,
     version_of,
     wrapper_subclass,
 )
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
+_GRADIENT = attrgetter("gradient")
 MOST_PIECES = 64  # past this, accumulation sums what it holds, which bounds its memory
 
 
@@ -43,6 +45,37 @@ class Contents:
     in_flight: bool = False  # whether it is on its way from a backward function to `.grad`
     summed: bool = False  # whether the one piece holds distinct rows and their sums
     dense: Tensor | None = None  # if set, the gradient; `pieces` then only say what was touched
+
+
+class Record:
+    """What some lookups owe a collection, which its tables' gradients share until one is used."""
+
+    def __init__(self) -> None:
+        # Each has its output's gradient, and that one's version. The list is not edited in place.
+        self.lookups: list[tuple[Request, Tensor, int]] = []
+        self.gradients: list[RowGradient] = []  # for the next step, while none has left
+        self.shares: list[tuple[Record, int]] = []  # each one's `share`
+
+    def close(self) -> None:
+        """Leave it to the gradients that are in use, with no cycle to keep it alive after them."""
+        self.gradients, self.shares = [], []
+
+    def checked(self) -> list[tuple[Request, Tensor]]:
+        _check_versions([(gradient, version) for _, gradient, version in self.lookups])
+        return [lookup[:2] for lookup in self.lookups]
+
+
+def shares_of(gradients: Sequence[Tensor | None]) -> list[tuple[Record, int] | None]:
+    return list(map(getattr, gradients, repeat("share"), repeat(None)))
+
+
+def _check_versions(gradients: Iterable[tuple[Tensor, int]]) -> None:
+    for gradient, version in gradients:
+        if version_of(gradient) != version:
+            raise SerrateError(
+                "a gradient passed to backward() was overwritten before step() had used it."
+                " Pass a clone, or step first."
+            )
 
 
 def _in_full(name: str) -> Any:
@@ -64,14 +97,33 @@ class RowGradient(Tensor):
     touched rows, as do `rows_and_values()` and `to_sparse()`. Anything else builds the full tensor.
     """
 
-    contents: Contents
+    share: tuple[Record, int] | None = None  # with its table's place in the record's lookups
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Whatever is done with a gradient comes here, and takes it out of the shared record."""
+        record, place = cast(tuple[Record, int], self.share)
+        self.share = None
+        record.close()
+        pieces = [Piece(request, gradient, place) for request, gradient, _ in record.lookups]
+        return Contents(pieces, [version for *_, version in record.lookups], None)
 
     @staticmethod
     def around(weight: Tensor, contents: Contents) -> "RowGradient":
-        gradient = wrapper_subclass(RowGradient, weight.shape, weight)
+        # The address is refused to code that goes round the methods below.
+        gradient = wrapper_subclass(RowGradient, weight.shape, weight, True)
         gradient.contents = contents
-        refuse_address(gradient)  # for code that goes round the methods below
         return gradient
+
+    @staticmethod
+    def sharing(weights: Sequence[Tensor], places: Sequence[int]) -> Record:
+        """An empty record, with a gradient for each of these weights."""
+        record = Record()
+        for weight, place in zip(weights, places, strict=True):
+            record.gradients.append(wrapper_subclass(RowGradient, weight.shape, weight, True))
+            record.shares.append((record, place))
+            record.gradients[-1].share = record.shares[-1]
+        return record
 
     @staticmethod
     def of_pieces(weight: Tensor, pieces: list[Piece]) -> "RowGradient":
@@ -103,13 +155,10 @@ class RowGradient(Tensor):
 
     def pieces(self) -> list[Piece]:
         """The gradient as the kernels take it."""
+        if self.share:
+            return [Piece(*lookup, self.share[1]) for lookup in self.share[0].checked()]
         contents = self.contents
-        for number, piece in enumerate(contents.pieces):
-            if version_of(piece.gradient) != contents.versions[number]:
-                raise SerrateError(
-                    "a gradient passed to backward() was overwritten before step() had used it."
-                    " Pass a clone, or step first."
-                )
+        _check_versions(zip(map(_GRADIENT, contents.pieces), contents.versions, strict=True))
         if contents.dense is None:
             return contents.pieces
         touched = contents.dense.any(1)

@@ -10,7 +10,7 @@ import torch
 from serrate.embedding.configs import PoolingType, TableConfig
 from serrate.errors import SerrateError
 from serrate.kernels.request import Layout, Slot
-from serrate.sparse.keyed import position_of
+from serrate.sparse.keyed import positions_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +53,8 @@ def end_to_end(
 ) -> Layout:
     """Key `k` has bags `bounds[k]` up to `bounds[k + 1]`. The output is flat, slot by slot."""
     slots, start = [], 0
-    for table, feature in zip(wiring.tables, wiring.features, strict=True):
-        key, width = position_of(feature, keys), wiring.widths[table]
-        bags = bounds[key + 1] - bounds[key]
+    for table, key in zip(wiring.tables, positions_in(keys, wiring.features), strict=True):
+        bags, width = bounds[key + 1] - bounds[key], wiring.widths[table]
         slots.append(Slot(table, bounds[key], bags, wiring.means[table], start, width))
         start = start + bags * width
     return Layout(tuple(slots), (start,), wiring.widths, bits, wiring.table_names, wiring.features)
@@ -65,9 +64,8 @@ def _side_by_side(
     wiring: Wiring, bits: tuple[int, ...], keys: tuple[str, ...], batch: int
 ) -> Layout:
     slots, column, total = [], 0, sum(wiring.output_widths)
-    for table, feature in zip(wiring.tables, wiring.features, strict=True):
-        first = position_of(feature, keys) * batch
-        slots.append(Slot(table, first, batch, wiring.means[table], column, total))
+    for table, key in zip(wiring.tables, positions_in(keys, wiring.features), strict=True):
+        slots.append(Slot(table, key * batch, batch, wiring.means[table], column, total))
         column += wiring.widths[table]
     shape = batch, total
     return Layout(tuple(slots), shape, wiring.widths, bits, wiring.table_names, wiring.features)

@@ -1,23 +1,26 @@
 """The differentiable lookup that every collection is built on."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from serrate.embedding.gradient import Contents, RowGradient, dense_gradient, differentiate_plainly
 from serrate.embedding.ops import look_up_traced
+from serrate.embedding.plan import Plan
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
 from serrate.kernels import backend_for, reference
 from serrate.kernels.dispatch import in_forward_mode, is_eager
-from serrate.kernels.faults import check_request
+from serrate.kernels.faults import check_sizes, check_tables
 from serrate.kernels.memory import (
     Unaddressable,
     addressable,
+    copied_ids,
     has_memory,
     is_intercepted,
+    plain_floats,
     refuse_freed,
 )
 from serrate.kernels.request import Layout, Piece, Request
@@ -58,30 +61,39 @@ def look_up(
             tables, layout, ids, offsets, id_weights, skipped
         )
         return eager
-    weights = [table.weight for table in tables]
+    weights = [t.weight for t in tables] if compiling else Table.tensors_named("weight", tables)
     inputs = weights if id_weights is None else [*weights, id_weights]
-    trains = torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in inputs]
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if not compiling:
         refuse_freed(ids, offsets, id_weights)
+    watched = not is_eager() or in_forward_mode(ids)
     # Backward and the step come later, and the caller may have reused its buffers by then.
     request = Request(
         layout,
-        _plain(ids, torch.int64, trains and not mapped),
-        None if offsets is None else _plain(offsets, torch.int64, trains),
-        None if id_weights is None else _plain(id_weights, torch.float32, trains),
+        _plain(ids, torch.int64, trains and not mapped, watched),
+        None if offsets is None else _plain(offsets, torch.int64, trains, watched),
+        None if id_weights is None else _plain(id_weights, torch.float32, trains, watched),
     )
     if compiling:
         return look_up_traced(tables, weights, request, skipped)
-    watched = not is_eager() or in_forward_mode(ids)
+    plan = _plan_of(tables) if ids.is_cpu and not watched else None
     if mapped:
         from serrate.embedding.remapping import RemappedLookup
 
         reads = RemappedLookup(tables, weights, request, skipped)
-        return _on_kernels(tables, weights, reads, reads.request, skipped, trains or watched)
-    check_request(weights, request)
+        if not trains and not watched:
+            return reads.lookup(weights, reads.request, skipped)
+        call = tables, plan, reads, reads.request, skipped
+        return cast(Tensor, _Lookup.apply(call, reads.request.weights, *weights))
+    check_sizes(request)
+    if plan is None:
+        check_tables(weights, request)
     if not watched:
         try:
-            return _on_kernels(tables, weights, backend_for(ids.device), request, skipped, trains)
+            kernels = backend_for(ids.device) if plan is None else plan.reader(weights, request)
+            if not trains:
+                return kernels.lookup(weights, request, skipped)
+            return _record((tables, plan, kernels, request, skipped), request.weights, *weights)
         except Unaddressable:
             pass
     # A dispatch mode or a tensor subclass can take an op. A transform needs torch's own operators.
@@ -92,36 +104,22 @@ def look_up(
     return look_up_traced(tables, weights, request, skipped)
 
 
-def _on_kernels(
-    tables: Sequence[Table],
-    weights: list[Tensor],
-    kernels: "Reads",
-    request: Request,
-    skipped: Tensor | None,
-    recorded: bool,
-) -> Tensor:
-    if not recorded:
-        return kernels.lookup(weights, request, skipped)
-    output: Tensor = _Lookup.apply((tables, kernels, request, skipped), request.weights, *weights)
-    return output
+def _plan_of(tables: Sequence[Table]) -> Plan | None:
+    if not tables or not isinstance(tables[0], Table):  # A stand-in lasts for one lookup.
+        return None
+    plans = tables[0].plans
+    plan = plans.get(len(tables)) or plans.setdefault(len(tables), Plan())
+    if leaves := plan.leaves:
+        leaves.retire()
+    return plan
 
 
-def _plain(tensor: Tensor, dtype: torch.dtype, copy: bool) -> Tensor:
-    if tensor.dtype != dtype:
-        return tensor.to(dtype).contiguous()
-    return (tensor.clone() if copy else tensor).contiguous()
-
-
-class Reads(Protocol):
-    """The part of a back end that reads rows."""
-
-    def lookup(
-        self, tables: Sequence[Tensor], request: Request, skipped: Tensor | None
-    ) -> Tensor: ...
-
-    def id_weight_gradient(
-        self, tables: Sequence[Tensor], request: Request, gradient: Tensor
-    ) -> Tensor: ...
+def _plain(tensor: Tensor, dtype: torch.dtype, copy: bool, watched: bool) -> Tensor:
+    if tensor.dtype == dtype and not copy:
+        return tensor.contiguous()
+    if not watched and dtype is torch.int64:
+        return copied_ids(tensor)
+    return (tensor.clone() if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
 class _Lookup(torch.autograd.Function):
@@ -129,9 +127,9 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, id_weights: Tensor | None, *weights: Tensor) -> Tensor:
-        ctx.tables, ctx.kernels, ctx.request, skipped = call
+        ctx.tables, ctx.plan, ctx.kernels, ctx.request, skipped = call
         ctx.weights = weights
-        if ctx.needs_input_grad[1]:
+        if id_weights is not None and ctx.needs_input_grad[1]:
             # A map has its own way to its rows. An eviction writes them, but allows for a lookup.
             pairs = list(zip(ctx.tables, weights, strict=True))
             ctx.save_for_backward(*(None if table.maps else weight for table, weight in pairs))
@@ -143,7 +141,7 @@ class _Lookup(torch.autograd.Function):
     @untraced
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tables, weights, request = ctx.tables, ctx.weights, ctx.request
-        weighs, *needs = ctx.needs_input_grad[1:]
+        weighs, needs = ctx.needs_input_grad[1], ctx.needs_input_grad[2:]
         if weighs:
             if any(version_of(weight) != version for weight, version in ctx.cached):
                 raise RuntimeError(
@@ -154,8 +152,8 @@ class _Lookup(torch.autograd.Function):
             weights = [weight if table.maps else addressable(kept) for table, weight, kept in held]
         if finish := getattr(ctx.kernels, "finish", None):
             finish()
-        gradient = addressable(gradient)
-        plain = is_eager() and has_memory(gradient) and not in_forward_mode(gradient)
+        in_memory = plain_floats(gradient) or has_memory(gradient := addressable(gradient))
+        plain = in_memory and is_eager() and not in_forward_mode(gradient)
         if torch.is_grad_enabled() or not plain:
             return None, *differentiate_plainly(weights, request, gradient, [weighs, *needs])
 
@@ -165,6 +163,8 @@ class _Lookup(torch.autograd.Function):
         found: list[Tensor | None] = [None, None]
         if weighs:
             found[1] = ctx.kernels.id_weight_gradient(weights, request, gradient)
+        if ctx.plan is not None and ctx.plan.deposit(ctx, request, gradient):
+            return *found, *(None,) * len(weights)
         versions = [version_of(gradient)]
         for index, weight in enumerate(ctx.weights):
             table, pieces = tables[index], [Piece(request, gradient, index)]
@@ -176,3 +176,7 @@ class _Lookup(torch.autograd.Function):
             else:
                 found.append(dense_gradient(weight, pieces))
         return tuple(found)
+
+
+# Without the pass that `apply` makes over every weight for torch.func, which is known to be idle.
+_record: Callable[..., Tensor] = cast(Any, super(torch.autograd.Function, _Lookup)).apply

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from serrate.embedding.configs import FLOAT_TYPES, TableConfig
+from serrate.embedding.plan import Plan, let_go_of_weights
 from serrate.embedding.row_map import PLAIN, RowMap, row_tensors
 from serrate.errors import SerrateError
 from serrate.kernels.memory import allocate
-from serrate.kernels.request import RowSum
+from serrate.kernels.request import Average, RowSum
 from serrate.torch_private import SelfConverting
 
 if TYPE_CHECKING:  # These load Numba, which a plain table on an accelerator has no use for.
@@ -121,6 +122,7 @@ class Table(SelfConverting):
             if (table := this()) is not None:
                 table._owners = [other for other in table._owners if other is not ended]
                 table.owned = bool(table._owners)
+            let_go_of_weights()
 
         self._owners.append(weakref.ref(owner, release))
         self.owned = True
@@ -155,6 +157,8 @@ class Table(SelfConverting):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         # No optimizer holds a weight that has just been assigned.
         if name == "weight" and param is not self._parameter():
+            if self.owned:
+                let_go_of_weights()
             self._owners, self.owned = [], False
             if self.config.cache and param is not None:
                 from serrate.embedding.cache.conversion import behind_cache
@@ -192,7 +196,7 @@ class Table(SelfConverting):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         unowned: dict[str, Any] = {"_owners": [], "listeners": [], "reset_listeners": []}
-        return state | unowned | {"cache": None, "maps": ()}
+        return state | unowned | {"cache": None, "maps": (), "plans": None, "average": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -225,6 +229,8 @@ class Table(SelfConverting):
         self.listeners: list[Callable[[Tensor], None]] = []
         # Each is called with the rows that have just passed to new ids, and hold fresh weights.
         self.reset_listeners: list[Callable[[Tensor], None]] = []
+        self.average: Average | None = None  # which each step first brings up to date
+        self.plans: dict[int, Plan] = {}  # of the lookups that start with it, by number of tables
         _LIVE.add(self)
 
 

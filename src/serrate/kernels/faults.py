@@ -19,6 +19,11 @@ _REBUILD = "Rebuild the KeyedJaggedTensor; its validate() finds this early."
 
 def check_request(tables: Sequence[Tensor], request: Request) -> None:
     """Check all that needs no pass over the data. Kernels rely on this."""
+    check_sizes(request)
+    check_tables(tables, request)
+
+
+def check_sizes(request: Request) -> None:
     layout, ids, offsets, weights = request
     device = ids.device
     bags = ids.numel() if offsets is None else offsets.shape[0] - 1
@@ -37,8 +42,11 @@ def check_request(tables: Sequence[Tensor], request: Request) -> None:
             raise SerrateError(
                 "the features' tensors are on different devices. Move them with .to()."
             )
-    unreal = ids.is_meta
-    for table, (name, bits, columns) in zip(tables, layout.forms, strict=True):
+
+
+def check_tables(tables: Sequence[Tensor], request: Request) -> None:
+    device, unreal = request.ids.device, request.ids.is_meta
+    for table, (name, bits, columns) in zip(tables, request.layout.forms, strict=True):
         if table.device != device or unreal:
             fix = "Call shard(model) or to_empty()" if table.is_meta else "Move one with .to()"
             raise SerrateError(

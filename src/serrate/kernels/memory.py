@@ -1,10 +1,12 @@
 """Memory for kernels: allocating it, and the one gate through which its address reaches them."""
 
 import math
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import add, lt
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from serrate.errors import SerrateError
 from serrate.kernels import CACHE_LINE
 
 HUGE = 4 << 20  # from this size up, NumPy asks Linux for huge pages
+_PACKED = 1 << 18  # and from this size up, smaller tensors are packed into such pages
 _SMALLEST, _LARGEST = 1 << 15, 1 << 24  # values in a block worth keeping
 _KEPT = 1 << 24  # values kept in the free blocks of each size
 _CPU = torch.device("cpu")
@@ -63,6 +66,42 @@ def addresses(
                 f" {tensor.device}. Convert it, or copy it into a new tensor."
             )
     return found
+
+
+class Snapshot:
+    """All that the gate and the kernels go by, of tensors that have passed it.
+
+    While it `matches` the tensors at hand, the addresses and shapes taken then still hold. It keeps
+    none of their memory alive.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._types = list(map(type, tensors))
+        # A class that watches its methods would take these questions for uses.
+        plain = all(k in _PLAIN or getattr(k, "plain_memory", False) for k in set(self._types))
+        self._facts = _facts(tensors) if plain else None
+
+    def matches(self, tensors: Sequence[Any]) -> bool:
+        try:
+            alike = self._facts is not None and list(map(type, tensors)) == self._types
+            return alike and _facts(tensors) == self._facts
+        except RuntimeError:  # One has no storage.
+            return False
+
+
+def _facts(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
+    return [
+        (
+            tensor.data_ptr(),
+            tensor.shape,
+            tensor.dtype,
+            tensor.is_contiguous(),
+            tensor.is_neg(),
+            tensor.storage_offset(),
+            tensor.untyped_storage().nbytes(),
+        )
+        for tensor in tensors
+    ]
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -153,9 +192,31 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Like `torch.empty`, but on huge pages, where reading a random row seldom misses the TLB."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < HUGE:
+    if device.type != "cpu" or size < _PACKED:
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.frombuffer(aligned_bytes(size), dtype=dtype).view(tuple(shape)).detach()
+    memory = aligned_bytes(size) if size >= HUGE else _SLAB.take(size)
+    return torch.frombuffer(memory, dtype=dtype).view(tuple(shape)).detach()
+
+
+class _Slab:
+    """Huge pages that small tables share. They are freed with the last of those."""
+
+    def __init__(self) -> None:
+        self._memory: Callable[[], NDArray[np.uint8] | None] = lambda: None
+        self._used, self._lock = 0, threading.Lock()
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        with self._lock:
+            memory = self._memory()
+            if memory is None or self._used + size + CACHE_LINE > len(memory):
+                memory = np.empty(8 * HUGE, np.uint8)
+                self._memory, self._used = weakref.ref(memory), 0
+            start = self._used + -(memory.ctypes.data + self._used) % CACHE_LINE
+            self._used = start + size
+        return memory[start : start + size]
+
+
+_SLAB = _Slab()
 
 
 def new_floats(*shape: int) -> Tensor:
@@ -167,12 +228,17 @@ def new_floats(*shape: int) -> Tensor:
     count = math.prod(shape)
     if not _SMALLEST < count <= _LARGEST:
         return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    return _lend(count, shape, np.float32)
+
+
+def _lend(count: int, shape: Sequence[int], dtype: type) -> Tensor:
+    """A tensor on `count` floats' worth of a block that is kept."""
     size = 1 << (count - 1).bit_length()  # Few sizes; pages past `count` stay untouched.
     try:
         block = _free[size].pop()
     except IndexError:
         block = aligned_bytes(4 * size).view(np.float32)
-    view = block[:count].reshape(shape)
+    view = np.ndarray(shape, dtype, block)
     watch = weakref.ref(view, _release)
     _lent[id(watch)] = block, watch
     return torch.from_numpy(view)
@@ -185,6 +251,21 @@ def keep_freed_blocks() -> None:
     one is touched.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device=_CPU)
+
+
+def new_integers(count: int, dtype: torch.dtype) -> Tensor:
+    """As `new_floats`, for a list of int32 or int64."""
+    floats = count * dtype.itemsize // 4
+    if not _SMALLEST < floats <= _LARGEST:
+        return torch.empty(count, dtype=dtype, device=_CPU)
+    return _lend(floats, (count,), np.int64 if dtype is torch.int64 else np.int32)
+
+
+def copied_ids(ids: Tensor) -> Tensor:
+    """A contiguous int64 copy."""
+    if ids.numel() > _SMALLEST // 2 and type(ids) is Tensor and ids.is_cpu and ids.ndim == 1:
+        return new_integers(len(ids), torch.int64).copy_(ids)
+    return (ids.clone() if ids.dtype is torch.int64 else ids.long()).contiguous()
 
 
 def _release(watch: object) -> None:

@@ -6,7 +6,9 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.kernels.memory import FLOAT32, FLOATS, INT64, addresses
@@ -111,6 +113,38 @@ class Piece(NamedTuple):
         return Piece(request, values.float().contiguous(), 0)
 
 
+class Debts(NamedTuple):
+    """What some lookups owe some tables. Only the lookups change from one step to the next."""
+
+    pieces: NDArray[np.int64]  # a row for each: its target, its lookup, and its table in that
+    lookups: list[tuple[Request, Tensor]]  # each with its output's gradient
+
+    @staticmethod
+    def of(targets: Sequence[Sequence[Piece]]) -> "Debts":
+        """Lookups are numbered as they are first met."""
+        pieces: list[int] = []
+        numbers: dict[tuple[int, int], int] = {}
+        lookups, last = [], (None, None, 0)
+        for target, own in enumerate(targets):
+            for request, gradient, table in own:
+                if request is not last[0] or gradient is not last[1]:
+                    number = numbers.setdefault((id(request), id(gradient)), len(numbers))
+                    last = request, gradient, number  # type: ignore[assignment]
+                    if number == len(lookups):
+                        lookups.append((request, gradient))
+                pieces += target, last[2], table
+        return Debts(np.array(pieces, np.int64).reshape(-1, 3), lookups)
+
+
+class Average(NamedTuple):
+    """A float32 table's moving average on a CPU, which a row catches up with before it changes:
+    `value = weight + exp(now - clock) * (value - weight)`."""
+
+    values: Tensor  # float32 [rows, width]
+    clocks: Tensor  # float64 [rows]
+    now: Tensor  # float64, a scalar
+
+
 class Target(NamedTuple):
     """A table and its gradient. Ids outside the table are passed over."""
 
@@ -120,6 +154,7 @@ class Target(NamedTuple):
     second: Tensor | None = None  # float32 [rows, width] or [rows], if it has a second
     seed: int = 0  # for stochastic rounding: below 2**63, and new at each step
     row_ids: Tensor | None = None  # int64 [rows]: seeds a row's rounding in place of its position
+    average: Average | None = None
 
 
 class Layer(NamedTuple):
@@ -137,7 +172,7 @@ RowSum = Callable[[Tensor], Tensor]
 
 def addresses_of(targets: Sequence[Target], on: torch.device | None = None) -> list[list[int]]:
     """Those of all the weights, the first moments, the second moments and the row ids."""
-    weights, _, firsts, seconds, _, row_ids = zip(*targets, strict=True) if targets else [()] * 6
+    weights, _, firsts, seconds, _, row_ids, _ = zip(*targets, strict=True) if targets else [()] * 7
     columns = (weights, FLOATS), (firsts, FLOAT32), (seconds, FLOAT32), (row_ids, INT64)
     return [addresses(*column, of=dtypes, on=on) for column, dtypes in columns]
 

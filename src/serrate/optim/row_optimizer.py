@@ -19,6 +19,8 @@ from serrate.kernels.reference.stepping import update_rows
 from serrate.kernels.request import Target
 from serrate.kernels.rules import RULES, Dense, Settings
 from serrate.kernels.untraced import untraced
+from serrate.optim.kept_step import KeptStep, Ready
+from serrate.torch_private import has_hooks, is_profiling
 
 Update = TypeVar("Update", Target, Dense)
 
@@ -33,6 +35,9 @@ class _Plan(NamedTuple):
     tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]]
     dense: dict[tuple[torch.device, int], list[Dense]]
     changed: list[tuple[Tensor, dict[str, Any]]]  # each parameter, with its state
+
+
+_NOTHING = _Plan({}, {}, [])
 
 
 class RowOptimizer(Optimizer):
@@ -57,6 +62,7 @@ class RowOptimizer(Optimizer):
         **own: Any,
     ) -> None:
         self._tables: dict[Tensor, Table] = {}
+        self._kept: dict[int, KeptStep] = {}  # by the group's number
         decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {"lr": lr, **decay, "max_norm": max_norm, **own})
 
@@ -88,7 +94,9 @@ class RowOptimizer(Optimizer):
 
         @wraps(func)
         def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return (watched if type(self).step is step else func)(self, *args, **kwargs)
+            # Its range for the profiler alone costs as much as a small step.
+            seen = type(self).step is step and (is_profiling() or has_hooks(self))
+            return (watched if seen else func)(self, *args, **kwargs)
 
         return step
 
@@ -138,7 +146,7 @@ class RowOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_held"})
         if "_tables" not in self.__dict__:  # a copy
-            self._tables = {}
+            self._tables, self._kept = {}, {}
             self._claim([parameter for group in self.param_groups for parameter in group["params"]])
 
     def _claim(self, parameters: Sequence[Tensor]) -> None:
@@ -160,24 +168,45 @@ class RowOptimizer(Optimizer):
     def _step(self) -> None:
         with torch.set_grad_enabled(False):
             # Nothing changes until all is checked, so a refused step can be taken again.
-            plans = [(group, self._plan(group)) for group in self.param_groups]
-            for group, (tables, dense, changed) in plans:
+            plans = [(g, *self._prepare(n, g)) for n, g in enumerate(self.param_groups)]
+            for group, kept, (tables, dense, changed) in plans:
+                if kept:
+                    kept.run(_settings(group, kept.step))
                 for (device, step), pairs in tables.items():
                     _step_tables(device, pairs, self.rule, _settings(group, step))
                 for (device, step), entries in dense.items():
                     rule = RULES[self.rule].dense
                     for launch in _launches(entries):
                         backend_for(device).update_dense(launch, rule, _settings(group, step))
-                torch.autograd.graph.increment_version([parameter for parameter, _ in changed])
+                if changed:
+                    torch.autograd.graph.increment_version([parameter for parameter, _ in changed])
                 for _, state in changed:
                     state["step"] += 1
 
-    def _plan(self, group: dict[str, Any]) -> _Plan:
-        """Check the group's step. Kernels trust the shapes to agree."""
+    def _prepare(self, number: int, group: dict[str, Any]) -> tuple[Ready | None, _Plan]:
+        """The step of the group's plain tables, which is kept, and that of all else."""
+        parameters, whole_rows = group["params"], _needs_whole_rows(self.rule, group["max_norm"])
+        kept = self._kept.get(number)
+        if kept and (ready := kept.prepare(parameters, self.state, whole_rows)):
+            return ready, self._plan(kept.others) if kept.others else _NOTHING
+        plan = self._plan(parameters)
+        pairs = max(plan.tables.values(), key=len, default=[])
+        pairs = [pair for pair in pairs if KeptStep.suits(*pair, whole_rows)]
+        every = [t.weight for own in plan.tables.values() for table, t in own if not table.cache]
+        if not pairs or overlap(every):
+            self._kept.pop(number, None)
+            return None, plan
+        names = [name for name, _ in self._moments(True)]
+        kept = self._kept[number] = KeptStep(parameters, pairs, self.state, self.rule, names)
+        ready = kept.prepare(parameters, self.state, whole_rows)
+        return (ready, self._plan(kept.others)) if ready else (None, plan)
+
+    def _plan(self, parameters: Sequence[Tensor]) -> _Plan:
+        """Check these parameters' step. Kernels trust the shapes to agree."""
         tables, dense, changed = plan = _Plan(defaultdict(list), defaultdict(list), [])
         of_tables, of_others = self._moments(True), self._moments(False)
         counts: dict[int, int] = {}  # A parameter that is listed twice takes two steps.
-        for parameter in group["params"]:
+        for parameter in parameters:
             gradient = parameter.grad
             if gradient is None or not parameter.requires_grad:
                 continue
@@ -207,7 +236,7 @@ class RowOptimizer(Optimizer):
             if type(gradient) is not RowGradient:  # Once zeroed, it again costs only its rows.
                 gradient = parameter.grad = as_row_gradient(gradient, table.shard_sum)
             seed = (state.get("seed", table.seed) << 31) + step
-            target = Target(weight, gradient.pieces(), first, second, seed)
+            target = Target(weight, gradient.pieces(), first, second, seed, None, table.average)
             tables[runs_on, step].append((table, target))
         return plan
 

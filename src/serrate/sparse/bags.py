@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels.dispatch import is_eager
+from serrate.kernels.memory import Unaddressable
 from serrate.kernels.positions import positions_of as positions_of
 from serrate.kernels.positions import row_of_each as row_of_each
 from serrate.sparse.bundle import Bundle, describe
@@ -76,6 +80,17 @@ class Bags(Bundle):
 
     def checked_offsets(self) -> Tensor:
         """The offsets for a kernel, which checks all but that the lengths say the same."""
+        lengths, given = self._lengths, self._offsets
+        if type(lengths) is Tensor and lengths.is_cpu and is_eager():
+            known = self._known()
+            try:
+                if given is None and "derived" not in known:
+                    return self._derive(_kernels().offsets_of)
+                if given is not None and (known.get("agree") or _kernels().agree(lengths, given)):
+                    known["agree"] = True
+                    return given
+            except Unaddressable:
+                pass
         offsets = self.offsets()
         if self._may_disagree():
             if torch.compiler.is_compiling():  # A graph cannot raise, but its kernel can.
@@ -232,6 +247,11 @@ def counting_edits() -> AbstractContextManager[object]:
     """Tensors made in this block count their edits, even under `inference_mode`."""
     inferring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
     return torch.inference_mode(False) if inferring else nullcontext()
+
+
+@cache
+def _kernels() -> Any:
+    return import_module("serrate.kernels.cpu.offsets")
 
 
 def _stamp(tensor: Tensor | None) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TypeVar
@@ -13,6 +14,7 @@ from serrate.errors import SerrateError
 from serrate.sparse.bundle import Bundle, describe
 
 T = TypeVar("T")
+_FAN = 6
 
 
 class KeyedTensor(Bundle):
@@ -24,6 +26,8 @@ class KeyedTensor(Bundle):
 
     _tensor_names = ("_values",)
     _static_names = ("_keys", "_length_per_key", "_key_dim")
+    # With many keys: the values, the keys' positions and offsets, and views of runs of keys.
+    _index: tuple[Tensor, dict[str, int], list[int], dict[tuple[int, int], Tensor]] | None = None
 
     def __init__(
         self,
@@ -59,8 +63,9 @@ class KeyedTensor(Bundle):
         """For each group, its keys side by side, whichever of `keyed_tensors` holds them."""
         keys = [key for keyed in keyed_tensors for key in keyed._keys]
         tensors = [part for keyed in keyed_tensors for part in keyed._parts()]
+        places = iter(positions_in(keys, [key for group in groups for key in group]))
         return [
-            torch.cat([tensors[position_of(key, keys)] for key in group], keyed_tensors[0]._key_dim)
+            torch.cat([tensors[next(places)] for _ in group], keyed_tensors[0]._key_dim)
             for group in groups
         ]
 
@@ -91,12 +96,31 @@ class KeyedTensor(Bundle):
         return [0, *accumulate(self._length_per_key)]
 
     def __getitem__(self, key: str) -> Tensor:
-        index = position_of(key, self._keys)
-        start = sum(self._length_per_key[:index])
-        return self._values.narrow(self._key_dim, start, self._length_per_key[index])
+        keys, values, dim = self._keys, self._values, self._key_dim
+        if len(keys) <= 2 * _FAN or torch.compiler.is_compiling():
+            index = position_of(key, keys)
+            start = sum(self._length_per_key[:index])
+            return values.narrow(dim, start, self._length_per_key[index])
+        if self._index is None or self._index[0] is not values:
+            self._index = values, _positions(keys), self.offset_per_key(), {}
+        _, positions, offsets, runs = self._index
+        index = positions[key] if key in positions else position_of(key, keys)
+        # A view's gradient is as large as what it is cut from. Cut from ever shorter runs of keys,
+        # all the views cost backward a few passes over the values, and not one each.
+        start, size = 0, _FAN ** int(math.log(len(keys) / 2, _FAN))
+        while size > 1 and values.requires_grad and torch.is_grad_enabled():
+            first = index // size * size
+            if (first, size) not in runs:
+                length = offsets[min(first + size, len(keys))] - offsets[first]
+                runs[first, size] = values.narrow(dim, offsets[first] - start, length)
+            values, start, size = runs[first, size], offsets[first], size // _FAN
+        return values.narrow(dim, offsets[index] - start, self._length_per_key[index])
 
     def to_dict(self) -> dict[str, Tensor]:
         return by_key(self._keys, self._parts())
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_index"}
 
     def _parts(self) -> Sequence[Tensor]:
         return self._values.split(self._length_per_key, self._key_dim) if self._keys else ()
@@ -121,6 +145,18 @@ def position_of(key: str, keys: Sequence[str]) -> int:
             " meant. Give each its own key, or keep one with permute."
         )
     return keys.index(key)
+
+
+def positions_in(keys: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """`position_of` for each, in one pass."""
+    positions = _positions(keys)
+    return [positions[key] if key in positions else position_of(key, keys) for key in wanted]
+
+
+def _positions(keys: Sequence[str]) -> dict[str, int]:
+    """Empty if a key is repeated."""
+    positions = {key: position for position, key in enumerate(keys)}
+    return positions if len(positions) == len(keys) else {}
 
 
 def by_key(keys: Sequence[str], parts: Sequence[T]) -> dict[str, T]:

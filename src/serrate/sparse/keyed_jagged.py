@@ -15,7 +15,7 @@ from serrate.errors import SerrateError
 from serrate.sparse.bags import Bags, Rows, counting_edits, row_numbers
 from serrate.sparse.bundle import Device, describe
 from serrate.sparse.jagged import JaggedTensor, join_bags
-from serrate.sparse.keyed import by_key, position_of
+from serrate.sparse.keyed import by_key, position_of, positions_in
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -312,7 +312,7 @@ class KeyedJaggedTensor(Bags):
         """`permute` by name. It costs nothing if the keys are already those."""
         if list(keys) == self._keys:
             return self
-        return self.permute([position_of(key, self._keys) for key in keys])
+        return self.permute(positions_in(self._keys, keys))
 
     def split(self, segments: Sequence[int]) -> list[KeyedJaggedTensor]:
         """Views of runs of keys: `[2, 1]` gives the first two, then the third."""
@@ -329,7 +329,7 @@ class KeyedJaggedTensor(Bags):
         picked = row_numbers(rows, self.row_count(), self.device())
         if self._inverse is not None:
             names, inverse = self.inverse_indices()
-            bags = inverse[[position_of(key, names) for key in self._keys]][:, picked]
+            bags = inverse[positions_in(names, self._keys)][:, picked]
         elif self._strides is None or len(set(self.stride_per_key())) <= 1:
             bags = picked
         else:

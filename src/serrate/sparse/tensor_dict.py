@@ -12,7 +12,7 @@ from serrate.errors import SerrateError
 from serrate.sparse.bags import positions_of
 from serrate.sparse.bundle import describe
 from serrate.sparse.jagged import JaggedTensor
-from serrate.sparse.keyed import position_of
+from serrate.sparse.keyed import positions_in
 from serrate.sparse.keyed_jagged import KeyedJaggedTensor, from_features
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def maybe_td_to_kjt(
         )
     present = list(features.keys())
     keys = present if keys is None else keys
-    entries = [_feature(key, features[present[position_of(key, present)]]) for key in keys]
+    entries = [_feature(present[at], features[present[at]]) for at in positions_in(present, keys)]
     for key, entry in zip(keys, entries, strict=True):
         if entry._bag_count() != entries[0]._bag_count():
             raise SerrateError(

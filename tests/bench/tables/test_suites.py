@@ -6,6 +6,7 @@ import torch
 
 from serrate import SerrateError
 from serrate.bench import limits
+from serrate.bench.tables import cases, step
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import peer_tables, serrate_tables
 from serrate.bench.tables.step import check_tables
@@ -13,11 +14,6 @@ from serrate.cli import build_app
 from serrate.testing import Workload
 
 SHAPE = "--rows 50,3 --width 16 --batch 32 --bag 3 --poisson --weighted"
-
-
-@pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    monkeypatch.setattr(limits, "_BEYOND_CACHES", 1 << 20)
 
 
 def bench(flags, out):
@@ -40,8 +36,22 @@ def test_every_peer_agrees_with_us_and_is_reported(flags, peers, tmp_path):
     report = bench(f"{SHAPE} {flags}".split(), tmp_path)
     assert [row["contender"] for row in report["rows"]] == ["serrate", *peers]
     assert list(report["speed_ups"]) == peers
-    assert {"median ms", "spread %", "GB/s", "% of limit"} == set(report["rows"][0]["figures"])
+    assert {"median ms", "spread %", "GB/s", "% of limit"} <= set(report["rows"][0]["figures"])
     assert (tmp_path / "tables-own.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_many_suite_says_what_a_table_adds(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "MANY", [Workload(3, 50, 16, 4)])
+    monkeypatch.setattr(step, "_MANY", 101)
+    report = bench(["--suite", "many", "--against", ""], tmp_path)
+    assert list(report["rows"][-1]["figures"]) == ["µs a step"]
+
+
+def test_measuring_the_limit_changes_no_row():
+    tables = [torch.randn(90, 5), torch.randn(7, 33).half()]
+    before, rows = [table.clone() for table in tables], [torch.tensor([89, 0]), torch.arange(7)]
+    assert limits.least_seconds(tables, rows, 100, rewrites=True) > 0
+    assert all(map(torch.equal, tables, before))
 
 
 def test_a_peer_that_is_not_installed_is_named(tmp_path, monkeypatch, capsys):

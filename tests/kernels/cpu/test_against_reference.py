@@ -5,11 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from serrate import EmbeddingBagCollection
 from serrate.kernels import cpu, reference
-from serrate.kernels.cpu import launcher
+from serrate.kernels.cpu import grouping, launcher, pooling
 from serrate.kernels.reference.rows import encode_rows
 from serrate.kernels.request import Layout, Piece, Request, Slot, Target
 from serrate.kernels.rules import RULES, Settings
+from serrate.testing import PlainBags, Workload, assert_same_output
 
 SETTINGS = Settings(0.1, 1e-3, 0.8, 0.9, 0.36, 0.19, 0.01, 0.99, 0.5, 2.0)
 
@@ -131,6 +133,37 @@ def test_results_do_not_depend_on_the_thread_count(case):
         torch.set_num_threads(before)
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(9, 4), (3000, 4), (10**6, 4), (30_000, 400)])
+def test_a_table_that_threads_share_gets_the_sums_that_one_thread_makes(rows, width, monkeypatch):
+    """The widest has more sums than a thread's scratch holds."""
+    lengths = torch.randint(12, (6000,))
+    offsets = torch.cat([torch.zeros(1).long(), lengths.cumsum(0)])
+    ids = torch.randint(-1, rows + 1, (int(offsets[-1]),))
+    slots = Slot(0, 0, 2500, True, 0, width), Slot(0, 2500, 3500, False, 2500 * width, width)
+    layout = Layout(slots, (6000, width), (width,), (0,), ("table",), ("a", "b"))
+    case = Request(layout, ids, offsets, torch.randn(len(ids))), torch.randn(6000, width)
+    ((touched, sums),) = cpu.sum_rows(targets := targets_of([torch.zeros(rows, width)], *case))
+    close([(touched, sums)], reference.sum_rows(targets))
+    for threads in (1, 2, 64) if width == 4 else ():
+        monkeypatch.setattr(grouping, "thread_count", lambda size, threads=threads: threads)
+        (target,) = targets_of([torch.zeros(rows, width)], *case)
+        cpu.update([target], "sgd", Settings(lr=-1.0))
+        assert torch.equal(target.weight[touched], sums)
+        assert target.weight.any(1).sum() == sums.any(1).sum()
+
+
+@pytest.mark.parametrize("widths", [(4, 16, 4), (16, 16, 16)])
+@pytest.mark.parametrize("threads", [1, 3, 64])
+def test_a_lookup_is_the_same_in_bands_in_runs_of_slots_and_streamed(widths, threads, monkeypatch):
+    monkeypatch.setattr(pooling, "thread_count", lambda size: threads)
+    monkeypatch.setattr(pooling, "STREAMED", 0)
+    load = Workload(3, 70, widths, 333, (1, 9, 0), poisson=True)
+    tables, plain = EmbeddingBagCollection(load.configs()), PlainBags(load.configs())
+    plain.load_state_dict(tables.state_dict())
+    (features,) = load.requests(1)
+    assert_same_output(tables(features), plain(features))
 
 
 @pytest.mark.parametrize("backend", [cpu, reference])

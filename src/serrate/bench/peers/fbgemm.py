@@ -11,6 +11,7 @@ from serrate.bench.ops.jagged import Inputs
 from serrate.bench.peers import need_multiples
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import RATES, Contender, copied
+from serrate.kernels.memory import allocate
 from serrate.kernels.reference.rows import scales_and_biases
 from serrate.kernels.request import code_bytes
 from serrate.sparse import JaggedTensor
@@ -30,6 +31,7 @@ def tables(traffic: Traffic, weights: Sequence[Tensor], optimizer: str | None) -
         eps=RATES["eps"],
         device=traffic.device,
     )
+    _use_huge_pages(module)
     inputs = [(r.values(), r.offsets(), r.weights_or_none()) for r in traffic.requests]
     own = copied(weights, module.split_embedding_weights())
     return Contender(lambda request: module(*inputs[request]), own)
@@ -46,6 +48,7 @@ def quantized(traffic: Traffic, weights: Sequence[Tensor], bits: int) -> Contend
         device=traffic.device,
     )
     module.initialize_weights()
+    _use_huge_pages(module)
     parts = zip(traffic.widths, weights, module.split_embedding_weights(), strict=True)
     for width, rows, (codes, ends) in parts:
         codes.copy_(rows.view(torch.uint8)[:, : code_bytes(width, bits)])
@@ -53,6 +56,13 @@ def quantized(traffic: Traffic, weights: Sequence[Tensor], bits: int) -> Contend
             ends.copy_(scales_and_biases(rows, width, bits).half().view(torch.uint8))
     inputs = [(r.values().int(), r.offsets().int(), r.weights_or_none()) for r in traffic.requests]
     return Contender(lambda request: module(*inputs[request]), weights)
+
+
+def _use_huge_pages(module: torch.nn.Module) -> None:
+    """Give its rows and their state the memory that ours have, which it does not ask for itself."""
+    for name in ("weights_host", "momentum1_host"):
+        if (held := getattr(module, name, None)) is not None and held.numel():
+            held.data = allocate(held.shape, held.dtype, held.device).copy_(held.detach())
 
 
 def _flat(x: JaggedTensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,11 @@ STANDARD = (
     Workload(8, 1_000_000, 128, 2048, 20, alpha=1.15),
     Workload(8, 1_000_000, 64, 2048, 20),
 )
+MANY = (
+    Workload(26, 100_000, 16, 64, 1, alpha=1.15),
+    Workload(120, 20_000, 16, 128, 2, alpha=1.15, poisson=True),
+    Workload(400, 10_000, 16, 512, 1, alpha=1.15),
+)
 VARIED = (
     Workload(1, 10_000_000, 32, 8192, 20, alpha=1.05),
     Workload(60, 50_000, 32, 256, 2, alpha=1.15, poisson=True),
@@ -41,6 +46,8 @@ def suite_cases(suite: str, device: torch.device) -> list[Case]:
     match suite:
         case "standard":
             return [Case(replace(w, poisson=vary)) for vary in (False, True) for w in STANDARD]
+        case "many":
+            return [Case(workload) for workload in MANY]
         case "varied":
             return [Case(workload) for workload in VARIED]
         case "quantized":

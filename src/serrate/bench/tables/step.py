@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from serrate.bench.limits import copy_bandwidth, random_row_rates
+from serrate.bench.limits import least_seconds, serial_share
 from serrate.bench.report import OURS, Report
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, peer_tables, serrate_tables
 from serrate.bench.timing import Step, Timing, check_agreement, race
-from serrate.kernels.request import row_bytes
+from serrate.testing import Workload
 
 _CALLS, _WARMUP = 6, 2
+_FEW, _MANY = 100, 400  # tables
 
 
 @dataclass(frozen=True)
@@ -25,49 +27,69 @@ class Race:
     @property
     def requests(self) -> int:
         """Enough that none is met twice, with its rows still in the cache."""
-        return _WARMUP + self.rounds * _CALLS
+        return _WARMUP + (self.rounds + 1) * _CALLS
 
     def run(self, report: Report, traffic: Traffic, lookup_bits: int | None = None) -> None:
         """Time a training step, or a lookup alone in tables of `lookup_bits`."""
         case = f"{traffic.name}, {lookup_bits}-bit lookup" if lookup_bits else traffic.name
-        pairs = {}
-        for peer in self.peers:
-            with report.unless_unable(peer, " of some or all cases"):
-                pairs[peer] = self._pair(traffic, peer, lookup_bits)
-        turns = list(pairs.values()) or [self._pair(traffic, None, lookup_bits)]
-        ours = Timing([seconds for pair in turns for seconds in pair[OURS].seconds])
-        moved, floor = _cost(traffic, lookup_bits, report)
+        ours, pairs, (moved, floor, serial) = self._meet(report, traffic, lookup_bits)
 
         def rates(timing: Timing) -> dict[str, float]:
             return {"GB/s": moved / timing.median / 1e9, "% of limit": 100 * floor / timing.median}
 
-        report.add(case, OURS, ours, rates(ours))
+        threaded = traffic.device.type == "cpu" and torch.get_num_threads() > 1
+        report.add(case, OURS, ours, rates(ours) | ({"serial %": 100 * serial} if threaded else {}))
         for peer, pair in pairs.items():
             lead = {"speed-up": pair[peer].median / pair[OURS].median}
             report.add(case, peer, pair[peer], rates(pair[peer]) | lead)
 
-    def _pair(self, traffic: Traffic, peer: str | None, bits: int | None) -> dict[str, Timing]:
-        """Two at a time, so that large tables fit in memory."""
-        gc.collect()
-        optimizer = None if bits else self.optimizer
-        ours = serrate_tables(traffic, optimizer, bits or 32)
-        contenders = {OURS: ours}
-        if peer:
-            contenders[peer] = peer_tables(peer, traffic, ours.weights, optimizer, bits or 32)
-        gradient = traffic.gradient()
+    def per_table(self, report: Report, device: torch.device) -> None:
+        """Note what a table adds to a step in which it has one id, from two numbers of tables."""
+        seconds = []
+        for tables in _FEW, _MANY:
+            traffic = Traffic.generate(Workload(tables, 100, 16, 1), self.requests, device)
+            ours, pairs, _ = self._meet(report, traffic, None)
+            seconds.append({OURS: ours} | {peer: pair[peer] for peer, pair in pairs.items()})
+        for name, many in seconds[1].items():
+            added = (many.median - seconds[0][name].median) / (_MANY - _FEW)
+            report.add("One more table", name, figures={"µs a step": added * 1e6})
+
+    def _meet(
+        self, report: Report, traffic: Traffic, bits: int | None
+    ) -> tuple[Timing, dict[str, dict[str, Timing]], tuple[float, float, float]]:
+        """Our calls; each peer's, beside ours; and the bytes, least seconds and serial share."""
+        pairs, optimizer = {}, None if bits else self.optimizer
+        gradient, count = traffic.gradient(), len(traffic.requests)
 
         def work(contender: Contender) -> Step:
             if bits:
-                return lambda call: contender.lookup(call % len(traffic.requests))
-            return lambda call: contender.step(call % len(traffic.requests), gradient)
+                return lambda call: contender.lookup(call % count)
+            return lambda call: contender.step(call % count, gradient)
 
-        with torch.set_grad_enabled(not bits), torch.sparse.check_sparse_tensor_invariants(False):
+        def pair(peer: str | None) -> dict[str, Timing]:
+            """Two at a time, so that large tables fit in memory."""
+            gc.collect()
+            contenders = {OURS: serrate_tables(traffic, optimizer, bits or 32)}
+            weights = contenders[OURS].weights
             if peer:
+                contenders[peer] = peer_tables(peer, traffic, weights, optimizer, bits or 32)
                 check_tables(contenders, traffic, bits)
             steps = {name: work(contender) for name, contender in contenders.items()}
-            return race(
+            timings = race(
                 steps, rounds=self.rounds, calls=_CALLS, warmup=_WARMUP, device=traffic.device
             )
+            if not costs:
+                serial = serial_share(steps[OURS], range(self.requests - _CALLS, self.requests))
+                costs.append((*_cost(traffic, weights, not bits), serial))
+            return timings
+
+        costs: list[tuple[float, float, float]] = []
+        with torch.set_grad_enabled(not bits), torch.sparse.check_sparse_tensor_invariants(False):
+            for peer in self.peers:
+                with report.unless_unable(peer, " of some or all cases"):
+                    pairs[peer] = pair(peer)
+            turns = list(pairs.values()) or [pair(None)]
+        return Timing([s for turn in turns for s in turn[OURS].seconds]), pairs, costs[0]
 
 
 def check_tables(contenders: Mapping[str, Contender], traffic: Traffic, bits: int | None) -> None:
@@ -88,27 +110,15 @@ def check_tables(contenders: Mapping[str, Contender], traffic: Traffic, bits: in
         check_agreement(rows, rtol=1e-4, atol=1e-5)
 
 
-def _cost(traffic: Traffic, bits: int | None, report: Report) -> tuple[float, float]:
-    """The bytes that one call asks for, and the seconds that the machine's limits allow it.
+def _cost(traffic: Traffic, weights: Sequence[Tensor], trains: bool) -> tuple[float, float]:
+    """The bytes that one call asks for, and the least seconds that this machine needs for it.
 
     The bytes count a row for every id, as FBGEMM's benchmarks do: once for a lookup, and three
-    times for a step. The limit counts a row once however often it recurs, since caches serve the
-    repeats, and adds the ids, the output and its gradient at the speed of a copy.
+    times for a step.
     """
-    bandwidth, passes = copy_bandwidth(str(traffic.device)), 1 if bits else 2
-    report.note(f"A long copy moves {bandwidth / 1e9:.1f} GB/s here.")
-    moved = floor = 0.0
-    for width, ids in zip(traffic.widths, traffic.ids(0), strict=True):
-        size = row_bytes(width, bits) if bits and bits < 16 else width * (bits or 32) // 8
-        streamed = passes * (ids.nbytes + traffic.requests[0].stride() * width * 4)
-        moved += streamed + len(ids) * size * (1 if bits else 3)
-        read, rewrite = size / bandwidth, 2 * size / bandwidth
-        if traffic.device.type == "cpu":
-            rates = random_row_rates(size)
-            read, rewrite = 1 / rates.read, 1 / rates.rewrite
-            report.note(
-                f"Random rows of {size} bytes are read at {size / read / 1e9:.1f} GB/s here,"
-                f" and rewritten at {size / rewrite / 1e9:.1f} GB/s."
-            )
-        floor += streamed / bandwidth + len(ids.unique()) * (read if bits else read + rewrite)
-    return moved, floor
+    ids, request = traffic.ids(0), traffic.requests[0]
+    outputs = (1 + trains) * 4 * request.stride() * sum(traffic.widths)
+    streamed = request.values().nbytes + outputs
+    rows = sum(len(own) * w.shape[1] * w.itemsize for own, w in zip(ids, weights, strict=True))
+    floor = least_seconds(weights, [own.unique() for own in ids], streamed, trains)
+    return streamed + rows * (3 if trains else 1), floor

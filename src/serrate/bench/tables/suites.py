@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from serrate.data.settings import DataSettings
 
 PEERS = ("fbgemm", "torchrec", "torch")
-SUITES = ("standard", "varied", "quantized", "mlperf", "memory", "growth")
+SUITES = ("standard", "many", "varied", "quantized", "mlperf", "memory", "growth")
 OPTIMIZERS = ("RowWiseAdagrad", "Adagrad", "SGD")  # those that FBGEMM has on a CPU
 _OWN = Workload(8, 100_000, 64, 2048, 10)  # what a user's shape leaves unsaid
 
@@ -89,7 +89,10 @@ def _run_suite(suite: str, options: Options, device: torch.device) -> Iterator[R
         chosen = [cases[number] for number in options.cases or cases]
         if options.lookup_bits:
             chosen = list(dict.fromkeys(Case(c.workload, options.lookup_bits) for c in chosen))
-        yield _run_cases(options, suite, chosen, device)
+        report = _run_cases(options, suite, chosen, device)
+        if suite == "many" and not options.cases and not options.lookup_bits:
+            options.per_table(report, device)
+        yield report
 
 
 def _run_cases(race: Race, name: str, cases: Sequence[Case], device: torch.device) -> Report:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from serrate.kernels import CACHE_LINE
-from serrate.kernels.cpu.formats import load, store
+from serrate.kernels.cpu.formats import drain, load, store, stream
 from serrate.kernels.cpu.launcher import address, compiled, job_type, launch
-from serrate.kernels.cpu.vectors import unpack
-from serrate.kernels.intrinsics import I32, Builder, Value, llvm_function, pointer, prefetch, record
+from serrate.kernels.intrinsics import pointer, prefetch, record
 
 # The address and stride of the source, those of the destination, and the width, all in bytes.
 Copy = tuple[int, int, int, int, int]
@@ -45,22 +44,9 @@ def _copy(address: int, part: int, scratch: int) -> int:
                 if target % CACHE_LINE:
                     store(target, line)
                 else:
-                    _stream(target, line)
+                    stream(target, line)
                 source, target = source + CACHE_LINE, target + CACHE_LINE
             for at in range(0, last - source, 4):
                 store(target + at, load(source + at, 1) * scale)
-    _drain()
+    drain()
     return 0
-
-
-@llvm_function()
-def _stream(builder: Builder, address: Value, line: Value) -> None:
-    (vector,) = unpack(builder, line)
-    stored = builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), CACHE_LINE)
-    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-
-
-@llvm_function()
-def _drain(builder: Builder) -> None:
-    """Make streamed lines visible to other cores."""
-    builder.fence("seq_cst")

@@ -90,6 +90,21 @@ def store(builder: Builder, address: Value, row: Value) -> None:
     _store_blocks(builder, address, unpack(builder, row), FP32)
 
 
+@llvm_function()
+def stream(builder: Builder, address: Value, row: Value) -> None:
+    """Write whole cache lines past the caches, without first reading them. `drain` must follow."""
+    for index, vector in enumerate(unpack(builder, row)):
+        place = builder.inttoptr(builder.add(address, I64(index * 64)), vector.type.as_pointer())
+        stored = builder.store(vector, place, 64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+@llvm_function()
+def drain(builder: Builder) -> None:
+    """Make streamed lines visible to other cores."""
+    builder.fence("seq_cst")
+
+
 def _row_as(width: int, form: int) -> Row:
     """Quantized rows are held in planes: a block of bytes' first codes, then their second ones.
 

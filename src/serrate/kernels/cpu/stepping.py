@@ -10,13 +10,15 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from serrate.kernels import reference, rules
+from serrate.kernels.cpu import averaging
 from serrate.kernels.cpu.formats import FORMS, float_bytes, load, load_as, store, store_as
-from serrate.kernels.cpu.grouping import JOB, RUNS, Grouping
-from serrate.kernels.cpu.launcher import address, compile_kernel, job_type, launch
+from serrate.kernels.cpu.grouping import Grouping, records, table_words
+from serrate.kernels.cpu.launcher import address, compile_kernel, compiled, job_type, launch
+from serrate.kernels.cpu.summing import OWED, TABLE
 from serrate.kernels.cpu.vectors import WIDEST, mean_square, zeros
-from serrate.kernels.intrinsics import pointer, prefetch, prefetch_distance, record
+from serrate.kernels.intrinsics import call, pointer, prefetch, prefetch_distance, record
 from serrate.kernels.memory import FLOAT32, Unaddressable, addresses
-from serrate.kernels.request import Target, addresses_of
+from serrate.kernels.request import Debts, Target, addresses_of
 from serrate.kernels.rules import RULES, Dense, Settings
 
 for _function in {rule.change for rule in RULES.values()} | {rules.adam_direction, rules.trusted}:
@@ -29,16 +31,31 @@ DENSE_PART = 1 << 14  # elements
 FLUSH = 2.0**-60
 
 
+class Update:
+    """A step of some tables, for any gradients. It holds their addresses, and not their memory."""
+
+    def __init__(self, targets: Sequence[Target], rule: str) -> None:
+        shapes = [target.weight.shape for target in targets]
+        kinds = [(s[1], target.weight.dtype) for s, target in zip(shapes, targets, strict=True)]
+        columns = [*addresses_of(targets), [target.seed for target in targets]]
+        self._tables = table_words(shapes, [_step_kernel(rule, *kind) for kind in kinds])
+        arguments = records(self._tables)["arguments"]
+        arguments[:, :5] = np.array(columns, np.int64).T
+        for number, target in enumerate(targets):
+            if target.average:
+                arguments[number, 5:] = averaging.arguments(target.weight, target.average)
+
+    def run(self, debts: Debts, settings: Settings, later: int = 0) -> None:
+        """`later` is added to every target's seed."""
+        numbers = array("d", (*settings, later))
+        Grouping(self._tables, debts, numbers.buffer_info()[0]).run(split=True)
+
+
 def update(targets: Sequence[Target], rule: str, settings: Settings) -> None:
-    grouping, numbers, stored = Grouping(targets), array("d", settings), addresses_of(targets)
-    if max(grouping.widths, default=0) > WIDEST:
+    if any(target.weight.shape[1] > WIDEST for target in targets):
+        addresses_of(targets)
         return reference.update(targets, rule, settings)
-    kernels = [
-        _step_kernel(rule, width, target.weight.dtype)
-        for target, width in zip(targets, grouping.widths, strict=True)
-    ]
-    seeds, shared = [target.seed for target in targets], [numbers.buffer_info()[0]] * len(targets)
-    return grouping.run([kernels, *stored, seeds, shared], split=True)
+    return Update(targets, rule).run(Debts.of([target.pieces for target in targets]), settings)
 
 
 def touched_rows(targets: Sequence[Target]) -> list[Tensor]:
@@ -46,10 +63,7 @@ def touched_rows(targets: Sequence[Target]) -> list[Tensor]:
 
 
 def sum_rows(targets: Sequence[Target]) -> list[tuple[Tensor, Tensor]]:
-    widths = [target.weight.shape[1] for target in targets]
-    if max(widths, default=0) > WIDEST:
-        return reference.sum_rows(targets)
-    return _collect(targets, widths)
+    return _collect(targets, [target.weight.shape[1] for target in targets])
 
 
 def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> None:
@@ -74,15 +88,19 @@ def update_dense(parameters: Sequence[Dense], rule: str, settings: Settings) -> 
 
 
 def _collect(targets: Sequence[Target], widths: list[int]) -> list[tuple[Tensor, Tensor]]:
-    grouping, found = Grouping(targets), np.zeros(len(targets), np.int64)
-    most = np.minimum(grouping.jobs["id_count"], grouping.jobs["rows"]).tolist()
+    shapes = [(len(target.weight), width) for target, width in zip(targets, widths, strict=True)]
+    debts = Debts.of([target.pieces for target in targets])
+    grouping = Grouping(table_words(shapes, [compiled(_hand_back)] * len(shapes)), debts)
+    tables = records(grouping.tables)
+    most = np.minimum(tables["id_count"], tables["rows"]).tolist()
     rows = [torch.empty(count, dtype=torch.int64, device="cpu") for count in most]
     sums = [
         r.new_empty((len(r), w), dtype=torch.float32) for r, w in zip(rows, widths, strict=True)
     ]
-    kernels, counts = list(map(_collect_kernel, widths)), address(found) + 8 * np.arange(len(found))
-    grouping.run([kernels, addresses(*rows), addresses(*sums), counts.tolist()], split=False)
-    return [(r[:n], s[:n]) for r, s, n in zip(rows, sums, found.tolist(), strict=True)]
+    tables["sorts"], arguments = True, tables["arguments"]
+    arguments[:, 0], arguments[:, 1] = addresses(*rows), addresses(*sums)
+    grouping.run(split=False)
+    return [(r[:n], s[:n]) for r, s, n in zip(rows, sums, arguments[:, 2].tolist(), strict=True)]
 
 
 @register_jitable(inline="always")
@@ -91,29 +109,18 @@ def _read_settings(address: int) -> Settings:
     return Settings(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9])
 
 
-@cache
-def _collect_kernel(width: int) -> int:
-    columns, summing = max(width, 1), width > 0
-
-    def collect(address: int, count: int, scratch: int) -> int:
-        arguments, runs = record(address, JOB).arguments, record(scratch, RUNS)
-        rows, ends = pointer(runs.rows, np.int64), pointer(runs.ends, np.int64)
-        keys, gradients = pointer(runs.keys, np.int64), pointer(runs.gradients, np.int64)
-        factors, mask, place = pointer(runs.factors, np.float32), runs.mask, 0
-        listed, sums = pointer(arguments[0], np.int64), arguments[1]
-        pointer(arguments[2], np.int64)[0] = count
-        for run in range(count):
-            listed[run] = rows[run]
-            if summing:
-                total, end = zeros(columns), ends[run]
-                while place < end:
-                    term = keys[place] & mask
-                    total = total + load(gradients[term], columns) * factors[term]
-                    place += 1
-                store(sums + run * width * 4, total)
-        return 0
-
-    return compile_kernel(collect, width)
+def _hand_back(address: int, count: int, scratch: int) -> int:
+    table, owed = record(address, TABLE), record(scratch, OWED)
+    keys, shift, width = pointer(owed.keys, np.int64), owed.shift, table.width
+    gradients, factors = pointer(owed.gradients, np.int64), pointer(owed.factors, np.float32)
+    rows, table.arguments[2] = pointer(table.arguments[0], np.int64), count
+    for at in range(count):
+        rows[at], term = keys[at] >> shift, keys[at] & (1 << shift) - 1
+        total = pointer(table.arguments[1] + 4 * width * at, np.float32)
+        gradient, factor = pointer(gradients[term], np.float32), factors[term]
+        for column in range(width):
+            total[column] = np.float32(0) + gradient[column] * factor
+    return 0
 
 
 @cache
@@ -125,28 +132,28 @@ def _step_kernel(rule: str, width: int, dtype: torch.dtype) -> int:
     ahead = prefetch_distance(size + has_first * first_size + has_second * second_size)
 
     def step(address: int, count: int, scratch: int) -> int:
-        arguments, runs = record(address, JOB).arguments, record(scratch, RUNS)
-        table, firsts, seconds = arguments[0], arguments[1], arguments[2]
-        row_ids, seed, settings = arguments[3], arguments[4], _read_settings(arguments[5])
-        rows, ends = pointer(runs.rows, np.int64), pointer(runs.ends, np.int64)
-        keys, gradients = pointer(runs.keys, np.int64), pointer(runs.gradients, np.int64)
-        factors, mask, place = pointer(runs.factors, np.float32), runs.mask, 0
-        last = ends[count - 1] - 1 if count else 0
-        for run in range(-ahead if count else 0, count):
-            coming = rows[min(run + ahead, count - 1)]
+        job, owed = record(address, TABLE), record(scratch, OWED)
+        arguments, settings = job.arguments, _read_settings(job.shared)
+        table, firsts, seconds, row_ids = arguments[0], arguments[1], arguments[2], arguments[3]
+        seed = arguments[4] + np.int64(pointer(job.shared, np.float64)[10])
+        keys, shift, mask = pointer(owed.keys, np.int64), owed.shift, (1 << owed.shift) - 1
+        gradients, factors = pointer(owed.gradients, np.int64), pointer(owed.factors, np.float32)
+        if arguments[5]:
+            call(arguments[5], address, count, scratch)
+        lead = min(ahead, count)
+        for at in range(-lead, count):
+            key = keys[min(at + lead, count - 1)]
+            coming = key >> shift
             prefetch(table + coming * size, size)
             if has_first:
                 prefetch(firsts + coming * first_size, first_size)
             if has_second:
                 prefetch(seconds + coming * second_size, second_size)
-            if run < 0:
+            prefetch(gradients[key & mask], first_size)
+            if at < 0:
                 continue
-            row, end, g = rows[run], ends[run], zeros(width)
-            while place < end:
-                prefetch(gradients[keys[min(place + 32, last)] & mask], first_size)
-                term = keys[place] & mask
-                g = g + load(gradients[term], width) * factors[term]
-                place += 1
+            row, term = keys[at] >> shift, keys[at] & mask
+            g = zeros(width) + load(gradients[term], width) * factors[term]
             w = load_as(table + row * size, width, form)
             m = load(firsts + row * first_size, width) if has_first else w
             v_at = seconds + row * second_size

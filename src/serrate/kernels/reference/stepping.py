@@ -35,6 +35,10 @@ def update_rows(
     weight = target.weight.detach()
     moments = [s if s is None or s.ndim == 2 else s[:, None] for s in (target.first, target.second)]
     w = weight[rows].float()
+    if target.average:
+        values, clocks, now = target.average
+        values[rows] = w.lerp(values[rows], (now - clocks[rows]).exp().float()[:, None])
+        clocks[rows] = now
     m, v = (w if moment is None else moment[rows] for moment in moments)
     change, m, v = RULES[rule].change(w, gradient, m, v, settings, mean_square)
     w = w * settings.shrink - change

@@ -15,6 +15,7 @@ from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
 from serrate.kernels.devices import has_triton
 from serrate.kernels.memory import addresses, allocate
+from serrate.kernels.request import Average
 from serrate.training.settings import require_number
 from serrate.training.task import Hook, Task
 
@@ -37,6 +38,7 @@ class MovingAverage(Hook):
         require_number("decay", decay, most=1)
         self.decay, self.warmup = decay, warmup
         self.clock = 0.0
+        self._now = torch.zeros((), dtype=torch.float64, device="cpu")  # the clock, for kernels
         self.swapped = False  # The model holds the averages, and `_state` the weights.
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         self._listening: list[Callable[[], None]] = []  # Each removes a listener.
@@ -57,6 +59,7 @@ class MovingAverage(Hook):
             return
         decay = min(self.decay, (1 + task.step) / (10 + task.step)) if self.warmup else self.decay
         self.clock += math.log(max(decay, 1e-30))
+        self._now.fill_(self.clock)
         if self._dense:
             weights = [weight.to(average.dtype) for weight, average in self._dense]
             get_ema_multi_avg_fn(decay)([average for _, average in self._dense], weights, None)
@@ -78,8 +81,13 @@ class MovingAverage(Hook):
     def _follow(self, task: Task) -> None:
         """Take on the parameters that train. Only an owned table tells which rows change."""
         model, on_cards = task.model, set[Table]()
-        tables = {m.weight: m for m in model.modules() if isinstance(m, Table) and m.owned}
+        sharers = defaultdict(list)
+        for module in model.modules():
+            if isinstance(module, Table) and module.owned:
+                sharers[module.weight].append(module)
+        tables = {weight: own[0] for weight, own in sharers.items()}
         self._dense: list[tuple[Tensor, Tensor]] = []
+        self._now.fill_(self.clock)
         for weight in model.parameters():
             if weight not in self._state and weight.requires_grad:
                 dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -92,14 +100,22 @@ class MovingAverage(Hook):
             if "clock" in state and weight.is_cuda and not tables[weight].maps and has_triton():
                 on_cards.add(tables[weight])
             elif "clock" in state:
-                self._listen(tables[weight].listeners, self._catch_up, tables[weight])
-                self._listen(tables[weight].reset_listeners, self._restart, tables[weight])
+                for table in sharers[weight]:  # The optimizer knows any one of them.
+                    self._attach(table, state)
             elif state:
                 self._dense.append((weight, state["average"]))
         for optimizer in task.optimizers if on_cards else ():
             own = [tables[w] for w in parameters_of(optimizer) if tables.get(w) in on_cards]
             hook = optimizer.register_step_pre_hook(partial(self._catch_up_on_cards, own))
             self._listening.append(hook.remove)
+
+    def _attach(self, table: Table, state: dict[str, Tensor]) -> None:
+        self._listen(table.reset_listeners, self._restart, table)
+        if table.weight.dtype == torch.float32 and table.weight.is_cpu and not table.cache:
+            table.average = Average(state["average"], state["clock"], self._now)
+            self._listening.append(partial(setattr, table, "average", None))
+        else:
+            self._listen(table.listeners, self._catch_up, table)
 
     def _listen(self, listeners: list[Any], method: Callable[..., None], table: Table) -> None:
         listeners.append(listener := partial(method, table, **self._state[table.weight]))
@@ -127,10 +143,8 @@ class MovingAverage(Hook):
         if table.device.type == "cpu" and weight.dtype == torch.float32:
             from serrate.kernels.cpu.averaging import catch_up
 
-            places = rows
-            if table.cache is not None:  # The same kernel, so that a cache changes no rounding.
-                weight, places = table.read_rows(rows), torch.arange(len(rows), device="cpu")
-            tensors = weight.detach(), places, average, clock, rows
+            # A step's own arithmetic, so that a cache changes no rounding.
+            tensors = table.read_rows(rows), average, clock, rows
             addresses(*tensors, of=[torch.float32, torch.float64, torch.int64])  # checks them
             catch_up(*[tensor.numpy() for tensor in tensors], self.clock)
         else:
