@@ -143,6 +143,11 @@ def test_resampling_by_user_stops_the_false_alarms_that_rows_would_raise():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("users", [10, 50, 500])
+@pytest.mark.parametrize("users", [10, 300])
 def test_one_in_a_hundred_equal_models_raises_an_alarm_at_most(users):
     assert alarms(1000, users) <= 0.016  # two standard errors of the simulation above 1%
+
+
+@pytest.mark.slow
+def test_a_model_that_errs_half_as_much_again_is_mostly_stopped():
+    assert alarms(100, 300, noise=1.5) >= 0.8

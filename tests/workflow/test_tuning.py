@@ -78,6 +78,12 @@ def test_defaults_that_outlast_the_limit_are_stopped_with_a_warning(files, quick
     assert "the time ran out" in capsys.readouterr().err
 
 
+def test_a_mistake_in_the_first_trial_leaves_no_folder(files, quick, tmp_path):
+    with pytest.raises(SerrateError, match="no hook"):
+        tune(files / "train.csv", tmp_path / "run", recipe=quick(hooks=[{"name": "nothing"}]))
+    assert not (tmp_path / "run").exists()
+
+
 @pytest.mark.slow
 def test_a_continued_run_is_tuned_on_several_workers(run, files, tmp_path):
     tune(files / "test.csv", tmp_path, trials=2, start_from=run, workers=2)

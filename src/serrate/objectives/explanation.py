@@ -37,7 +37,7 @@ class Explanation:
     def exhibits(self) -> Iterator[Bars]:
         section = "What moves the scores"
         bars = [Bar(*each) for each in self.importance.items()][:_MOST_BARS]
-        yield Bars(section, "Importance", f"mean change in {self.unit} if shuffled", bars)
+        yield Bars(section, "Importance", "mean change, if shuffled", bars)
         for name, score, effects in self.examples:
             bars = [Bar(*each) for each in effects.items()]
             yield Bars(section, f"{name}: score {score:.3g}", f"effect on {self.unit}", bars)
@@ -60,7 +60,7 @@ class Mixer:
     def __init__(self, batch: Batch, dense: Sequence[str], named: Mapping[str, str]) -> None:
         """`dense` and `named` are as from `columns_of`."""
         self.batch, keys = batch, batch.sparse_features.keys()
-        parts = dense, [named[key] for key in keys], [named.get(n, n) for n in batch.fields or ()]
+        parts = dense, *([named.get(n, n) for n in own] for own in (keys, batch.fields or ()))
         self.columns = list(dict.fromkeys(name for part in parts for name in part))
         places = {name: at for at, name in enumerate(self.columns)}
         self._dense, self._sparse, self._fields = ([places[n] for n in part] for part in parts)

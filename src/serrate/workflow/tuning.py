@@ -18,7 +18,7 @@ from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.metrics.metrics import direction_of
 from serrate.objectives.base import Knob
-from serrate.recipe import Recipe, overlay, parse_recipe, read_recipe
+from serrate.recipe import overlay, parse_recipe, read_recipe
 from serrate.storage import read_record, write_record
 from serrate.training import Hook, Task
 from serrate.training.console import say, show
@@ -78,9 +78,7 @@ class Referee(Hook):
         if self.trial and task.judging and not task.stop_reason:
             curve = _curve(task.history, self.metric)
             self.trial.report(curve[-1], len(curve))
-            show(
-                f"trial {self.trial.number}, epoch {task.epoch + 1}: {self.metric} {curve[-1]:.4f}"
-            )
+            show(f"trial {self.trial.number}, step {task.step:,}: {self.metric} {curve[-1]:.4f}")
             if self.trial.should_prune():
                 task.stop(_PRUNED)
 
@@ -100,15 +98,13 @@ class _Search:
         if ranks.in_group():
             raise SerrateError("tune starts its own workers. Use --workers, not torchrun.")
         if prepared.valid is None:
-            raise SerrateError(
-                "tune compares trials on validation rows. Give --valid, or more data."
-            )
+            raise SerrateError("tune needs validation rows. Give --valid, or more data.")
         if not knobs and not path.exists():
             raise SerrateError("the recipe fixes all that tune would search. Leave some keys out.")
         measured = job.objective.metrics(prepared.encoder).compute(quiet=True)
         self._gates = [name for name in job.objective.gates if name in measured]
-        if named := self.fixed.get("training", {}).get("metric"):
-            self._gates = [named] if named in measured else self._gates
+        if (named := _at(self.fixed, "training.metric")) in measured:
+            self._gates = [named]
 
         record = read_record(path, "tuning", VERSION) if path.exists() else {}
         self._trials: list[Record] = record.get("trials", [])
@@ -166,7 +162,11 @@ class _Search:
             record |= {"state": state, "steps": found["history"][-1]["step"]}
             record |= {"valid": _finite(values), "curve": list(filter(math.isfinite, curve))}
         except SerrateError as error:  # Such as a rate at which the loss overflows.
-            if not number or isinstance(error.__cause__ or error, OSError):
+            if isinstance(error.__cause__ or error, OSError):
+                raise
+            if not number:  # There is nothing to resume, so leave no trace.
+                shutil.rmtree(self._folder(number).path, ignore_errors=True)
+                self._job.run.trials.unlink()
                 raise
             record, told = record | {"state": "failed"}, str(error)
         record["seconds"] = round(time.time() - began, 3)
@@ -177,13 +177,10 @@ class _Search:
 
     def _ask(self) -> Any:
         optuna, number, metric = self.optuna, len(self._trials), self._gates[0]
-        kinds, states = optuna.distributions, optuna.trial.TrialState
-        space = {
-            key: (kinds.IntDistribution if knob.how == "doublings" else kinds.FloatDistribution)(
-                knob.low, knob.high, log=knob.how == "times"
-            )
-            for key, knob in self._knobs.items()
-        }
+        kinds, states, space = optuna.distributions, optuna.trial.TrialState, {}
+        for key, (how, low, high, _) in self._knobs.items():
+            kind = kinds.IntDistribution if how == "doublings" else kinds.FloatDistribution
+            space[key] = kind(low, high, log=how == "times")
         seed = (self._job.recipe.training.seed + 1000 * number) % 2**32
         patience = len(self._trials[0]["curve"]) // 3 if number else 0
         study = optuna.create_study(
@@ -249,16 +246,12 @@ class _Search:
         return results
 
     def _job_for(self, settings: Record, run: RunFolder, referee: Referee, trial: bool) -> Job:
-        job, keys = self._job, self._job.recipe.given()
+        job, keys, spec = self._job, self._job.recipe.given(), self._job.spec
         for key, value in settings.items():
             keys = overlay(keys, reduce(lambda own, part: {part: own}, key.split(".")[::-1], value))
-        recipe: Recipe = parse_recipe(keys, "the trial's recipe")
-        # A continued run's model is fixed, and its description follows the earlier one.
-        spec = (
-            job.spec
-            if job.start
-            else describe_model(job.objective, recipe, self._prepared.encoder, None)
-        )
+        recipe = parse_recipe(keys, "the trial's recipe")
+        if not job.start:
+            spec = describe_model(job.objective, recipe, self._prepared.encoder, None)
         start = job.start and replace(job.start, load=trial and not run.has_progress)
         return replace(
             job, run=run, recipe=recipe, spec=spec, start=start, referee=referee, trial=trial

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from serrate.data.preparation import Prepared
     from serrate.data.settings import Reading
     from serrate.objectives.evaluation import Evaluation, Slicing
-    from serrate.objectives.explanation import Explanation
+    from serrate.objectives.explanation import Explanation, Write
     from serrate.recipe import Recipe
 
 
@@ -175,7 +175,15 @@ class Ranking(Objective):
 
         return explain_sample(model, prepared.valid or prepared.train).exhibits()
 
-    def explain(self, model: Runner, *asked: Any) -> Explanation:  # type: ignore[override]
+    def explain(
+        self,
+        model: Runner,
+        sources: Any,
+        reading: Reading,
+        write: Write | None,
+        keep: Sequence[str],
+        label: str | None,
+    ) -> Explanation:
         from serrate.objectives.ranking.explanation import explain_rows
 
-        return explain_rows(model, *asked)
+        return explain_rows(model, sources, reading, write, keep, label)

@@ -105,11 +105,8 @@ def slice_rows(
     encoder: Encoder, sources: object, reading: Reading, user: str | None, by: str | None
 ) -> Slicing:
     if user is None:
-        user = encoder.group
-        with suppress(SerrateError):  # The files need not hold a column that the model ignores.
-            if name := id_column(encoder, "user"):
-                Scan(encoder, sources, reading, keep=[name])
-                user = name
+        name = id_column(encoder, "user")  # The files need not hold one that the model ignores.
+        user = name if name and _can_keep(encoder, sources, reading, name) else encoder.group
     if by is None:
         return Slicing(user, None)
     scan = Scan(encoder, sources, reading, keep=[by])
@@ -120,6 +117,8 @@ def evaluate_rows(
     objective: Objective, model: Runner, sources: object, reading: Reading, slicing: Slicing
 ) -> Evaluation:
     encoder, user, by = model.encoder, slicing.user, slicing.by
+    if by and not _can_keep(encoder, sources, reading, by.column):
+        by = None  # An old model may lack the side table that it is from.
     keep = [name for name in (user, by and by.column) if name]
     scan, rows = Scan(encoder, sources, reading, labels=True, keep=keep), 0
     whole = objective.metrics(encoder)
@@ -154,29 +153,25 @@ def exhibit_slices(valid: Dataset, score: Score) -> list[Bars]:
     held = Metrics(["ndcg"], {each.name: each.kind for each in encoder.labels})
     score(Loader(take, len(batch), 4096, None, ranks.rank(), ranks.world_size()), held)
     rows, *columns = held.tallies[label.name].rows.columns()
-    batch, scored, user = (
-        take(rows, 0),
-        Scored(*map(torch.tensor, columns)),
-        id_column(encoder, "user"),
-    )
-    users = batch.sparse_features[user].values().numpy() if user in _categories(encoder) else rows
+    batch, scored = take(rows, 0), Scored(*map(torch.tensor, columns))
+    ids = {name: batch.sparse_features[name].values().numpy() for name in _categories(encoder)}
+    users = ids.get(id_column(encoder, "user") or "", rows)
     folds = folds_of(np.where(users < RESERVED, -1 - rows, users))
 
     names = {"auc": 0.5, "calibration": 1.0} if label.kind == "binary" else {"rmse": 0.0}
     whole = Metrics(list(names))
     (novelty := Novelty(encoder, whole)).update(batch, scored, folds)
-    found, room = novelty.result(), _DRAWN_SLICES
+    (everything := Slices("all", ["rows"], whole)).update(scored, folds, 0 * rows)
+    found, room = everything.result() + novelty.result(), _DRAWN_SLICES
     sizes = {table.name: table.rows for table in encoder.tables}
-    for name, table in {**_categories(encoder), "all": ""}.items():
-        if not table or (table in encoder.vocabularies and RESERVED + 2 <= sizes[table] <= room):
-            values = [text_at(encoder, table, row) for row in range(sizes.get(table, 0))] or [
-                "rows"
-            ]
-            codes = batch.sparse_features[name].values().numpy() if table else 0 * rows
-            (slices := Slices(name, values, whole)).update(scored, folds, codes)
+    for name, table in _categories(encoder).items():
+        if table in encoder.vocabularies and RESERVED + 2 <= sizes[table] <= room:
+            values = [text_at(encoder, table, row) for row in range(sizes[table])]
+            (slices := Slices(name, values, whole)).update(scored, folds, ids[name])
             found, room = found + slices.result(), room - len(values) + RESERVED
+    basis = f"{len(rows):,} validation rows; 95% intervals"
     return [
-        Bars("Slices", f"{name}: {label.name}", f"on {len(rows):,} validation rows", bars, origin)
+        Bars("Slices", f"{name}: {label.name}", basis, bars, origin)
         for name, origin in names.items()
         if (bars := [each.bar(name) for each in found])
     ]
@@ -188,6 +183,12 @@ def text_at(encoder: Encoder, table: str, row: int) -> str:
     if at < 0:
         return "(missing)" if row == MISSING else "(unknown)"
     return data[ends[at] : ends[at + 1]].tobytes().decode(errors="replace")
+
+
+def _can_keep(encoder: Encoder, sources: object, reading: Reading, name: str) -> bool:
+    with suppress(SerrateError):
+        return bool(Scan(encoder, sources, reading, keep=[name]))
+    return False
 
 
 def _categories(encoder: Encoder) -> dict[str, str]:

@@ -81,14 +81,11 @@ class Explainer:
 
     def explain(self, sample: Pairs, shown: Pairs, count: int) -> Explanation:
         texts, examples = self.index.items.texts, []
-        for user, item, score, own in zip(
-            shown.users, shown.items, *self.causes(shown), strict=True
-        ):
+        for user, _, item, score, own in zip(*shown, *self.causes(shown), strict=True):
             if item >= 0:
                 effects = {f"had {name}": each for name, each in ranked(own, SHOWN).items()}
-                examples.append(
-                    Example(f"Item {texts[item]} for user {user}", float(score), effects)
-                )
+                name = f"item {texts[item]} for user {user}"
+                examples.append(Example(name, float(score), effects))
         sample = sample.take(np.flatnonzero(sample.items >= 0))
         if not len(sample.items):
             raise SerrateError("there is no known item to explain. Check the file's ids.")
@@ -116,10 +113,8 @@ class Explainer:
         def scores(queries: Tensor, keys: Tensor) -> Floats:
             return (queries * keys).sum(1).numpy(force=True)
 
-        known, described = (
-            describe_users(encoder, users),
-            describe_ids(encoder, "items", index.items.texts.take(items)),
-        )
+        known = describe_users(encoder, users)
+        described = describe_ids(encoder, "items", index.items.texts.take(items))
         asking = None if known is None else known.select_rows(slice(_SAMPLE))
         asked, wanted = queries(own, asking), keys(described)[:_SAMPLE]
         moved = scores(queries(own + _SAMPLE, asking) - asked, wanted)
@@ -146,9 +141,8 @@ def explain_pairs(model: Runner, files: Any, reading: Reading, write: Write | No
 
     def pairs(rows: Longs) -> Pairs:
         own = users.take(rows), times[rows]
-        return Pairs(
-            *own, find(index.items, given.take(rows)) if given else explainer.lists(*own, 1)[:, 0]
-        )
+        items = find(index.items, given.take(rows)) if given else explainer.lists(*own, 1)[:, 0]
+        return Pairs(*own, items)
 
     every = np.arange(len(users))
     known = every[find(index.items, given) >= 0] if given else every
@@ -161,28 +155,26 @@ def explain_pairs(model: Runner, files: Any, reading: Reading, write: Write | No
             f"{blank:,} rows are of users with no history, who get the popular items."
         )
     if write:
-        asked, catalogue = (
-            as_written(index.users, users),
-            as_written(index.items, index.items.texts),
-        )
-        listed = given and as_written(index.items, given)
+        asked, listed = as_written(index.users, users), given and as_written(index.items, given)
+        catalogue = as_written(index.items, index.items.texts)
         for rows in np.split(every, every[_PAIRS_AT_ONCE::_PAIRS_AT_ONCE]):
             scores, effects = explainer.causes(own := pairs(rows))
-            items = (
-                listed.take(rows)
-                if listed
-                else catalogue.take(pa.array(own.items, mask=own.items < 0))
-            )
-            columns = {user: asked.take(rows), item: items}
-            best = [sorted(each.items(), key=lambda kv: -kv[1]) for each in effects]
-            for at in range(_WRITTEN):
-                names, sizes = zip(
-                    *(b[at] if at < len(b) else (None, None) for b in best), strict=True
-                )
-                columns[f"because_{at + 1}"] = pa.array(names, pa.string()).cast(catalogue.type)
-                columns[f"effect_{at + 1}"] = pa.array(sizes, pa.float32())
-            write(scores, pa.table(columns))
+            first = catalogue.take(pa.array(own.items, mask=own.items < 0))
+            ids = {user: asked.take(rows), item: listed.take(rows) if listed else first}
+            write(scores, pa.table(ids | _strongest(effects, catalogue.type)))
     return found
+
+
+def _strongest(effects: list[dict[str, float]], kind: pa.DataType) -> dict[str, pa.Array]:
+    """The file's columns for the past items that raised each score."""
+    best = [sorted((-size, name) for name, size in each.items() if size > 0) for each in effects]
+    columns = {}
+    for at in range(_WRITTEN):
+        own = [(each[at][1], -each[at][0]) if at < len(each) else (None, None) for each in best]
+        names, sizes = zip(*own, strict=True)
+        columns[f"because_{at + 1}"] = pa.array(names, pa.string()).cast(kind)
+        columns[f"effect_{at + 1}"] = pa.array(sizes, pa.float32())
+    return columns
 
 
 def exhibit_model(model: Runner) -> Iterator[Plot | Bars]:
@@ -206,6 +198,5 @@ def exhibit_model(model: Runner) -> Iterator[Plot | Bars]:
         diagonal=True,
     )
     pairs = Pairs(users, times, lists[:, 0])
-    yield from explainer.explain(
-        pairs, pairs.take(np.arange(len(users))[:EXAMPLES]), len(users)
-    ).exhibits()
+    shown = pairs.take(np.arange(len(users))[:EXAMPLES])
+    yield from explainer.explain(pairs, shown, len(users)).exhibits()

@@ -80,12 +80,11 @@ def bar_chart(figure: Bars) -> str:
     if not bars:
         return ""
     spans = [[end for end in bar.interval or () if math.isfinite(end)] for bar in bars]
-    values = [origin, *(bar.value for bar in bars)]
-    reach = (max(values) - min(values)) / 2  # One wide interval should not flatten all the bars.
-    spans = [
-        np.clip(span, max(min(values) - reach, 0), max(values) + reach).tolist() for span in spans
-    ]
-    across = _Axis([*values, *(end for span in spans for end in span)], _NAMES, _RIGHT, ticks=3)
+    # An interval far wider than most runs to the chart's edge, lest it flatten all the bars.
+    widest = 3 * np.median([np.ptp(span) for span in spans if span] or [0])
+    ends = [max(end, 0) for span in spans if span and np.ptp(span) <= widest for end in span]
+    across = _Axis([origin, *(bar.value for bar in bars), *ends], _NAMES, _RIGHT, ticks=3)
+    spans = [np.clip(span, across.ticks[0], across.ticks[-1]).tolist() for span in spans]
     bottom, parts = _ROW * len(bars) + 4, []
     for tick in across.ticks:
         parts.append(_segment("grid", across(tick), 0, across(tick), bottom))
