@@ -57,3 +57,17 @@ def test_one_user_gives_no_interval():
     found = estimates(np.array([1.0, -1]), np.array([1.0, 0]), np.array([7, 7]))["auc"]
     assert found.value == 1
     assert np.isnan(found.interval()).all()
+
+
+def test_bins_give_a_large_slices_auc_even_if_its_rows_come_sorted():
+    random, exact, binned = (
+        np.random.default_rng(0),
+        Metrics(["auc"]),
+        Metrics(["auc"], {"": "binary"}),
+    )
+    logits, binned.tallies[""].sorted_rows = np.sort(random.normal(-2, 1, 200_000)), 1000
+    for part in np.split(logits, 20):
+        scored = Scored(part, random.logistic(size=len(part)) < part)
+        exact.update(scored)
+        binned.update(scored, folds_of(np.arange(len(part))))
+    assert 0 < abs(binned.compute()["auc"] - exact.compute()["auc"]) < 2e-4

@@ -100,7 +100,7 @@ def test_grouped_auc_weighs_by_rows_and_reports_skipped_groups():
 
 @pytest.mark.parametrize("order", ["random", "rising", "narrowing"])
 def test_a_large_set_stays_within_the_bound_in_bounded_memory(order, monkeypatch):
-    monkeypatch.setattr(curve, "_MOST_BINS", 2**10)
+    monkeypatch.setattr(curve, "BINS", 2**10)
     logits, labels, weights = random_rows(0, 200_000, 10**6)
     logits[::10] = 0.25
     keys = {"random": np.arange(len(logits)), "rising": logits, "narrowing": -abs(logits)}

@@ -29,7 +29,7 @@ def test_the_report_shows_the_results_the_plots_the_features_and_the_time(run):
     results = json.loads((run / "metrics.json").read_text())["results"]
     plots = [attributes["aria-label"] for tag, attributes in page.elements if tag == "svg"]
     curves, slices = ["loss", "auc", "ROC", "Calibration"], ["auc", "calibration"]
-    reasons = ["Importance", "A high row", "A middling row", "A low row"]
+    reasons = ["Importance", "Why one row is high", "Why one is middling", "Why one is low"]
     assert [title.split(":")[0] for title in plots] == curves + slices + reasons
     assert {"users: known", "device: phone", "all: rows"} <= set(page.texts)
     assert f"all: rows: {results['valid']['auc']:.4g}" in page.texts

@@ -11,14 +11,14 @@ from serrate.metrics.runs import Runs
 Floats: TypeAlias = NDArray[np.float64]
 
 EXACT_ROWS = 2**22
-_MOST_BINS, _LEAST_BINS, _DRAWN_BINS = 2**18, 2**15, 2**14
+BINS, _DRAWN_BINS = 2**18, 2**14
 
 
 class Curve:
     """Points of [logit, positive weight, negative weight], given as arrays of shape [3, n].
 
     Every row is a point until there are more than `exact_rows`. Then neighbours are pooled into a
-    summary, none of whose pools holds more than 1 / bins of either class, so one pooling misorders
+    summary, none of whose pools holds more than 1 / BINS of either class, so one pooling misorders
     at most that share of the pairs. Summaries merge like the digits of a binary counter: a row is
     pooled log2(rows / exact_rows) times at most, which keeps AUC within 1e-4 for 10^10 rows in any
     order, in a few megabytes a digit.
@@ -26,7 +26,6 @@ class Curve:
 
     def __init__(self, exact_rows: int = EXACT_ROWS) -> None:
         self.exact_rows = exact_rows
-        self._bins = min(max(exact_rows // 16, _LEAST_BINS), _MOST_BINS)
         self._recent = _no_points()
         self._summaries: dict[int, Floats] = {}
         self.areas: Floats | None = None  # AUC and average precision, once measured
@@ -35,12 +34,12 @@ class Curve:
         self.areas = None
         self._recent.add(list(points))
         if self._recent.rows > self.exact_rows:
-            summary, self._recent = _pooled(self._recent, [], self._bins), _no_points()
+            summary, self._recent = _pooled(self._recent, [], BINS), _no_points()
             self._carry(0, summary)
 
     def _carry(self, level: int, summary: Floats) -> None:
         while level in self._summaries:
-            summary = _pooled(_no_points(), [self._summaries.pop(level), summary], self._bins)
+            summary = _pooled(_no_points(), [self._summaries.pop(level), summary], BINS)
             level += 1
         self._summaries[level] = summary
 
@@ -104,7 +103,12 @@ def areas_of(blocks: Iterable[Floats]) -> Floats:
 
 
 def sigmoid(logits: Floats) -> Floats:
-    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+    return np.asarray(np.exp(-softplus(-logits)))
+
+
+def softplus(logits: Floats) -> Floats:
+    """As `np.logaddexp(0, logits)`, which is not vectorised."""
+    return np.asarray(np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits))))
 
 
 def run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
@@ -135,9 +139,9 @@ def _pooled(rows: Runs, summaries: list[Floats], bins: int) -> Floats:
     for points in _distinct(rows, summaries):
         share = sum(np.cumsum(points[at]) / (totals[at] or 1) for at in (1, 2))
         # A point that crosses a bin's edge stands alone, so a heavy tie keeps its exact logit.
-        crossing = run_starts(np.floor(share * bins))
-        starts = np.union1d(crossing, crossing + 1)
-        blocks.append(_summed(points, starts[starts < len(points[0])]) if count > bins else points)
+        edges = np.floor(share * bins)
+        starts = run_starts(edges, np.append(-1, edges[:-1]))
+        blocks.append(_summed(points, starts) if count > bins else points)
     return np.concatenate([np.empty((3, 0)), *reversed(blocks)], axis=1)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from serrate.metrics.curve import Curve, Floats, areas_of, sigmoid
+from serrate.metrics.curve import Curve, Floats, areas_of, sigmoid, softplus
 from serrate.metrics.groups import Ranking
 from serrate.metrics.intervals import FOLDS, Estimate, Folds, folds_of, without_each
 from serrate.metrics.runs import Runs
@@ -19,7 +19,7 @@ _SUMS = (
     "unlabelled", "not_finite", "negative", "above_one", "ungrouped",
 )  # fmt: skip
 _FOLDED = _SUMS[:6]
-_WAITING, _QUANTILES, _GRID = 1 << 15, 256, np.arange(-12, 8, 0.25)
+_WAITING, _QUANTILES, _GRID = 1 << 15, 256, np.arange(-12, 8, 1 / 16)
 
 
 class Undefined(Exception):
@@ -55,6 +55,10 @@ class FoldSums:
                 np.add.at(counts.reshape(-1), cells, own)
         self._waiting.clear()
 
+    def areas(self) -> Floats:
+        self._bin()
+        return areas_of([self._classes.sum(axis=1)])
+
     def replicates(self) -> list["Tally"]:
         """The rows without each fold in turn."""
         self._bin()
@@ -75,6 +79,7 @@ class Tally:
         self.rows = Runs(np.int64, np.float64, np.float64, np.float64)  # each with its group
         self._by_fold: dict[str, Floats] = {}  # of the grouped metrics, once measured
         self._folds: FoldSums | None = None
+        self.sorted_rows = math.inf  # that are left before the folds' bins stand in for the curve
 
     def add(
         self,
@@ -95,7 +100,7 @@ class Tally:
             "label": positive,
             "non_label": negative,
             "score": weights * sigmoid(logits),
-            "log_loss": weights * (np.logaddexp(0, logits) - labels * logits),
+            "log_loss": weights * (softplus(logits) - labels * logits),
             "squared_error": weights * (logits - labels) ** 2,
             "negative": labels < 0,
             "above_one": labels > 1,
@@ -103,7 +108,8 @@ class Tally:
         for name, values in terms.items():
             self.sums[name] += float(values.sum())
         points = np.stack([logits, positive, negative]) if "curve" in self.needs else None
-        if points is not None:
+        self.sorted_rows -= len(logits)
+        if points is not None and self.sorted_rows >= 0:
             self.curve.add(points)
         if folds is not None:
             self._folds = self._folds or FoldSums()
@@ -140,6 +146,8 @@ class Tally:
             raise Undefined(f"{self.sums['not_finite']:,.0f} scores are not finite")
         if not self.sums["weight"]:
             raise Undefined("no row has both a label and a weight above 0")
+        if self._folds and self.sorted_rows < 0:
+            self.curve.areas = self._folds.areas()
         if formula.kind == "binary" and not self.binary:
             raise Undefined("it needs labels from 0 to 1, and some lie outside")
         return formula.value(self, int(top)) if top else formula.value(self)

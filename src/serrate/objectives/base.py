@@ -48,6 +48,7 @@ class Plot(NamedTuple):
     x_title: str
     lines: Sequence[Line]
     diagonal: bool = False
+    section: str = "Curves"
 
 
 class Listing(NamedTuple):

@@ -40,7 +40,7 @@ class Explanation:
         yield Bars(section, "Importance", "mean change, if shuffled", bars)
         for name, score, effects in self.examples:
             bars = [Bar(*each) for each in effects.items()]
-            yield Bars(section, f"{name}: score {score:.3g}", f"effect on {self.unit}", bars)
+            yield Bars(section, f"Why {name}", f"score {score:.3g}; effects on {self.unit}", bars)
 
 
 def ranked(values: Mapping[str, Any], most: int | None = None) -> dict[str, float]:

@@ -45,7 +45,9 @@ class Slices:
     def __init__(self, column: str, values: Sequence[str], whole: Metrics) -> None:
         self._column, self._values, self._rows = column, values, Counter[int]()
         names = [name for name in whole.names if name in _SLICED]
-        self._meters = [Metrics(names, whole.tasks, exact_rows=_EXACT_ROWS) for _ in values]
+        self._meters = [Metrics(names, whole.tasks) for _ in values]
+        for tally in (each for meter in self._meters for each in meter.tallies.values()):
+            tally.sorted_rows = _EXACT_ROWS
         self._waiting: list[list[torch.Tensor]] = []
 
     def update(self, scored: Scored, folds: Folds, codes: Longs) -> None:

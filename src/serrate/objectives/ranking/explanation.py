@@ -164,7 +164,7 @@ def explain_sample(model: Runner, rows: Dataset) -> Explanation:
     explainer = Explainer(model, sample, 0)
     order = explainer.scores(sample).argsort(kind="stable")
     chosen = order[(np.array([0.95, 0.5, 0.05]) * len(order)).astype(int)]
-    names = ["A high row", "A middling row", "A low row"]
+    names = ["one row is high", "one is middling", "one is low"]
     return explainer.explain(sample.select_rows(torch.from_numpy(chosen)), names, len(sample))
 
 

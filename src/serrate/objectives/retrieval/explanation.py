@@ -192,10 +192,11 @@ def exhibit_model(model: Runner) -> Iterator[Plot | Bars]:
     marks = np.linspace(0, 1, 11)
     line = Line("first ten", marks.tolist(), np.interp(marks, taken, listed).tolist(), "dotted")
     yield Plot(
-        "Calibration: share of the listed items",
+        "Calibration: share of lists",
         "share of events, rarest items first",
         [line],
         diagonal=True,
+        section="Slices",
     )
     pairs = Pairs(users, times, lists[:, 0])
     shown = pairs.take(np.arange(len(users))[:EXAMPLES])

@@ -10,13 +10,14 @@ from typing import Any
 
 from serrate.data.summary import ColumnSummary, is_warning
 from serrate.metrics import Meter
-from serrate.objectives.base import Bars, Exhibit, Line, Listing, Plot
+from serrate.objectives.base import Bars, Exhibit, Line, Listing
 from serrate.storage import atomic
 from serrate.training.hooks.logs import read_log
 from serrate.workflow.report.charts import bar_chart, chart
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _NOT_METRICS = {"phase", "epoch", "step", "rows", "seconds"}
+_MOST_COLUMNS = 7
 _HOOK_WORK = {"Checkpoint": "checkpoints", "MovingAverage": "moving average"}
 
 
@@ -49,16 +50,15 @@ def write_report(
         for name, value in {**facts, **_training_facts(records, end)}.items()
     )
     shown = list(exhibits)
-    plots = [chart(*each) for each in shown if isinstance(each, Plot)]
-    bars = [each for each in shown if isinstance(each, Bars)]
+    figures = {"Curves": list(_learning_curves(records, best_step))}
+    for each in shown:
+        if not isinstance(each, Listing):
+            drawn = bar_chart(each) if isinstance(each, Bars) else chart(*each[:4])
+            figures.setdefault(each.section, []).append(drawn)
     sections = {
         "Warnings": _paragraphs(filter(is_warning, notes), "warning"),
         "Results": _results(evaluations),
-        "Curves": _figures([*_learning_curves(records, best_step), *plots]),
-        **{
-            section: _figures(bar_chart(each) for each in bars if each.section == section)
-            for section in dict.fromkeys(each.section for each in bars)
-        },
+        **{section: _figures(own) for section, own in figures.items()},
         **{
             each.title: _table(each.header, each.rows)
             for each in shown
@@ -102,12 +102,13 @@ def _training_facts(records: list[dict[str, Any]], end: Mapping[str, Any]) -> di
 def _results(evaluations: Mapping[str, Meter]) -> str:
     values = {part: metrics.compute(quiet=True) for part, metrics in evaluations.items()}
     names = list({name: None for measured in values.values() for name in measured})
-    rows = [
-        [part, *(_number(measured.get(name), ",.4f") for name in names)]
-        for part, measured in values.items()
-    ]
+    tables = ""
+    for start in range(0, len(names), _MOST_COLUMNS):
+        own = names[start : start + _MOST_COLUMNS]
+        rows = [[part, *(_number(found.get(n)) for n in own)] for part, found in values.items()]
+        tables += _table(["data", *own], rows)
     notes = [f"{part}: {note}" for part, metrics in evaluations.items() for note in metrics.notes]
-    return _table(["data", *names], rows) + _paragraphs(notes, "note")
+    return tables + _paragraphs(notes, "note")
 
 
 def _paragraphs(notes: Iterable[str], kind: str) -> str:
@@ -198,5 +199,6 @@ def _cell(tag: str, value: object) -> str:
     return f"<{tag}{kind}>{escape(str(value))}</{tag}>"
 
 
-def _number(value: float | None, form: str) -> _Number:
+def _number(value: float | None, form: str | None = None) -> _Number:
+    form = form or ("," if isinstance(value, int) else ",.4f")
     return _Number("" if value is None else "NaN" if math.isnan(value) else format(value, form))
