@@ -241,10 +241,6 @@ class Objective(ABC):
         batches = prepared.whole.held_out(others, training.masks, *order)
         return Closing(batches, min(course.kept_epochs or 1, _PASSES), _DENSE_SHARE)
 
-    def settle(self, spec: Spec, valid: Meter | None) -> Spec:
-        """The description to store, with anything that validation has chosen."""
-        return spec
-
     def updates(self) -> Callable[..., Any]:
         """What reads the side tables and histories that are given at scoring."""
         from serrate.data.events.reading import Update

@@ -200,8 +200,9 @@ def _finish(job: Job, prepared: Prepared, outcome: _Outcome) -> dict[str, Any]:
             shutil.copyfile(prepared.folder / RARE, draft)
     weights = draft_of(run.path / WEIGHTS)
     merge_weights(run.state, weights)
-    spec = job.objective.settle(job.spec, evaluations.get("valid"))
-    save_model(run.path, spec, prepared.encoder, {**read_tensors(weights), **calibration.buffers})
+    save_model(
+        run.path, job.spec, prepared.encoder, {**read_tensors(weights), **calibration.buffers}
+    )
     remove_drafts(run.path)
 
     best, notes = (chooser := _chooser(task)) and chooser.best.step, [*summary.notes, *notes]

@@ -75,21 +75,6 @@ def test_an_item_that_the_index_lacks_or_has_wrong_is_found(folder, shortlisted)
     assert model.similar(9000, 1) == exact.similar(9000, 1)
 
 
-def test_stored_neighbours_give_the_lists_of_those_counted_at_loading(shop, tmp_path, monkeypatch):
-    train(
-        shop.events,
-        tmp_path / "run",
-        **shop.columns,
-        recipe=shop.small(model={"blend": 4}, training={"epochs": 1}),
-    )
-    expected = Recommender.load(tmp_path / "run").recommend("003")
-    monkeypatch.setattr(approximate, "LARGE", 1)
-    monkeypatch.setattr("serrate.objectives.retrieval.index.find_spec", lambda name: None)
-    export_model(tmp_path / "run", tmp_path / "export")
-    monkeypatch.setattr("serrate.objectives.retrieval.neighbours._count", None)
-    assert Recommender.load(tmp_path / "export").recommend("003") == expected
-
-
 def test_a_damaged_index_is_refused_by_name(folder, tmp_path):
     file = shutil.copytree(folder / "export", tmp_path / "copy") / "index.safetensors"
     file.write_bytes(file.read_bytes()[:-1] + b"\x07")

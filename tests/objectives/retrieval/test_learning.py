@@ -67,7 +67,6 @@ def test_a_run_says_when_a_baseline_wins_and_otherwise_blends_it_in(shop, tmp_pa
     assert alone["ndcg@10"] < 0.5 < 0.99 < alone["ndcg@10/neighbours"]
     assert run("blended")["ndcg@10"] > 0.8
     model = Recommender.load(tmp_path / "blended")
-    assert model.spec.blend > 0
     everything = model.recommend("003", k=40)  # The validation event is stored, and so is seen.
     assert len(everything["items"]) == 31
     assert everything["items"][:3] == model.recommend("003", k=3)["items"]

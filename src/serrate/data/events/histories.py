@@ -35,6 +35,7 @@ class Histories:
     items: Ids
     item_codes: Ints
     values: Singles  # Each event's label, which is NaN if it is not known. Empty if none is kept.
+    unlearnt: int = 0  # So many of the last events are a recommender's `--valid`.
 
     def __len__(self) -> int:
         return len(self.timeline)
@@ -87,7 +88,8 @@ class Histories:
     def state(self, name: str) -> tuple[dict[str, Any], State]:
         state = self.timeline.state(name) | store_texts(f"{name}.item_ids", self.items.texts)
         state |= {f"{name}.items": self.item_codes, f"{name}.values": self.values}
-        return {"user_type": self.timeline.ids.type, "item_type": self.items.type}, state
+        record: dict[str, Any] = {"user_type": self.timeline.ids.type, "item_type": self.items.type}
+        return record | ({"unlearnt": self.unlearnt} if self.unlearnt else {}), state
 
     @classmethod
     def from_state(cls, name: str, record: dict[str, Any], state: State) -> Self:
@@ -96,7 +98,7 @@ class Histories:
         codes = checked_codes(state[f"{name}.items"], items, timeline.codes.shape)
         if len(values := state[f"{name}.values"]) not in (0, len(codes)):
             raise ValueError("the stored events and their labels differ in length")
-        return cls(timeline, items, codes, values)
+        return cls(timeline, items, codes, values, record.get("unlearnt", 0))
 
     def _digests(self, events: NDArray[np.integer]) -> Keys:
         users = self.timeline.ids.keys()[self.timeline.codes[events]]

@@ -25,6 +25,9 @@ class Histories(Bundle):
     the item that followed each event, or a bag for each user, which followed the whole history.
     `target_times` is `[T]` or `[B]` to match, and `weights` has one for each target.
     With no `negatives`, all U items compete. `log_q` [U] is as in `ops.softmax_loss`.
+
+    With `earlier`, a bag of the items that each user had before their `history`, no item competes
+    for a user who has had it by then.
     """
 
     dense_features: Tensor
@@ -38,10 +41,11 @@ class Histories(Bundle):
     weights: Tensor | None = None
     user_dense: Tensor | None = None
     user_sparse: KeyedJaggedTensor | None = None
+    earlier: JaggedTensor | None = None
 
     _tensor_names = (
         "dense_features", "sparse_features", "history", "targets", "negatives", "log_q", "times",
-        "target_times", "weights", "user_dense", "user_sparse",
+        "target_times", "weights", "user_dense", "user_sparse", "earlier",
     )  # fmt: skip
 
     def __len__(self) -> int:
@@ -54,22 +58,24 @@ class Histories(Bundle):
         targets: Tensor | JaggedTensor,
         negatives: Tensor | None = None,
         log_q: Tensor | None = None,
+        earlier: JaggedTensor | None = None,
         **rest: Any,
     ) -> Histories:
         """From row numbers of a `catalogue`, of which it keeps only the rows that are needed."""
         if negatives is not None:
-            wanted = targets if isinstance(targets, Tensor) else targets.values()
-            numbers = [history.values(), wanted, negatives]
+            parts = [history, targets, negatives, *([] if earlier is None else [earlier])]
+            numbers = [each if isinstance(each, Tensor) else each.values() for each in parts]
             used, places = torch.cat([each.long() for each in numbers]).unique(return_inverse=True)
             if len(used) and used[0] < 0:
                 raise SerrateError(f"there is no item {int(used[0])}. Give rows of the catalogue.")
-            seen, wanted, negatives = places.split([len(each) for each in numbers])
-            history = JaggedTensor(seen, offsets=history.offsets())
-            bags = None if isinstance(targets, Tensor) else targets.offsets()
-            targets = wanted if bags is None else JaggedTensor(wanted, offsets=bags)
+            moved: list[Any] = [
+                own if isinstance(each, Tensor) else JaggedTensor(own, offsets=each.offsets())
+                for each, own in zip(parts, places.split(list(map(len, numbers))), strict=True)
+            ]
+            history, targets, negatives, earlier = [*moved, None][:4]
             catalogue, log_q = catalogue.select_rows(used), None if log_q is None else log_q[used]
         items = catalogue.dense_features, catalogue.sparse_features
-        return Histories(*items, history, targets, negatives, log_q, **rest)
+        return Histories(*items, history, targets, negatives, log_q, earlier=earlier, **rest)
 
     def select_rows(self, rows: Rows) -> Histories:
         """The users picked by indices, a mask or a slice. All the items stay."""
@@ -80,7 +86,7 @@ class Histories(Bundle):
 
         events, bags = values_of(self.history), self.targets
         picks = dict.fromkeys(
-            ["history", "targets", "target_times", "user_dense", "user_sparse"], users
+            ["history", "targets", "target_times", "user_dense", "user_sparse", "earlier"], users
         )
         if isinstance(bags, Tensor):
             picks |= dict.fromkeys(["times", "weights", "targets", "target_times"], events)
@@ -111,7 +117,7 @@ class WithSoftmaxLoss(nn.Module):
             states = model.encoder.states(events, batch.times, batch.target_times)
             if (known := model.user_vectors(*users)) is not None:
                 states = states + known.index_select(0, row_of_each(offsets, seen.shape[0]))
-            queries = model.queries(states)
+            queries, bags = model.queries(states), None
         else:
             (targets,), bags = unpack(targets)
             if bags.shape != offsets.shape:
@@ -119,4 +125,17 @@ class WithSoftmaxLoss(nn.Module):
             queries = model(events, batch.times, batch.target_times, *users)
             queries = queries.index_select(0, row_of_each(bags, targets.shape[0]))
         drawn = {"negatives": batch.negatives, "log_q": batch.log_q, "weights": batch.weights}
-        return softmax_loss(queries, model.keys(vectors), targets, **drawn), None
+        had = None if batch.earlier is None else _spans(batch.earlier, batch.history, bags)
+        return softmax_loss(queries, model.keys(vectors), targets, **drawn, exclude=had), None
+
+
+def _spans(earlier: JaggedTensor, history: JaggedTensor, bags: Tensor | None) -> Tensor:
+    """Each item that a user had, and the queries that come after it: theirs, or their `bags`'."""
+    bounds, spans = history.offsets() if bags is None else bags, []
+    for had in earlier, history:
+        (items,), offsets = unpack(had)
+        rows = row_of_each(offsets, items.shape[0])
+        in_turn = had is history and bags is None
+        starts = torch.arange(items.shape[0], device=items.device) if in_turn else bounds[rows]
+        spans.append(torch.stack([items, starts, bounds[rows + 1]], 1))
+    return torch.cat(spans)

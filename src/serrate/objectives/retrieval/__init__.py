@@ -8,15 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from serrate.data.encoder import Encoder
+from serrate.distributed import ranks
 from serrate.errors import SerrateError
 from serrate.metrics.retrieval import NAMES
 from serrate.models.base import Spec, TableSpec
-from serrate.objectives.base import Bar, Bars, Closing, Course, Exhibit, Knob, Objective
+from serrate.objectives.base import (
+    Bar,
+    Bars,
+    Calibration,
+    Closing,
+    Course,
+    Exhibit,
+    Knob,
+    Objective,
+    Score,
+)
+from serrate.objectives.retrieval.blend import Cases
 from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
@@ -31,13 +42,16 @@ if TYPE_CHECKING:
     from serrate.recipe import Recipe
 
 _CLOSING_SHARE, _CLOSING_STEPS = 0.15, 200  # of a run's own length, and the least for a short one
+_CASES = 12_000  # users at most, on whom the blend is fitted
 
 
 class Retrieval(Objective):
     spec = RetrieverSpec
     models = MODELS
     model_arguments = 2  # tables, dense_in_features
-    model_settings = "max_length", "windows", "negatives", "id_dropout", "repeats", "blend"
+    model_settings = (
+        "max_length", "windows", "negatives", "popularity", "id_dropout", "repeats", "blend",
+    )  # fmt: skip
     routes = RECOMMEND, SIMILAR
     advice = "Or, to train a recommender, name the columns of --user and --item."
     modes = dict.fromkeys(NAMES, "max")
@@ -112,10 +126,22 @@ class Retrieval(Objective):
         )
 
     def loaders(self, recipe: Recipe, prepared: Any, rank: int, world_size: int) -> tuple[Any, Any]:
-        from serrate.objectives.retrieval.batches import Batches
+        from serrate.objectives.retrieval.batches import Batches, validation
 
-        batches = Batches(recipe, prepared, rank, world_size)
-        return batches.training(prepared.train), batches.validation()
+        train = Batches(recipe, prepared, rank, world_size).training(prepared.train)
+        return train, validation(prepared, recipe.model.options["repeats"], rank, world_size)
+
+    def calibrate(
+        self, spec: Any, model: Any, prepared: Any, score: Score, former: Calibration | None
+    ) -> Calibration:
+        """Fit the blend. It stays in the model, as a later run may have nothing to fit it on."""
+        from serrate.objectives.retrieval.batches import validation
+
+        if spec.blend is None:
+            share = ranks.rank(), ranks.world_size()
+            score(validation(prepared, spec.repeats, *share, _CASES) or (), cases := Cases())
+            model.blend.load_state_dict(cases.best_blend(model.blend).state_dict())
+        return Calibration({}, [])
 
     def closing(
         self, recipe: Recipe, prepared: Any, course: Course, rank: int, world_size: int
@@ -129,10 +155,6 @@ class Retrieval(Objective):
 
     def metrics(self, encoder: Encoder, watched: Sequence[str] | None = None) -> Comparison:
         return Comparison(encoder, watched)
-
-    def settle(self, spec: Any, valid: Any) -> Spec:
-        chosen = valid.blend if valid else spec.blend or 0.0
-        return replace(spec, blend=chosen)  # type: ignore[no-any-return]
 
     def updates(self) -> Callable[..., Any]:
         from serrate.objectives.retrieval.reading import Update
@@ -151,7 +173,7 @@ class Retrieval(Objective):
         index: Index = Index.of(model)
         trial: Trial = batch
         search = index.search(trial.ids, trial.history, trial.times, index.spec.repeats)
-        return Answer(trial, search, index.spec.blend)
+        return Answer(trial, search, index.blend)
 
     def slicing(
         self, encoder: Encoder, sources: Any, reading: Reading, user: str | None, by: str | None

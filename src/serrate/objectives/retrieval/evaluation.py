@@ -44,8 +44,8 @@ class Lists:
         self._whole = RetrievalMetrics(_MEANS)
         self._slices = defaultdict[tuple[str, str], Any](lambda: RetrievalMetrics(_SLICED))
 
-    def update(self, answer: Answer, blend: float) -> None:
-        (trial, search, _), targets = answer, answer.trial.targets
+    def update(self, answer: Answer) -> None:
+        (trial, search, blend), targets = answer, answer.trial.targets
         ids, users = (
             search.blended(search.model(self._whole.k), blend).ids,
             values_of_ids(trial.ids),
@@ -114,6 +114,6 @@ def evaluate_lists(
     scan = objective.scan(model.encoder, files, reading)
     for trial, _ in scan:
         metrics.update(answer := objective.judge(model, trial))
-        lists.update(answer, answer.blend or 0.0)
+        lists.update(answer)
         rows += len(trial)
     return Evaluation(metrics, rows, scan.notes, *lists.result())

@@ -50,7 +50,7 @@ class Pairs(NamedTuple):
 class Explainer:
     def __init__(self, model: Runner) -> None:
         self._model, self.index = model, Index.of(model)
-        self._blend = self.index.spec.blend or 0.0
+        self._blend = self.index.blend
 
     def lists(self, users: pa.Array, times: Floats, k: int) -> Longs:
         search = self.index.search(users, self.index.histories(users), times, False)

@@ -16,6 +16,7 @@ from serrate.data.events.timeline import Ids, values_of_ids
 from serrate.data.values.cells import BadCell, number_of, show, text_of
 from serrate.data.values.columns import is_list
 from serrate.data.values.keys import Keys, Longs
+from serrate.objectives.retrieval.blend import Blend
 from serrate.objectives.retrieval.search import Search
 from serrate.objectives.retrieval.sequences import Mask
 from serrate.objectives.routes import Refusal
@@ -74,7 +75,7 @@ class Filters:
     allowed: Tensor
     caps: Sequence[tuple[Cells, int]] = field(default_factory=list)
 
-    def lists(self, search: Search, blend: float) -> TopK:
+    def lists(self, search: Search, blend: Blend | None) -> TopK:
         search = replace(search, allowed=self.allowed)
         found = search.blended(search.model(self.k * _SPARE if self.caps else self.k), blend)
         if not self.caps:
@@ -83,7 +84,7 @@ class Filters:
         return self._stack([self._capped(search.row(at), blend, _listed(*own)) for at, own in rows])
 
     def reranked(
-        self, search: Search, blend: float, candidates: int, rescore: Callable[[TopK], TopK]
+        self, search: Search, blend: Blend | None, candidates: int, rescore: Callable[[TopK], TopK]
     ) -> TopK:
         """Under caps, the first stage's own list joins the candidates, lest too few be admitted."""
         found = Filters(max(candidates, self.k), self.allowed).lists(search, blend)
@@ -101,7 +102,7 @@ class Filters:
             lists.append(max(options, key=len))
         return self._stack(lists)
 
-    def _capped(self, search: Search, blend: float, found: Listed) -> Listed:
+    def _capped(self, search: Search, blend: Blend | None, found: Listed) -> Listed:
         """One user's best items that the caps admit."""
         listed, tallies = self._admitted(found)
         while len(listed) < self.k and len(found) == self.k * _SPARE:

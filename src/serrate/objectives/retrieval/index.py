@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from serrate.checkpoint.files import read_tensors, write_tensors
 from serrate.data.encoder import Encoder
 from serrate.data.events.timeline import Ids, values_of_ids
 from serrate.data.values.cells import show
@@ -35,7 +34,6 @@ from serrate.objectives.retrieval.sequences import (
 from serrate.objectives.retrieval.spec import RetrieverSpec
 from serrate.objectives.routes import CHUNK_ROWS, Refusal, Runner
 from serrate.ops.search import TopK
-from serrate.storage import damaged
 
 T = TypeVar("T")
 
@@ -78,6 +76,7 @@ class Index:
         self.reranker = model.ranker and Reranker(model.ranker, self.context)
         self.clock = self.context.clock or (self.reranker.clock if self.reranker else None)
 
+        self.blend = self.spec.blend_of(self._module)
         stored, learnt = context_of(model.stored_encoder)
         self.vectors, self._keys, self._approximate = _catalogue(
             model, changed=table is not stored.tables.get("items")
@@ -86,10 +85,10 @@ class Index:
             learnt.timeline.ids,
             as_written(learnt.items, self.items.texts),
         )
-        self.counts = _once(model, "counts", partial(_counts, model, self.spec.repeats))
+        sizes = len(learnt.items), bool(self.context.clock), self.spec.repeats
+        self.counts = _once(model, "counts", lambda: Counts(Sequences.learnt(learnt), *sizes))
         if len(self.items) > self.counts.size:
-            counted = self.counts.table if self.spec.blend else None
-            self.counts = replace(self.counts, size=len(self.items), counted=counted)
+            self.counts = replace(self.counts, size=len(self.items))
 
     def histories(self, users: pa.Array) -> Sequences:
         """All the stored events of these users. A request's time never removes one."""
@@ -114,7 +113,7 @@ class Index:
     ) -> TopK:
         """A ranker gets the `candidates`, the `context`, and a history that has `replaced` the
         stored one."""
-        search, blend = self.search(users, history, times, include_seen), self.spec.blend or 0.0
+        search, blend = self.search(users, history, times, include_seen), self.blend
         if not self.reranker:
             if candidates is not None or context:
                 raise Refusal(422, "candidates and context are for a ranker. Give --ranker.")
@@ -126,7 +125,7 @@ class Index:
 
     def similar(self, items: pa.Array, filters: Filters) -> TopK:
         """By the cosine of the items' vectors. None is similar to itself."""
-        return filters.lists(self._like(items), 0.0)
+        return filters.lists(self._like(items), None)
 
     def export(self, folder: Path, fingerprint: str) -> str:
         """Write an approximate index, tuned on some users and items and measured on others."""
@@ -177,12 +176,9 @@ def export_index(model: Runner, folder: Path) -> list[str]:
     values = len(context_of(model.encoder)[1].items) * model.spec.outputs["vectors"]
     if values < approximate.LARGE:
         return []
-    if (index := Index(model)).spec.blend:
-        ids, shares = index.counts.table
-        write_tensors(_neighbours_in(folder, model), {"ids": ids, "shares": shares})
     if not find_spec("faiss"):
         return [f"Warning: the catalogue is large, and {EXTRA} Then export again."]
-    return [index.export(folder, model.fingerprint)]
+    return [Index(model).export(folder, model.fingerprint)]
 
 
 def _recall(search: Search, exact: Tensor, index: Approximate) -> float:
@@ -193,22 +189,6 @@ def _recall(search: Search, exact: Tensor, index: Approximate) -> float:
 def _once(model: Runner, name: str, make: Callable[[], T]) -> T:
     kept: dict[str, T] = _LEARNT.setdefault(model.module, {})
     return kept[name] if name in kept else kept.setdefault(name, make())
-
-
-def _counts(model: Runner, repeats: bool) -> Counts:
-    context, events = context_of(model.stored_encoder)
-    counts = Counts(Sequences.of(events), len(events.items), bool(context.clock), repeats)
-    if not (model.folder and (path := _neighbours_in(model.folder, model)).exists()):
-        return counts
-    ids, shares = (read_tensors(path)[name].numpy() for name in ("ids", "shares"))
-    if ids.shape != shares.shape or len(ids) != counts.size or ids.max() >= counts.size:
-        raise damaged(path, "it does not fit the catalogue", "export again")
-    return replace(counts, counted=(ids, shares))
-
-
-def _neighbours_in(folder: Path, model: Runner) -> Path:
-    """Named for the model, as a delta leaves them behind."""
-    return folder / f"neighbours-{model.fingerprint}.safetensors"
 
 
 def _catalogue(model: Runner, changed: bool) -> _Catalogue:

@@ -17,6 +17,7 @@ from serrate.data.values.keys import Longs
 from serrate.metrics import Meter, RetrievalMetrics, Retrieved
 from serrate.models import WithSoftmaxLoss
 from serrate.objectives.base import Listing
+from serrate.objectives.retrieval.blend import Blend
 from serrate.objectives.retrieval.neighbours import Counts
 from serrate.objectives.retrieval.search import Search, queries_of
 from serrate.objectives.retrieval.sequences import Mask, Sequences, context_of, describe_users
@@ -30,10 +31,10 @@ MAIN = "ndcg@10"
 COMPARED = "hit_rate@10", MAIN, "recall@20", "coverage@10"
 REPORTED = *COMPARED, "recall@10", "mrr@10", "ndcg@20"
 BASELINES = "popularity", "neighbours"
-BLENDS = 0.0, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 USERS_AT_ONCE = 512
 
 _GROUPS = "known_users", "new_users"
+_REPEATS = "Users take items again, so these lists are made with --include-seen."
 _EXAMPLES, _SHOWN = 5, 5  # users, and items of each kind
 
 
@@ -72,7 +73,7 @@ class Trial:
 class Answer(NamedTuple):
     trial: Trial
     search: Search
-    blend: float | None  # None asks for the best of `BLENDS`.
+    blend: Blend
 
 
 class WithLists(WithSoftmaxLoss):
@@ -95,7 +96,7 @@ class WithLists(WithSoftmaxLoss):
         wanted = torch.from_numpy(batch.targets.items).to(device)
         loss = softmax_loss(queries[rows], keys, wanted, negatives=drawn)
         search = Search(queries, keys, batch.history, counts, spec.repeats)
-        return loss, Answer(batch, search, spec.blend)
+        return loss, Answer(batch, search, spec.blend_of(model))
 
 
 class Comparison(Meter):
@@ -110,20 +111,20 @@ class Comparison(Meter):
         self.reset()
 
     def reset(self) -> None:
-        self.notes, self._repeats = [], False
+        self.notes, self._made = [], list[str]()
         self._meters = defaultdict[str, RetrievalMetrics](self._new)  # by "way/group"
         self._users, self._examples = dict.fromkeys(_GROUPS, 0), list[list[str]]()
 
     def update(self, output: Answer) -> None:
         (trial, search, blend), k = output, self._k
-        found = search.model(k)
-        lists = {"0.0": found}
+        lists = {"model": search.model(k)}
         if self._whole:
-            weights = BLENDS if blend is None else (blend,)
-            lists = {str(weight): search.blended(found, weight) for weight in weights}
+            lists = {"model": search.blended(lists["model"], blend)}
             lists |= {"popularity": search.popular(k), "neighbours": search.neighbours(k)}
-            self._add_examples(trial, {way: each.ids for way, each in lists.items()})
-        known, self._repeats = trial.history.lengths > 0, search.include_seen
+            self._add_examples(trial, lists["model"].ids)
+            self._made = [f"The scores are blended with the neighbours', {blend}."] * bool(blend)
+            self._made += [_REPEATS] * search.include_seen
+        known = trial.history.lengths > 0
         for group, members in zip(_GROUPS, (known, ~known), strict=True):
             rows = np.flatnonzero(members)
             relevant = trial.targets.take(rows).jagged()
@@ -133,28 +134,20 @@ class Comparison(Meter):
 
     def state_dict(self) -> dict[str, Any]:
         meters = {name: meter.state_dict() for name, meter in self._meters.items()}
-        rest = {"users": dict(self._users), "examples": self._examples, "repeats": self._repeats}
+        rest = {"users": dict(self._users), "examples": self._examples, "made": self._made}
         return {"meters": meters, **rest}
 
     def add_state(self, state: Mapping[str, Any]) -> None:
         for name, own in state["meters"].items():
             self._meters[name].add_state(own)
         self._users = {group: self._users[group] + state["users"][group] for group in _GROUPS}
-        self._examples, self._repeats = self._examples or state["examples"], state["repeats"]
-
-    @property
-    def blend(self) -> float:
-        """The best weight of those that were tried, and the least of equals."""
-        tried = {name.partition("/")[0] for name in self._meters} - set(BASELINES)
-        return max(sorted(map(float, tried)), key=lambda w: self._of(str(w))[MAIN], default=0.0)
+        self._examples = self._examples or state["examples"]
+        self._made = self._made or state["made"]
 
     def results(self) -> tuple[dict[str, float], list[str]]:
-        values = self._of(way := str(self.blend))
+        values, notes = self._of("model"), list(self._made)
         if not self._whole:
             return values, []
-        notes = [f"The scores are blended with the neighbours', at {way}."] * (way != "0.0")
-        if self._repeats:
-            notes.append("Users take items again, so these lists are made with --include-seen.")
         for name in BASELINES:
             theirs = self._of(name)
             values |= {f"{metric}/{name}": theirs[metric] for metric in COMPARED}
@@ -164,20 +157,19 @@ class Comparison(Meter):
                     f" against {values[MAIN]:.4f}. Give it more events or epochs, or try another"
                     " --model."
                 )
-        values |= {f"{MAIN}/{group}": self._of(way, [group])[MAIN] for group in _GROUPS}
+        values |= {f"{MAIN}/{group}": self._of("model", [group])[MAIN] for group in _GROUPS}
         return values | self._users, notes
 
     def exhibits(self, part: str) -> Iterator[Listing]:
-        ways = {"model": str(self.blend), **{name: name for name in BASELINES}}
         rows = [
-            [name, f"{self._users[group]:,} {group.replace('_', ' ')}"]
+            [way, f"{self._users[group]:,} {group.replace('_', ' ')}"]
             + [f"{self._of(way, [group])[metric]:.4f}" for metric in COMPARED]
             for group in filter(self._users.get, _GROUPS)
-            for name, way in ways.items()
+            for way in ("model", *BASELINES)
         ]
         yield Listing(f"Beside the baselines: {part}", ["lists", "for", *COMPARED], rows)
-        shown = [row for way, *row in self._examples if way == ways["model"]]
-        yield Listing(f"Example lists: {part}", ["user", "last", "listed", "went on to"], shown)
+        columns = ["user", "last", "listed", "went on to"]
+        yield Listing(f"Example lists: {part}", columns, self._examples)
 
     def _of(self, way: str, groups: Sequence[str] = _GROUPS) -> dict[str, float]:
         total = self._new()
@@ -185,13 +177,11 @@ class Comparison(Meter):
             total.add_state(self._meters[name].state_dict())
         return total.compute(quiet=True)
 
-    def _add_examples(self, trial: Trial, lists: Mapping[str, Tensor]) -> None:
+    def _add_examples(self, trial: Trial, ids: Tensor) -> None:
         def names(items: Any) -> str:
             return ", ".join(trial.items.texts.take(items[items >= 0][:_SHOWN]).to_pylist())
 
         for row in range(0 if self._examples else min(len(trial.ids), _EXAMPLES)):
             last, later = (each.take(np.array([row])) for each in (trial.history, trial.targets))
             user, before = trial.ids[row].as_py(), names(last.items[-_SHOWN:])
-            for way, ids in lists.items():
-                listed = names(ids[row].numpy())
-                self._examples.append([way, user, before, listed, names(later.items)])
+            self._examples.append([user, before, names(ids[row].numpy()), names(later.items)])

@@ -99,7 +99,7 @@ def prepare_events(
         raise SerrateError(f"{checks[0].name} has no events. Check the step that wrote it.")
     new = trained.followed_by(later)
     events = context_of(base)[1].followed_by(new) if base else new
-    earlier = len(events) - len(new)
+    events, earlier = replace(events, unlearnt=len(later)), len(events) - len(new)
     held = np.arange(len(events)) >= len(events) - len(later)
     if not checks:
         held = _hold_out(events, earlier, data, recipe.training.seed)

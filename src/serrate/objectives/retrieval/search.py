@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from serrate.data.values.columns import Floats
-from serrate.data.values.keys import Longs
 from serrate.objectives.retrieval.approximate import Approximate
+from serrate.objectives.retrieval.blend import Blend, Near
 from serrate.objectives.retrieval.neighbours import Counts
-from serrate.objectives.retrieval.sequences import Mask, Sequences
+from serrate.objectives.retrieval.sequences import Sequences, among
 from serrate.ops.search import TopK, top_k
 from serrate.sparse import Batch, JaggedTensor
-
-_RANGE = 20  # A neighbour with less than about one part in this of the best's score gains little.
 
 
 def queries_of(
@@ -72,20 +71,28 @@ class Search:
 
     def neighbours(self, k: int) -> TopK:
         """Popular items, whose scores are negative, fill a list that is short."""
-        return self._with_near(self.popular(k), self._near.scores)
+        return self._with_near(self.popular(k), self.near.shares[..., 0])
 
-    def blended(self, found: TopK, weight: float) -> TopK:
+    def blended(self, found: TopK, blend: Blend | None) -> TopK:
         """The `model`'s lists, had each near item a bonus. None but those can enter them."""
-        if not weight:
-            return found
-        return self._with_near(found, self._near_scores + weight * (_RANGE * self._near[0]).log1p())
+        return self._with_near(found, self.near.scores + blend(self.near)) if blend else found
 
-    def scores(self, items: Tensor, weight: float) -> Tensor:
+    @cached_property
+    def near(self) -> Near:
+        """Whatever the filters, so that those change no score."""
+        ids, signals = self.counts.near(self.history)
+        places, sightings = torch.from_numpy(ids), self.counts.sightings[ids]
+        keys = F.embedding(places.clamp(min=0).to(self.keys.device), self.keys)
+        scores = keys.mul_(self.queries[:, None]).sum(2).cpu().masked_fill_(places < 0, -torch.inf)
+        counts = (torch.from_numpy(each).float() for each in (sightings, self.history.lengths))
+        return Near(places, signals, scores, *counts)
+
+    def scores(self, items: Tensor, blend: Blend | None) -> Tensor:
         """`[B, N]`: what `blended` gives these N items, for users with a history."""
         scores = (self.queries @ self.keys[items.to(self.keys.device)].T).cpu()
-        if weight:
-            near = (self._near.ids[:, None] == items[:, None]) * self._near.scores[:, None]
-            scores += weight * (_RANGE * near.sum(2)).log1p()
+        if blend:
+            same = self.near.ids[:, None] == items[:, None]
+            scores += (same * blend(self.near)[:, None]).sum(2)
         return scores
 
     def _best(self, queries: Tensor, keys: Tensor, k: int) -> TopK:
@@ -97,35 +104,13 @@ class Search:
 
     def _with_near(self, found: TopK, scores: Tensor) -> TopK:
         """In NumPy, as for one user the cost is that of the calls."""
-        (theirs, ids), near = (part.numpy() for part in found), self._near.ids.numpy()
-        theirs = np.where(self._among(ids, near), -np.inf, theirs)
-        every = np.hstack([theirs, np.where(near < 0, -np.inf, scores.numpy())])
+        (theirs, ids), near = (part.numpy() for part in found), self.near.ids.numpy()
+        barred = near < 0 if self.allowed is None else (near < 0) | ~self.allowed.numpy()[near]
+        if not self.include_seen:
+            barred |= among(near, self.history.items, self.history.rows)
+        theirs = np.where(among(ids, near), -np.inf, theirs)
+        every = np.hstack([theirs, np.where(barred, -np.inf, scores.numpy())])
         ids, rows = np.hstack([ids, near]), np.arange(len(ids))[:, None]
         best = rows, np.lexsort((ids, -every))[:, : theirs.shape[1]]
         ids = np.where(every[best] == -np.inf, -1, ids[best])
         return TopK(torch.from_numpy(every[best]), torch.from_numpy(ids))
-
-    def _among(self, ids: Longs, others: Longs, rows: Longs | None = None) -> Mask:
-        """Whether each of `ids` [B, N] is among its row's `others`: [B, M], or flat with `rows`."""
-        starts = (self.counts.size + 1) * np.arange(len(ids))
-        pairs = ids + starts[:, None]
-        known = np.sort(others + (starts[:, None] if rows is None else starts[rows]), None)
-        found: Mask = known.searchsorted(pairs) < known.searchsorted(pairs, "right")
-        return found
-
-    @cached_property
-    def _near(self) -> TopK:
-        """The near items, with -1 for those that may not be listed."""
-        scores, near = self.counts.near(self.history)
-        ids = near.numpy()
-        if self.allowed is not None:
-            ids[~self.allowed.numpy()[ids]] = -1
-        if not self.include_seen:
-            ids[self._among(ids, self.history.items, self.history.rows)] = -1
-        return TopK(scores, near)
-
-    @cached_property
-    def _near_scores(self) -> Tensor:
-        ids = self._near.ids.clamp(min=0).to(self.keys.device)
-        keys = self.keys.index_select(0, ids.flatten()).unflatten(0, ids.shape)
-        return keys.mul_(self.queries[:, None]).sum(2).cpu()

@@ -38,6 +38,11 @@ class Sequences:
             offsets.astype(np.int64), histories.sorted_items.astype(np.int64), times, weights
         )
 
+    @classmethod
+    def learnt(cls, histories: Histories) -> Self:
+        events, count = cls.of(histories), len(histories) - histories.unlearnt
+        return events.keep(histories.timeline.sorted.rows < count) if histories.unlearnt else events
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -78,6 +83,15 @@ class Sequences:
         return JaggedTensor(torch.from_numpy(self.items), offsets=torch.from_numpy(self.offsets))
 
 
+def among(ids: Longs, others: Longs, rows: Longs | None = None) -> Mask:
+    """Whether each of `ids` [B, N] is among its row's `others`: [B, M], or flat with `rows`."""
+    starts = np.arange(len(ids)) << 32
+    pairs = ids + starts[:, None]
+    known = np.sort(others + (starts[:, None] if rows is None else starts[rows]), None)
+    found: Mask = known.searchsorted(pairs) < known.searchsorted(pairs, "right")
+    return found
+
+
 def context_of(encoder: Encoder) -> tuple[Context, Histories]:
     """A recommender's encoder has both. The items of its histories are the catalogue."""
     assert encoder.context and encoder.context.histories is not None
@@ -99,7 +113,8 @@ def select_events(histories: Histories, kept: Mask, catalogue: Ids | None = None
     if catalogue is not None:
         items, codes = catalogue, catalogue.find(items.keys()).astype(np.int32)[codes]
     values = histories.values[kept[: len(histories.values)]]
-    return Histories(replace(timeline, ids=users, codes=user_codes), items, codes, values)
+    unlearnt = int(np.count_nonzero(kept[len(kept) - histories.unlearnt :]))
+    return Histories(replace(timeline, ids=users, codes=user_codes), items, codes, values, unlearnt)
 
 
 def user_features(encoder: Encoder) -> tuple[list[str], list[int]]:

@@ -15,8 +15,10 @@ from serrate.recipe import Recipe, Section
 
 _DENSE = 40  # events for each user, from which a log has enough to learn long histories
 _REPEATING = 0.1  # the share of events that are of an item which their user has had
-_BUDGET = 24e6  # events to learn, over all epochs
-_STEP_EVENTS, _LEAST_STEPS = 7000, 16  # in a step, and in an epoch
+_MANY_EVENTS = 500_000  # Fewer are learnt by heart without more dropout.
+_FEW_ITEMS = 50_000  # Wide vectors for more would slow each request.
+_BUDGET, _STEPS = 12e6, 800  # events to learn over all epochs, and the steps that a small log needs
+_STEP_EVENTS, _LEAST_STEPS = 3500, 16  # in a step, and in an epoch
 _JUDGES = 100  # Fewer held events would pick an epoch almost at random.
 
 
@@ -26,6 +28,7 @@ class Settings(Section):
     max_length: int = Field(ge=1, le=1 << 16)
     windows: int = Field(ge=0)
     negatives: int = Field(ge=0)
+    popularity: float = Field(ge=0, le=1)
     id_dropout: float = Field(ge=0, lt=1)
     repeats: bool
     blend: float | None = Field(default=None, ge=0)
@@ -62,30 +65,37 @@ def retriever_defaults(
     recipe: Recipe, prepared: PreparedEvents, earlier_batch_size: int | None
 ) -> dict[str, Any]:
     events, (context, stored) = prepared.train, context_of(prepared.encoder)
-    name = recipe.model.name or ("hstu" if context.clock else "two_tower")
+    dense = len(events.items) >= _DENSE * np.count_nonzero(events.lengths)
+    # Times that only number a user's events tell nothing more.
+    timed = context.clock and (
+        context.clock.dated or np.ptp(events.times) > 10 * events.lengths.max()
+    )
+    name = recipe.model.name or ("hstu" if timed else "sasrec" if context.clock else "two_tower")
     sequential = name.lower() in ("hstu", "sasrec")
     if sequential and not context.clock:
         raise SerrateError(f"{name} reads events in order. Give --time, or use --model two_tower.")
-    dense = len(events.items) >= _DENSE * np.count_nonzero(events.lengths)
-    pairs = len(np.unique(events.rows * len(stored.items) + events.items))
+    pairs = np.sort(events.rows * len(stored.items) + events.items)
+    wide = sequential and not dense and len(stored.items) <= _FEW_ITEMS
     model: dict[str, Any] = {
         "name": name,
-        "width": 64,
-        "init_std": 0.02,
+        "width": 128 if wide else 64,
+        "init_std": 0.02 if sequential else 0.1,
         "max_length": (200 if dense else 50) if context.clock else 500,
         "windows": 0,
-        "negatives": 512 if dense else 1024,
+        "negatives": 512 if dense and sequential else 1024,
+        "popularity": 0.7 if dense and sequential else 0.5,
         "id_dropout": 0.1 if has_features(prepared.encoder) else 0.0,
-        "repeats": bool(pairs <= (1 - _REPEATING) * len(events.items)),
+        "repeats": bool(np.count_nonzero(pairs[1:] == pairs[:-1]) >= _REPEATING * len(pairs)),
     }
-    if sequential:
-        model |= {"blocks": 2, "heads": 1, "dropout": 0.2 if dense else 0.5, "temperature": 0.05}
+    if sequential and dense:
+        dropout = 0.1 if len(events.items) >= _MANY_EVENTS else 0.3
+        model |= {"blocks": 2, "heads": 1, "dropout": dropout, "temperature": 0.0}
+    elif sequential:
+        model |= {"blocks": 1, "heads": 1, "dropout": 0.5, "temperature": 0.07}
     elif name.lower() == "two_tower":
-        model |= {"dropout": 0.0, "temperature": 0.1}
-    if name.lower() == "hstu":  # Times that only number a user's events tell nothing more.
-        assert context.clock
-        spread = np.ptp(events.times) > 10 * events.lengths.max()
-        model["timed"] = bool(context.clock.dated or spread)
+        model |= {"dropout": 0.0, "temperature": 0.07}
+    if name.lower() == "hstu":
+        model["timed"] = bool(timed)
 
     starts, ends = windows_of(events, Settings.of(model | recipe.model.options))
     if not len(starts):
@@ -98,9 +108,8 @@ def retriever_defaults(
         recipe.training.batch_size or earlier_batch_size or 2 ** round(math.log2(max(usual, 1)))
     )
     steps = math.ceil(len(starts) / (batch_size * recipe.training.accumulate))
-    epochs = (
-        _within(100 / steps, 3, 40) if earlier_batch_size else _within(_BUDGET / targets, 3, 40)
-    )
+    epochs = min(_BUDGET / targets, _within(_STEPS / steps, 20, 40))
+    epochs = _within(100 / steps if earlier_batch_size else epochs, 3, 40)
     cached = recipe.training.cache_folder or any(t.cache_rows for t in recipe.tables.values())
     training = {
         "seed": recipe.training.seed,
@@ -108,14 +117,17 @@ def retriever_defaults(
         "epochs": epochs,
         "metric": MAIN,
         "patience": _within(200 / steps, 4, 10) * (prepared.summary.valid_rows >= _JUDGES),
-        "average": 0.0 if cached else round(1 - 1 / _within(steps, 10, 1000), 4),
+        "average": 0.0 if cached else round(1 - 1 / _within(steps / 4, 10, 1000), 4),
     }
+    rates = (0.006, 0.006 if dense else 0.002) if sequential else (0.05, 0.004)
     optimizers = {
         key: {"name": "Adam", "lr": lr, "betas": [0.9, 0.98]}
-        for key, lr in {"tables": 0.004 if sequential else 0.01, "dense": 0.004}.items()
+        for key, lr in zip(("tables", "dense"), rates, strict=True)
         if (getattr(recipe.optimizer, key).name or "adam").lower() == "adam"
     }
-    return {"model": model, "training": training, "optimizer": optimizers}
+    decay = {"name": "linear", "warmup": 0.01, "hold": 0.5, "final": 0.02}
+    schedule = {} if recipe.schedule.name or recipe.schedule.options else decay
+    return {"model": model, "training": training, "optimizer": optimizers, "schedule": schedule}
 
 
 def _within(value: float, least: int, most: int) -> int:

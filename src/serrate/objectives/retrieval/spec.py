@@ -11,6 +11,7 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.models import HSTU, SASRec, Tower, TwoTower
 from serrate.models.base import Device, Spec, find_model
+from serrate.objectives.retrieval.blend import Blend
 from serrate.objectives.retrieval.judging import WithLists
 from serrate.sparse import KeyedJaggedTensor
 
@@ -19,6 +20,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "sasrec": SASRec,
     "two_tower": TwoTower,
 }
+_UNFITTED_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class RetrieverSpec(Spec):
     weighted: bool = False
     max_length: int = 200  # how many of a user's last events it reads
     repeats: bool = False  # whether users take items again, so that metrics keep the seen ones
-    blend: float | None = None  # the neighbours' weight; None until validation has chosen it
+    blend: float | None = None  # the neighbours' weight; None if validation is to fit their blend
 
     @property
     def outputs(self) -> dict[str, int]:
@@ -64,7 +66,12 @@ class RetrieverSpec(Spec):
                 f"model {self.model!r} cannot be built with the options {dict(self.options)}:"
                 f" {error}. Check them under [model]."
             ) from error
+        model.blend = Blend(_UNFITTED_WEIGHT)
         return model if place is None or place.type == "meta" else model.to(place)
+
+    def blend_of(self, model: Any) -> Blend:
+        fitted: Blend = model.blend
+        return fitted if self.blend is None else Blend(self.blend)
 
     def with_loss(self, model: Any) -> WithLists:
         return WithLists(model, self)
