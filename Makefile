@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest $(SPREAD)
 
-.PHONY: demo test test-slow test-gradients lint peers gpu-check
+.PHONY: demo test test-slow test-lowest test-gradients lint peers gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/serrate demo --only lists
@@ -15,6 +16,16 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# The tests, on the lowest version of each dependency that pyproject.toml allows, in an environment
+# of their own. torch keeps its pin, as each release is gigabytes. TESTS chooses some.
+LOWEST ?= $(VENV)/lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	grep -oE '[a-z][a-z0-9_-]*>=[0-9.]+' pyproject.toml | sed 's/>=/==/' | grep -v '^torch=' >$(LOWEST)/pins.txt
+	grep '^torch=' constraints.txt >>$(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/pins.txt --editable '.[dev]'
+	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/kernels $(LOWEST)/bin/python -m pytest $(SPREAD) $(TESTS)
 
 # Random uses of torch, on our tables and on torch's. SEEDS=START:END chooses others.
 SEEDS ?= 0:20000

@@ -1,6 +1,8 @@
 """The `serrate` command. Each module here holds one command, as a function of the same name."""
 
 import gc
+import io
+import os
 import sys
 import warnings
 from importlib import import_module
@@ -56,6 +58,9 @@ def main() -> None:
     if set(sys.argv[1:2]) <= _READ_FILES and sys.argv[2:] and "--help" not in sys.argv:
         _keep_arrow_from_pandas()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A column's name may be beyond its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+        os.environ.setdefault("PYTHONIOENCODING", ":backslashreplace")  # for workers
     try:
         build_app()(prog_name="serrate")
     except SerrateError as error:

@@ -154,8 +154,9 @@ def _work(
         pipe.close()  # The parent sees a worker's death as the end of its pipe.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(workers), LOCAL_WORLD_SIZE=str(workers))
-    if os.name == "posix":
+    if hasattr(os, "setsid"):
         os.setsid()  # The parent passes Ctrl-C on, so the terminal must not deliver it as well.
+    if os.name == "posix":
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     threading.Thread(target=_die_with_parent, args=[parent], daemon=True).start()
@@ -205,7 +206,7 @@ def _await_workers(pipes: Sequence[Connection], processes: Sequence[BaseProcess]
 def _describe_exit(rank: int, code: int) -> str:
     if code >= 0:
         return f"rank {rank} exited with status {code}, so the other ranks were stopped."
-    hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
+    hint = " It may have run out of memory." if code == -9 else ""  # SIGKILL, where there is one
     return f"rank {rank} was killed by signal {-code}, so the other ranks were stopped.{hint}"
 
 

@@ -106,7 +106,7 @@ def _score(folder: Path) -> None:
 
     _announce(f"predict {run} {test_file} --keep user_id,item_id --out {scores}")
     predict(run, test_file, scores, keep=["user_id", "item_id"])
-    print(*scores.read_text().splitlines()[:3], "...", sep="\n")
+    print(*scores.read_text("utf-8").splitlines()[:3], "...", sep="\n")
 
     _announce(f"evaluate {run} {test_file}")
     truth = Metrics(["auc"])

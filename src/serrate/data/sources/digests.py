@@ -50,11 +50,11 @@ def _of_file(file: File) -> str:
     with ExitStack() as held:
         with suppress(OSError, UnicodeError):
             held.enter_context(FileLock(note.with_suffix(".lock")))  # One rank reads for all.
-            if (known := note.read_text()).startswith(stamp):
+            if (known := note.read_text("utf-8")).startswith(stamp):
                 return known.removeprefix(stamp)
         digest = hashlib.sha256(b"".join(in_order(parts))).hexdigest()
         with suppress(OSError), atomic(note) as draft:  # The note only saves time.
-            draft.write_text(stamp + digest)
+            draft.write_text(stamp + digest, "utf-8")
     return digest
 
 

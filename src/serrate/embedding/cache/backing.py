@@ -3,11 +3,11 @@
 import math
 import mmap
 import os
-import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +79,7 @@ class Backing:
 
 def blocks_read() -> int:
     """How many 512-byte blocks this process has read from disks, where the system says."""
-    if sys.platform == "win32":
+    if not find_spec("resource"):
         return 0
     import resource
 
