@@ -3,9 +3,12 @@
 LLVM ends the process if a kernel uses an instruction that only x86 has.
 """
 
+import inspect
 import os
+import pkgutil
 import re
 import tempfile
+from importlib import import_module
 
 os.environ.update(NUMBA_CPU_NAME="generic", NUMBA_OPT="0")
 
@@ -46,6 +49,7 @@ def tables(folder):
             ids = serrate.KeyedJaggedTensor(keys, torch.randint(90, [40]), weights, lengths)
             optimizer.zero_grad()
             (model(ids).values() * dense.sum()).sum().backward()
+            model.embedding_bags["plain"].weight.grad.rows_and_values()
             optimizer.step()
     with torch.no_grad():
         for bits in (8, 4, 2):
@@ -85,13 +89,19 @@ def layers():
 
 
 def others():
-    from serrate.kernels.cpu import averaging, blocks
+    """What needs no width or type to be compiled, and those called with arrays."""
+    from serrate.kernels import cpu
+    from serrate.kernels.cpu import averaging, launcher
     from serrate.kernels.cpu.dense import interpreter
 
-    rows, numbers = torch.ones(1, 4).numpy(), torch.zeros(1, dtype=torch.int64).numpy()
-    averaging.catch_up(rows, numbers, rows, numbers.astype(float), numbers, 0.0)
-    blocks.copy_blocks([(rows.ctypes.data, 8, rows.ctypes.data + 8, 8, 8)], 1)
-    interpreter.interpret.compile("(i8[:, ::1], f4[:, ::1], i8[::1], i8[::1], f4[::1], f4[:, ::1])")
+    for found in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
+        for _, function in inspect.getmembers(import_module(found.name), inspect.isfunction):
+            kinds = function.__annotations__
+            if next(iter(kinds), None) == "address" and list(kinds.values()) == [int] * 4:
+                launcher.compiled(function)
+    rows, floats, integers = "f4[:, ::1]", "f8[::1]", "i8[::1]"
+    averaging.catch_up.compile(f"({rows}, {integers}, {rows}, {floats}, {integers}, f8)")
+    interpreter.interpret.compile(f"(i8[:, ::1], {rows}, {integers}, {integers}, f4[::1], {rows})")
 
 
 llvm.initialize_all_targets()

@@ -18,6 +18,12 @@ import serrate
 from serrate.workflow.click_log import generate_clicks
 
 HERE, PACKAGE = Path(__file__).parent, Path(serrate.__file__).parent
+PROBE = """
+from serrate.kernels.caching import cached_jit
+@cached_jit()
+def twice(x):
+    return 2 * x
+"""
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 
@@ -73,11 +79,33 @@ def test_nothing_needs_a_call_that_only_linux_has_nor_a_utf_8_locale(tmp_path):
     machine.run("recommend lists --out top.csv")
 
 
-def test_a_read_only_install_with_no_home_trains_and_serves(tmp_path):
-    # In a namespace of its own, even root becomes a user with no name and no privileges.
-    nobody = ["unshare", "--map-user=54321"]
-    if not shutil.which("unshare") or subprocess.run([*nobody, "true"]).returncode:
+@pytest.fixture
+def nobody():
+    """In a namespace of its own, even root becomes a user with no name and no privileges."""
+    line = ["unshare", "--map-user=54321"]
+    if not shutil.which("unshare") or subprocess.run([*line, "true"]).returncode:
         pytest.skip("needs user namespaces")
+    return line
+
+
+def test_kernels_compiled_ahead_are_read_with_nowhere_to_write(nobody, tmp_path):
+    (tmp_path / "probe.py").write_text(PROBE)
+    environment = {"PYTHONPATH": f"{PACKAGE.parent}:{tmp_path}", "SERRATE_CACHE": os.devnull}
+    environment |= {"TMPDIR": str(tmp_path / "tmp")}
+    (tmp_path / "tmp").mkdir(), (tmp_path / "tmp/serrate-54321").touch()
+
+    def hits(number):
+        program = f"from probe import twice; twice({number}); print(len(twice.stats.cache_hits))"
+        return int(
+            subprocess.check_output([*nobody, sys.executable, "-c", program], env=environment)
+        )
+
+    assert hits(1) == 0
+    (tmp_path / "__pycache__").chmod(0o555)
+    assert [hits(1), hits(1.0), hits(1.0)] == [1, 0, 0]
+
+
+def test_a_read_only_install_with_no_home_trains_and_serves(nobody, tmp_path):
     install, work, temporary = (tmp_path / name for name in ("install", "work", "tmp"))
     shutil.copytree(PACKAGE, install / "serrate")  # with the kernels compiled so far
     work.mkdir(), temporary.mkdir()
