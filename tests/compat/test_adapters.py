@@ -92,6 +92,7 @@ def test_a_setting_is_never_dropped_in_silence():
 def test_a_copy_trains_its_own_tables_and_a_parent_loads_its_state():
     model = fused(learning_rate=0.25)
     twin = copy.deepcopy(model)
+    assert twin.embedding_bag_configs()[0].name == "a"
     assert [row_after_a_step(each) for each in (twin, twin, model)] == [0.5, 0, 0.5]
     nn.Sequential(model).load_state_dict(nn.Sequential(twin).state_dict())
     assert row_after_a_step(model) == -0.5

@@ -106,6 +106,15 @@ class DistributedModelParallel(nn.Module):
             self.module.get_submodule(path).register_forward_hook(_awaitable)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
+    def __getattr__(self, name: str) -> Any:
+        """The module's attributes too, so that each key is a path from here."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__"):
+                raise
+            return getattr(super().__getattr__("module"), name)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
@@ -154,16 +163,7 @@ def shard_modules(
     sharders: Any = None,
     init_params: bool = False,
 ) -> DistributedModelParallel:
-    """As `DistributedModelParallel`, and the module's attributes are reached through the result."""
-    return _Transparent(module, env, device, plan, sharders)
-
-
-class _Transparent(DistributedModelParallel):
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("module"), name)
+    return DistributedModelParallel(module, env, device, plan, sharders)
 
 
 _BY_STATE = (
