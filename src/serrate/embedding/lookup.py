@@ -11,7 +11,7 @@ from serrate.embedding.ops import look_up_traced
 from serrate.embedding.plan import Plan
 from serrate.embedding.table import Table
 from serrate.errors import SerrateError
-from serrate.kernels import backend_for, reference
+from serrate.kernels import backend_for, host_kernels, reference
 from serrate.kernels.dispatch import in_forward_mode, is_eager
 from serrate.kernels.faults import check_sizes, check_tables
 from serrate.kernels.memory import (
@@ -76,7 +76,7 @@ def look_up(
     )
     if compiling:
         return look_up_traced(tables, weights, request, skipped)
-    plan = _plan_of(tables) if ids.is_cpu and not watched else None
+    plan = _plan_of(tables) if not watched and host_kernels(ids) else None
     if mapped:
         from serrate.embedding.remapping import RemappedLookup
 

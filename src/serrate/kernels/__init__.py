@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +64,12 @@ def backend_for(device: torch.device) -> Backend:
         name = device.type
     backend: Backend = import_module(f"serrate.kernels.{name}")
     return backend
+
+
+def host_kernels(tensor: Tensor) -> Any:
+    """`kernels.cpu`, which offers more than a `Backend`, if it is this tensor's; or else None."""
+    backend = backend_for(tensor.device) if tensor.is_cpu else None
+    return backend if hasattr(backend, "Reader") else None
 
 
 def raise_faults() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from serrate.embedding.gradient import Record, RowGradient, shares_of
 from serrate.embedding.table import Table
+from serrate.kernels import host_kernels
 from serrate.kernels.memory import Snapshot
 from serrate.kernels.request import Debts, Target
 from serrate.kernels.rules import Settings
@@ -69,7 +70,7 @@ class KeptStep:
 
     @staticmethod
     def suits(table: Table, target: Target, whole_rows: bool) -> bool:
-        if not target.weight.is_cpu or table.maps or table.listeners:
+        if table.maps or table.listeners or not host_kernels(target.weight):
             return False
         from serrate.kernels.cpu.vectors import WIDEST
 

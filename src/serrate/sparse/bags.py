@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from importlib import import_module
 from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from serrate.errors import SerrateError
+from serrate.kernels import host_kernels
 from serrate.kernels.dispatch import is_eager
 from serrate.kernels.memory import Unaddressable
 from serrate.kernels.positions import positions_of as positions_of
@@ -81,12 +80,12 @@ class Bags(Bundle):
     def checked_offsets(self) -> Tensor:
         """The offsets for a kernel, which checks all but that the lengths say the same."""
         lengths, given = self._lengths, self._offsets
-        if type(lengths) is Tensor and lengths.is_cpu and is_eager():
+        if type(lengths) is Tensor and is_eager() and (kernels := host_kernels(lengths)):
             known = self._known()
             try:
                 if given is None and "derived" not in known:
-                    return self._derive(_kernels().offsets_of)
-                if given is not None and (known.get("agree") or _kernels().agree(lengths, given)):
+                    return self._derive(kernels.offsets_of)
+                if given is not None and (known.get("agree") or kernels.agree(lengths, given)):
                     known["agree"] = True
                     return given
             except Unaddressable:
@@ -247,11 +246,6 @@ def counting_edits() -> AbstractContextManager[object]:
     """Tensors made in this block count their edits, even under `inference_mode`."""
     inferring = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
     return torch.inference_mode(False) if inferring else nullcontext()
-
-
-@cache
-def _kernels() -> Any:
-    return import_module("serrate.kernels.cpu.offsets")
 
 
 def _stamp(tensor: Tensor | None) -> object:

@@ -13,6 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from serrate.distributed.tables.optimizer_state import parameters_of
 from serrate.embedding.gradient import as_row_gradient
 from serrate.embedding.table import Table
+from serrate.kernels import host_kernels
 from serrate.kernels.devices import has_triton
 from serrate.kernels.memory import addresses, allocate
 from serrate.kernels.request import Average
@@ -111,7 +112,7 @@ class MovingAverage(Hook):
 
     def _attach(self, table: Table, state: dict[str, Tensor]) -> None:
         self._listen(table.reset_listeners, self._restart, table)
-        if table.weight.dtype == torch.float32 and table.weight.is_cpu and not table.cache:
+        if table.weight.dtype == torch.float32 and not table.cache and host_kernels(table.weight):
             table.average = Average(state["average"], state["clock"], self._now)
             self._listening.append(partial(setattr, table, "average", None))
         else:
