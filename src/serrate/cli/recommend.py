@@ -59,14 +59,13 @@ def recommend(
 
     from serrate.workflow import listing
 
-    files = {"asked": asked, "only": only, "exclude": exclude, "users": users, "items": items}
+    options |= {"asked": asked, "only": only, "exclude": exclude, "users": users, "items": items}
     count = listing.recommend(
         run,
         out,
         history=events or None,
         include_seen=include_seen,
         device=device,
-        **files,
         **options,
     )
     print(f"Wrote lists for {count:,} users to {out}.")

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -47,7 +47,7 @@ def serve(
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("serrate").setLevel(logging.INFO)
-    given = {"users": users, "items": items, "history": history}
+    given: dict[str, Any] = {"users": users, "items": items, "history": history}
     opener = partial(Recommender.load, ranker=ranker) if ranker else ServedModel.load
     load = partial(opener, **given, trust_code=trust_code, verify=verify, device=device)
     limits = server.Limits(max_body, max_rows, max_queue)

@@ -50,7 +50,7 @@ def recommend(
     def lists(rows: slice) -> TopK:
         nonlocal blank
         history = index.histories(users[rows])
-        blank += np.count_nonzero(history.lengths == 0)
+        blank += int((history.lengths == 0).sum())
         context = {name: column[rows] for name, column in columns.items()}
         return index.recommend(
             users[rows], history, times[rows], job.filters, include_seen, candidates, context
@@ -135,7 +135,7 @@ class _Job:
             for start in track(starts, "Listing", console=shown, disable=not on_terminal()):
                 scores, ids = (part.numpy() for part in lists(slice(start, start + step)))
                 rows, places = np.nonzero(ids >= 0)
-                short += np.count_nonzero(ids[:, -1] < 0)
+                short += int((ids[:, -1] < 0).sum())
                 columns = [asked.take(start + rows), items.take(ids[rows, places]), places + 1]
                 write(scores[rows, places], pa.table(columns, [*names, "rank"]))
         if short:

@@ -72,6 +72,18 @@ def test_filters_give_what_going_down_the_whole_list_gives(shop):
     assert listed(30, max_per={"brand": 1}) == sorted(firsts, key=unseen.index)
 
 
+def test_a_text_files_numbers_and_truths_match_however_they_are_written(shop, tmp_path):
+    rows = "SKU,Price,Shelf,Open\n101,9.50,007,True\n102,9.5e0,7,FALSE\n103,,7,true\n"
+    (tmp_path / "stock.csv").write_text(rows)
+    model = Recommender.load(shop.run, items=tmp_path / "stock.csv")
+    for where, items in (
+        ({"price": 9.5}, [101, 102]),
+        ({"shelf": 7}, [102, 103]),
+        ({"open": True}, [101, 103]),
+    ):
+        assert sorted(model.recommend(where=where)["items"]) == items
+
+
 def test_a_cap_searches_on_when_the_best_items_all_share_a_value(shop):
     whole = shop.model.recommend("003", k=40)["items"]
     kinds = pa.table({"sku": whole[:25], "kind": [["a", "b"]] * 25})

@@ -45,7 +45,9 @@ class Approximate:
         import faiss
 
         cells, width = math.isqrt(len(keys)) // 2, keys.shape[1]
-        index = faiss.index_factory(width, f"IVF{cells},PQ{width}x4fsr", faiss.METRIC_INNER_PRODUCT)
+        index: Any = faiss.index_factory(
+            width, f"IVF{cells},PQ{width}x4fsr", faiss.METRIC_INNER_PRODUCT
+        )
         index.cp.niter, index.pq.cp.niter = 5, 8
         sample = np.random.default_rng(0).permutation(len(keys))[: max(_SAMPLE * cells, 1024)]
         index.train(keys.numpy()[sample])
@@ -95,7 +97,8 @@ class Approximate:
         if enough > share * (_DEEPEST - len(seen)):
             return None
         probes = min(math.ceil(self.probes * max(k / K, 1) / share), self.index.nlist)
-        settings = faiss.SearchParametersIVF(nprobe=probes)
+        settings = faiss.SearchParametersIVF()
+        settings.nprobe = probes
         (ids,) = self.index.search(query.numpy(), int(enough / share) + len(seen), params=settings)[
             1
         ]

@@ -24,7 +24,8 @@ from serrate.objectives.explanation import (
     columns_of,
     ranked,
 )
-from serrate.objectives.retrieval.index import Index, as_written, find
+from serrate.objectives.retrieval.filters import find
+from serrate.objectives.retrieval.index import Index, as_written
 from serrate.objectives.retrieval.reading import read_ids
 from serrate.objectives.retrieval.search import queries_of
 from serrate.objectives.retrieval.sequences import describe_ids, describe_users, user_features

@@ -1,20 +1,23 @@
 """Which items may be listed, and how many of them for each value of a column."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from serrate.data.events.tables import SideTable
 from serrate.data.events.timeline import Ids, values_of_ids
 from serrate.data.values.cells import BadCell, number_of, show, text_of
-from serrate.data.values.columns import is_list
+from serrate.data.values.chunks import find_column
+from serrate.data.values.columns import is_list, is_text
 from serrate.data.values.keys import Keys, Longs
 from serrate.objectives.retrieval.blend import Blend
 from serrate.objectives.retrieval.search import Search
@@ -30,7 +33,7 @@ _SPARE = 4  # How many times k items are fetched at once, when a cap may turn so
 _TRUTHS = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
-def texts_of(values: Sequence[Any]) -> pa.Array:
+def texts_of(values: Iterable[Any]) -> pa.Array:
     try:
         return pa.array([text_of(value) for value in values], pa.large_string())
     except (BadCell, UnicodeError) as error:
@@ -187,23 +190,27 @@ class Columns:
         return cells.holding(values_of_ids(pa.array(numbers, pa.float64())).keys)
 
     def _cells(self, name: str) -> Cells:
-        if name in self._read:
-            return self._read[name]
         table, size = self._table, len(self._items)
         usable = {
             table.written[joined]: column
             for joined, column in (table.columns.items() if table else ())
             if table and not pa.types.is_fixed_size_list(column.type)
         }
-        if not table or name not in usable:
+        found = find_column(name, names := list(usable))
+        if not table or len(found) != 1:
             fix = f"Choose from {', '.join(usable)}, or add it" if usable else "Give a table"
             raise Refusal(422, f"the items have no column {show(name)}. {fix} with --items.")
+        if (name := names[found[0]]) in self._read:
+            return self._read[name]
         places = table.find(self._items.keys(), np.full(size, np.nan))
         column = usable[name].take(pa.array(places, mask=places < 0))
         lengths, owners = np.ones(size, np.int64), None
         if is_list(column.type):
             lengths, column = column.value_lengths().fill_null(0).to_numpy(), column.flatten()
             owners = np.arange(size).repeat(lengths)
+        if is_text(column.type) and pc.any(pc.match_substring(column, ".")).as_py():
+            with suppress(pa.ArrowInvalid):  # From a text file: 9.50 is 9.5, but 007 is not 7.
+                column = pc.if_else(pc.equal(column, ""), None, column).cast(pa.float64())
         keys, numeric = values_of_ids(column).keys, pa.types.is_floating(column.type)
         cells = Cells(np.append(0, lengths.cumsum()), keys, owners, numeric)
         return self._read.setdefault(name, cells)

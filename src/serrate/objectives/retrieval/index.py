@@ -195,13 +195,14 @@ def _catalogue(model: Runner, changed: bool) -> _Catalogue:
     """`changed` says whether rows were given for the items' table."""
 
     def computed(encoder: Encoder) -> _Catalogue:
-        ids, module = context_of(encoder)[1].items.texts, model.module
+        module: Any = model.module
+        ids = context_of(encoder)[1].items.texts
         vectors = torch.empty(len(ids), model.spec.outputs["vectors"])
         for start in range(0, len(ids), 4 * CHUNK_ROWS):
             rows = slice(start, start + 4 * CHUNK_ROWS)
             (vectors[rows],) = model.outputs(describe_ids(encoder, "items", ids[rows]))
         vectors = vectors.to(model.device)
-        return _Catalogue(*map(model.shared, (vectors, module.keys(vectors))))  # type: ignore[operator]
+        return _Catalogue(model.shared(vectors), model.shared(module.keys(vectors)))
 
     def indexed() -> _Catalogue:
         folder = model.folder if model.device.type == "cpu" else None  # A card is quick anyway.

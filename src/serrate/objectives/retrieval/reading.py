@@ -161,7 +161,7 @@ class Update:
         if self.events and (count := len(self.events) - len(kept)):
             yield f"Passed over {count:,} events of the histories, whose items are unknown."
         rows = self.tables.get("items")
-        if rows and (count := np.count_nonzero(kept.items.find(rows.timeline.ids.keys()) < 0)):
+        if rows and (count := int((kept.items.find(rows.timeline.ids.keys()) < 0).sum())):
             yield (
                 f"{count:,} new items cannot be listed, as the model reads no item's features."
                 " Train with --items, or on events that have them."
@@ -210,7 +210,7 @@ class Trials:
                 " learnt them, the metrics flatter it. Evaluate on later events."
             )
         held = np.arange(len(events)) >= len(events) - len(later)
-        if count := np.count_nonzero(events.item_codes >= len(stored.items)):
+        if count := int((events.item_codes >= len(stored.items)).sum()):
             notes.append(f"{count:,} events are of unknown items, and count as missed.")
         split = Split(self._encoder, events, held, timed)
         for start in range(0, len(split.users), USERS_AT_ONCE):
