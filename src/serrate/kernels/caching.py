@@ -15,6 +15,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, ccallback, sigutils
+from numba.core.runtime import rtsys
 
 from serrate.storage import cache_home, is_writable, temporary_home
 
@@ -92,6 +93,7 @@ class _Files:
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl: Any
+    _load_overload: Any
 
     class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
         _locator_classes = (_Locator,)
@@ -99,6 +101,11 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, SciPy too, which takes 0.4 s."""
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
 
 def _named(function: Any, *variant: object) -> Any:
