@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -26,16 +27,15 @@ def compile_ahead(models: Sequence[Path], trust_code: bool) -> Iterator[str]:
 
     Yields the name of each part as it begins.
     """
-    for model in models:
-        yield str(model)
-        _warm_up(model, trust_code)
-    if not models:
-        with TemporaryDirectory() as temporary, redirect_stderr(io.StringIO()):
-            for width in _WIDTHS:
-                yield f"a ranker of width {width}"
-                _rank(Path(temporary, str(width)), width)
-            yield "a recommender"
-            _recommend(Path(temporary))
+    with TemporaryDirectory() as temporary:
+        parts = {str(model): partial(_warm_up, model, trust_code) for model in models} or {
+            **{f"a ranker of width {n}": partial(_rank, Path(temporary, str(n)), n) for n in _WIDTHS},
+            "a recommender": partial(_recommend, Path(temporary)),
+        }
+        for name, part in parts.items():
+            yield name
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                part()
 
 
 def _warm_up(folder: Path, trust_code: bool = False) -> None:
