@@ -54,7 +54,7 @@ def test_a_doubt_goes_only_to_the_request_that_raised_it(predictor):
         await asyncio.gather(*map(batcher.score, [job] * 3, requests, [None] * 3, doubts))
 
     batcher = Batcher(9)
-    job = SimpleNamespace(answer=lambda rows, _: predictor.predict(rows), count=lambda *_: None)
+    job = SimpleNamespace(answer=lambda rows, _: predictor.predict(rows), record=lambda *_: None)
     requests, doubts = [[SOUND], [SOUND | {"price": True}], [SOUND]], [[], [], []]
     asyncio.run(ask())
     batcher.close()

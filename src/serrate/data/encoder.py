@@ -144,7 +144,7 @@ class Encoder:
     def move_to(self, memory: Callable[[NDArray[Any]], NDArray[Any]]) -> None:
         """Keep the vocabularies and their index in the equal arrays that `memory` gives."""
         for table, texts in self.vocabularies.items():
-            self.vocabularies[table] = Texts.checked(*map(memory, texts))
+            self.vocabularies[table] = Texts.checked(memory(texts.data), memory(texts.offsets))
         self._index.move_to(memory)
 
     def state(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
@@ -203,7 +203,7 @@ class Encoder:
     def _look_up(self, keyed: Keyed) -> Arrays:
         keys, lists, numbers, arrays = keyed
         shape = self._looked_up, numbers.shape[1]
-        counts = [shape[1]] * shape[0] + [int(lengths.sum()) for lengths, _ in lists]
+        counts = [shape[1]] * shape[0] + [sum(lengths.tolist()) for lengths, _ in lists]
         rows = self._index.find(keys, self._searched, np.array(counts, np.int64))
         start, bags = shape[0] * shape[1], {}
         ids = rows[:start].reshape(shape)

@@ -27,7 +27,7 @@ class Untraceable(Exception):
 
 
 class Traced(Tensor):
-    trace: "Trace"
+    owner: "Trace"
 
     @classmethod
     def __torch_function__(
@@ -63,7 +63,7 @@ class Trace:
         if places.dtype != torch.float32:
             raise Untraceable(f"a tensor of {places.dtype}")
         traced = places.as_subclass(Traced)
-        traced.trace = self
+        traced.owner = self
         return traced
 
     def reserve(self, shape: Sequence[int], each: int = -1) -> Traced:
@@ -130,7 +130,7 @@ def _first(traced: Tensor) -> int:
 
 
 def _trace_of(*values: object) -> Trace:
-    return next(value.trace for value in values if isinstance(value, Traced))
+    return next(value.owner for value in values if isinstance(value, Traced))
 
 
 def _pointwise(operator: int, *operands: Tensor | float) -> Tensor:
@@ -165,13 +165,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _sum(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
-    dims, shape = [dim] if isinstance(dim, int) else dim, _plain(x).sum(dim, keepdim).shape
-    terms = x.movedim(tuple(dims), tuple(range(len(dims)))).reshape(-1, shape.numel())
+    dims = (dim,) if isinstance(dim, int) else tuple(dim)
+    shape = _plain(x).sum(dims, keepdim).shape
+    terms = x.movedim(dims, tuple(range(len(dims)))).reshape(-1, shape.numel())
     return (torch.ones(1, len(terms)) @ terms).view(shape)
 
 
 def _softmax(x: Tensor, dim: int) -> Tensor:
-    powers = (x - reduce(torch.maximum, x.split(1, dim))).exp()
+    powers: Tensor = (x - reduce(torch.maximum, x.split(1, dim))).exp()
     return powers / powers.sum(dim, keepdim=True)
 
 
@@ -183,7 +184,7 @@ def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Ten
 def _batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, **settings: Any
 ) -> Tensor:
-    return (x - mean) * (weight * (variance + settings["eps"]).rsqrt()) + bias
+    return (x - mean) * (weight * (variance + float(settings["eps"])).rsqrt()) + bias
 
 
 def _index_add(start: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:

@@ -85,7 +85,8 @@ def apply_delta(base: StoredModel, folder: Path) -> StoredModel:
     for name, kept in fields["kept"].items():
         part, _, key = name.partition("/")
         patch = [changes.get(f"{kind}/{name}") for kind in ("rows", "values", "tail")]
-        parts[part][key] = _patched(olds.get(name), kept, *patch)
+        new = _patched(olds.get(name), kept, *patch)
+        parts[part][key] = shared(new) if any(each is not None for each in patch) else new
     files.check()
     arrays = {name: tensor.numpy() for name, tensor in parts["encoder"].items()}
     spec = read_spec(fields["model"])
@@ -136,7 +137,7 @@ def _patched(
 ) -> Tensor:
     if old is None or not kept:
         assert tail is not None
-        return shared(tail.clone())  # The delta's file may then be deleted or written over.
+        return tail.clone()  # The delta's file may then be deleted or written over.
     if rows is None and tail is None:
         return old[:kept]
     tail = old[:0] if tail is None else tail
@@ -144,4 +145,4 @@ def _patched(
     new[:kept], new[kept:] = old[:kept], tail
     if rows is not None and values is not None:
         new[rows] = values
-    return shared(new)
+    return new

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 from warnings import warn
 
 import numpy as np
@@ -26,7 +26,6 @@ from serrate.errors import FileError, SerrateError
 from serrate.storage import LOCK, cache_home, damaged, temporary_home
 
 Checksums = Mapping[str, int | None]  # by file name; None where none was recorded
-Array = TypeVar("Array", bound=Any)  # NumPy's, or torch's on the host
 
 _sharing = False
 
@@ -133,8 +132,8 @@ def share_among_workers() -> None:
     _sharing = find_spec("fcntl") is not None
 
 
-def shared(array: Array) -> Array:
-    """Equal contents, in memory that workers share: for what each derives from a model."""
+def shared(array: Any) -> Any:
+    """An equal array or host tensor in memory that workers share, for what each derives alike."""
     if not _sharing or array.nbytes < BLOCK_BYTES // 4:
         return array
     data = bytes_of(array)

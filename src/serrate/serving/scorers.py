@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -92,11 +92,11 @@ class Scorer:
             found = program.run(self._as_arrays(rows))
             self.stored.check()
             if found is not None:
-                return [found[:, columns].copy() for columns in self._columns]
+                return [np.ascontiguousarray(found[:, columns]) for columns in self._columns]
         return [output.numpy() for output in self.outputs(rows)]
 
     def shared(self, tensor: Tensor) -> Tensor:
-        return pinning.shared(tensor) if tensor.is_cpu else tensor
+        return cast(Tensor, pinning.shared(tensor)) if tensor.is_cpu else tensor
 
     def unknown(self, rows: Encoded) -> Tally:
         arrays = self._as_arrays(rows)

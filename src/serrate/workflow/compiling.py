@@ -29,7 +29,10 @@ def compile_ahead(models: Sequence[Path], trust_code: bool) -> Iterator[str]:
     """
     with TemporaryDirectory() as temporary:
         parts = {str(model): partial(_warm_up, model, trust_code) for model in models} or {
-            **{f"a ranker of width {n}": partial(_rank, Path(temporary, str(n)), n) for n in _WIDTHS},
+            **{
+                f"a ranker of width {n}": partial(_rank, Path(temporary, str(n)), n)
+                for n in _WIDTHS
+            },
             "a recommender": partial(_recommend, Path(temporary)),
         }
         for name, part in parts.items():

@@ -13,11 +13,11 @@ def score_all(requests, max_rows=100):
     def score(rows, shared):
         return np.array([1 / row for row in rows]) * (shared or 1)
 
-    def count(rows, shared, tally):
+    def record(rows, shared, tally):
         batches.append(list(rows))
 
     async def send():
-        batcher, job = Batcher(max_rows), SimpleNamespace(answer=score, count=count)
+        batcher, job = Batcher(max_rows), SimpleNamespace(answer=score, record=record)
         calls = [batcher.score(job, rows, *(shared or [None]), []) for rows, *shared in requests]
         return await asyncio.gather(*calls, return_exceptions=True)
 

@@ -146,6 +146,8 @@ class List(BagFeature):
         elif self.weight_separator:
             pairs = [[*item.rsplit(self.weight_separator, 1), "1"] for item in items]
             items, given = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        elif all(map(str.strip, items)):  # No item is blank.
+            return items[-(self.max_length or 0) :], []
         weights = list(map(number_of, given))
         if not all(abs(weight) <= LARGEST for weight in weights):
             raise BadCell(_BAD_WEIGHT)

@@ -218,7 +218,7 @@ def items_of(value: Any, separator: str, rules: int = 2) -> list[str]:
     """A value as a list: a real one, `a|b`, or one that JSON, Python or NumPy wrote in brackets."""
     if isinstance(value, list | tuple | np.ndarray):
         check_length(len(value))
-        return [text_of(item) for item in value]
+        return [item if type(item) is str else text_of(item) for item in value]
     text = text_of(value).strip(BLANKS)
     text = bracketed(text) if rules >= 2 else text
     if not (text.startswith("[") and text.endswith("]")):

@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from importlib import import_module
 from types import FunctionType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ALLOWANCE = 300_000  # Work is estimated from sizes alone, in units of about a microsecond.
 # These allocate nothing, and counting references to their arrays would double their time.
@@ -52,7 +50,7 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function, **_LEAN)
 
 
-def inlined(function: Function) -> Function:
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kernels compile it in. To anything else it stays a Python function."""
     _INLINED.add(function)
     return function

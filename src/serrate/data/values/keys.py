@@ -258,8 +258,8 @@ def _hash_in_numpy(data: Bytes, starts: Offsets, ends: Offsets, gap: int, keys: 
     keys[:] = 0
     keys[filled] = np.maximum(mixed(words), 1)
     edges = data[firsts], data[np.maximum(stops - 2, firsts)], data[stops - 1]
-    for text in np.flatnonzero(_may_change(*edges, stops - firsts)):  # type: ignore[arg-type]
-        keys[filled[text]] = _hash_any(data.data, int(firsts[text]), int(stops[text]))[0]  # type: ignore[arg-type]
+    for text in np.flatnonzero(_may_change(*edges, stops - firsts)):
+        keys[filled[text]] = _hash_any(data.data, int(firsts[text]), int(stops[text]))[0]
     return bool((data >= 0x80).any() or (data == 0x2B).any())
 
 

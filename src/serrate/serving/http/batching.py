@@ -19,7 +19,7 @@ class Job(Protocol):
 
     def answer(self, rows: Sequence[Record], shared: Record | None) -> Results: ...
 
-    def count(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
+    def record(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
         """Called once for each row that is answered, however often it was tried."""
 
 
@@ -85,7 +85,7 @@ class Batcher:
             return [error] if len(batch) == 1 else self._halved(batch)
         if doubts and len(batch) > 1:
             return self._halved(batch)
-        job.count(rows, shared, tally)
+        job.record(rows, shared, tally)
         batch[0].doubts.extend(doubts)
         bounds = accumulate((len(each.rows) for each in batch), initial=0)
         return [scores[start:end] for start, end in pairwise(bounds)]

@@ -62,7 +62,7 @@ class _Job(NamedTuple):
     def answer(self, rows: Sequence[Record], shared: Record | None) -> Any:
         return self.route.answer(self.runner, rows, shared)
 
-    def count(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
+    def record(self, rows: Sequence[Record], shared: Record | None, tally: Tally) -> None:
         absent = self.runner.encoder.parser.count_absent(rows, shared)
         self.metrics.scored(self.version, len(rows), absent, tally)
 
