@@ -158,3 +158,11 @@ def test_a_recommender_keeps_the_earlier_weights_after_a_day_of_one_item(shop, t
     assert results["moved"]["sku"].endswith("to 100% of its values")
     assert results["moved"]["shopper"].startswith("100% of its values are new")
     assert results["best_step"] == 0 and "the earlier weights won" in capsys.readouterr().err
+
+
+def test_a_side_tables_unused_column_and_a_respelled_one_have_not_moved(tmp_path):
+    items = {"item": [f"i{n}" for n in range(20)], "kind": list("ab" * 10), "shop": ["ours"] * 20}
+    recipe = {"data": {"label": "y", "item": "item", "ignore": "at"}, "training": {"epochs": 1}}
+    train(day(0), tmp_path / "0", items=pa.table(items), recipe=recipe)
+    rows = day(1).drop_columns("at").rename_columns({"price": "Price"})
+    assert train(rows, tmp_path / "1", start_from=tmp_path / "0")["moved"] == {"at": "it is gone"}

@@ -4,7 +4,7 @@ A change is named only if it is both large and far beyond chance.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +16,15 @@ from serrate.data.features.feature import Lookup, ScalarFeature
 from serrate.data.features.timestamp import Timestamp
 from serrate.data.features.vocabulary import MISSING, RESERVED, UNKNOWN
 from serrate.data.values.cells import show
+from serrate.data.values.chunks import find_column
 
 Profile = Mapping[str, Any]
 
 SAMPLED_ROWS = 20_000
 _SAMPLED_LABELS = 500_000
 _ERRORS = 4  # standard errors, from which a change is no chance
-_MEAN, _MISSING, _NEW, _SHAPE = 0.15, 0.1, 0.5, 0.25  # The least change of each that is named.
+# The least change of each that is named.
+_MEAN, _MISSING, _NEW, _SHAPE, _STEP = 0.15, 0.1, 0.5, 0.25, 0.1
 _COMMON = 0.01  # The share from which a value is followed by itself.
 
 
@@ -104,7 +106,8 @@ class Categories(NamedTuple):
         pairs = {code: (old.get(code, 0), new.get(code, 0)) for code in old | new}
         gaps = {c: b - a for c, (a, b) in pairs.items() if _differ(a, b, _COMMON, former, own)}
         moved = max(sum(max(sign * gap, 0) for gap in gaps.values()) for sign in (1, -1))
-        if moved > _SHAPE and 1 not in (former["missing"], own["missing"]):
+        steep = any(abs(gap) > _STEP for gap in gaps.values())  # Not just another day's visitors.
+        if moved > _SHAPE and steep and 1 not in (former["missing"], own["missing"]):
             code = max(gaps, key=lambda code: abs(gaps[code]))
             text = self.texts and show(self.texts[int(code) - self._reserved()].as_py())
             before, now = pairs[code]
@@ -134,13 +137,16 @@ def observe(rows: Dataset) -> dict[str, Observed]:
     for feature in encoder.schema.of(Lookup):
         at, texts = encoder.keys.index(feature.name), encoder.vocabularies.get(feature.table)
         codes = np.append(bags[at], np.full(np.count_nonzero(lengths[at] == 0), MISSING))
-        known = None if texts is None else texts.cells().to_arrow()
-        found[feature.name] = Categories(codes, texts and RESERVED + len(known), known)
+        found[feature.name] = Categories(codes, None, None)
+        if texts:
+            size, buffers = len(texts.offsets) - 1, map(pa.py_buffer, (texts.offsets, texts.data))
+            known = pa.LargeStringArray.from_buffers(size, *buffers)
+            found[feature.name] = Categories(codes, RESERVED + size, known)
     return found
 
 
 def compare(
-    columns: list[str], observed: Mapping[str, Observed], former: Profile | None
+    columns: Sequence[str], observed: Mapping[str, Observed], former: Profile | None
 ) -> tuple[Profile, dict[str, str]]:
     """The profile of data with these `columns`, and what has moved in each since the `former`."""
     profiles, moved = {}, {}
@@ -154,8 +160,9 @@ def compare(
             )
         moved |= {name: "; ".join(changes)} if changes else {}
     if earlier := former and former.get("columns"):
-        moved |= {name: "it is gone" for name in earlier if name not in columns}
-        moved |= {name: "it is new, and is not read" for name in columns if name not in earlier}
+        moved |= {name: "it is gone" for name in earlier if not find_column(name, columns)}
+        new = (name for name in columns if not find_column(name, earlier))
+        moved |= {name: "it is new, and is not read" for name in new if name not in observed}
     return {"columns": columns, "profiles": profiles}, moved
 
 

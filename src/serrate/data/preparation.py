@@ -247,12 +247,14 @@ def _build(
     encoder.schema.unknown_rates = unknown_rates(encoder, sample)
     encoder.save(folder)
     warnings = [*find_leaks(encoder, sample, targets), *find_rare_labels(encoder, len(held))]
+    added = {*context.columns, *context.derived} if context else set()
     summary = Summary(
         describe_files([*train, *valid]),
         len(trained),
         len(held),
         describe_columns(plan, encoder, sample, held.sample(_DESCRIBED_ROWS)[0] if held else None),
         [*stage.skipped.notes(encoder.weight), *plan.notes, *warnings],
+        [name for name in plan.columns if name not in added],
     )
     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
     record = {"summary": asdict(summary), "layout": asdict(writer.layout), "sizes": sizes}

@@ -32,6 +32,7 @@ class Summary:
     valid_rows: int
     columns: list[ColumnSummary]
     notes: list[str]
+    header: Sequence[str] = ()  # The training files' own columns.
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Summary":

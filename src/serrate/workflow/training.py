@@ -157,7 +157,7 @@ def _plan(
         defaults = overlay({"training": switches}, defaults)
         recipe = parse_recipe(overlay(defaults, asked.given()), "the recipe")
     spec = describe_model(objective, recipe, encoder, earlier.model.spec if earlier else None)
-    columns = [column.name for column in prepared.summary.columns]
-    profile, moved = compare(columns, objective.observe(prepared), earlier and earlier.profile)
+    observed, former = objective.observe(prepared), earlier.profile if earlier else None
+    profile, moved = compare(prepared.summary.header, observed, former)
     start = earlier and Start(earlier.folder, not run.has_progress, moved)
     return Job(run, objective, recipe, spec, prepared.folder, test, start, device, seconds), profile

@@ -130,6 +130,7 @@ def prepare_events(
         int(held.sum()),
         described,
         [*sources.notes(), *notes, *_describe_lacking(encoder)],
+        list(columns),
     )
     record = {"summary": asdict(summary), "earlier": earlier, "learnt": not checks}
     return PreparedEvents.open(_store(fitted.folder.parent, encoder, held, record))
