@@ -21,7 +21,7 @@ def folds_of(keys: NDArray[Any]) -> Folds:
     """From hashes, or from any other whole numbers."""
     spread = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     spread = (spread ^ spread >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
-    return ((spread >> np.uint64(32)) % np.uint64(FOLDS)).astype(np.intp)
+    return np.asarray((spread >> np.uint64(32)) % np.uint64(FOLDS), np.intp)
 
 
 def without_each(sums: Floats) -> Floats:
@@ -48,9 +48,8 @@ class Estimate:
 
     @classmethod
     def average(cls, parts: list[Self]) -> Self:
-        columns = [[each.value for each in parts], [each.replicates for each in parts]]
-        value, replicates = (np.mean(column, axis=0) for column in columns)
-        return cls(float(value), replicates, parts[0].sizes)
+        value = sum(each.value for each in parts) / len(parts)
+        return cls(value, np.mean([each.replicates for each in parts], axis=0), parts[0].sizes)
 
     def __sub__(self, other: Self) -> Self:
         """The paired difference."""

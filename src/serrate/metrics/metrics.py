@@ -112,7 +112,8 @@ class Metrics(Meter):
 
     def estimates(self) -> dict[str, Estimate]:
         """Under the names that `compute` gives."""
-        values, several, by_task = self.compute(quiet=True), len(self.tallies) > 1, {}
+        values, several = self.compute(quiet=True), len(self.tallies) > 1
+        by_task: dict[str, Estimate] = {}
         for task, tally in self.tallies.items():
             keys = {name: f"{name}/{task}" if several else name for name in self.names}
             own = tally.estimates({name: values[k] for name, k in keys.items() if k in values})

@@ -19,7 +19,8 @@ class Runs:
     """
 
     def __init__(self, *types: type) -> None:
-        self.rows, self._empty = 0, [np.empty(0, kind) for kind in types]
+        self.rows = 0
+        self._empty: Columns = [np.empty(0, kind) for kind in types]
         self._runs, self._recent, self._recent_rows = list[Columns](), list[Columns](), 0
 
     def add(self, columns: Columns) -> None:

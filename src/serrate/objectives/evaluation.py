@@ -71,7 +71,7 @@ class Cuts:
                     return cls(column, [*sorted(days), *rest], prefix=prefix)
         if len(names) > MOST_SLICES:
             return cls(column, [*names[:_COMMONEST], *rest])
-        order = np.lexsort((names, _numbers(pa.array(names, pa.string())))) if names else ()
+        order = np.lexsort((np.array(names, str), _numbers(pa.array(names, pa.string()))))
         return cls(column, [*(names[at] for at in order), *rest])
 
     def codes(self, values: pa.Array) -> Longs:
