@@ -66,6 +66,24 @@ def test_it_learns_what_follows_from_sampled_negatives(kind):
     assert best.tolist() == batch.targets[batch.history.offsets()[1:] - 1].tolist()
 
 
+@pytest.mark.parametrize("negatives", [None, torch.tensor([0, 1, 2, 5, 6, 7, 9])])
+def test_no_item_competes_for_a_user_who_has_had_it(negatives):
+    model, earlier = (
+        build(SASRec),
+        JaggedTensor(torch.tensor([9, 7, 0]), lengths=torch.tensor([2, 1])),
+    )
+    batch, whole = walks([3, 2], negatives=negatives, earlier=earlier), walks([3, 2])
+    events, keys = events_of(model, whole)
+    scores = model.encoder.states(events, None, None) @ keys.T
+    had, losses = [{9, 7, 0}, {9, 7, 0, 1}, {9, 7, 0, 1, 2}, {0, 5}, {0, 5, 6}], []
+    for own, target, seen in zip(scores, whole.targets.tolist(), had, strict=True):
+        drawn = range(ITEMS) if negatives is None else negatives.tolist()
+        losses.append(-own[[target, *set(drawn) - seen - {target}]].log_softmax(0)[0])
+    for rows, wanted in (slice(2), losses), (slice(1, 2), losses[3:]):
+        found = WithSoftmaxLoss(model)(batch.select_rows(rows))[0]
+        torch.testing.assert_close(found, torch.stack(wanted).mean())
+
+
 def test_hstu_is_the_published_formula():
     model, batch = build(HSTU, heads=2, max_length=7).eval(), walks([5])
     for parameter in model.encoder.parameters():
