@@ -17,7 +17,8 @@ _DENSE = 40  # events for each user, from which a log has enough to learn long h
 _REPEATING = 0.1  # the share of events that are of an item which their user has had
 _MANY_EVENTS = 500_000  # Fewer are learnt by heart without more dropout.
 _FEW_ITEMS = 50_000  # Wide vectors for more would slow each request.
-_BUDGET, _STEPS = 12e6, 800  # events to learn over all epochs, and the steps that a small log needs
+_BUDGET, _UNORDERED_BUDGET = 12e6, 4.5e6  # events to learn, over all epochs
+_STEPS = 800  # that a small log needs
 _STEP_EVENTS, _LEAST_STEPS = 3500, 16  # in a step, and in an epoch
 _JUDGES = 100  # Fewer held events would pick an epoch almost at random.
 
@@ -108,7 +109,9 @@ def retriever_defaults(
         recipe.training.batch_size or earlier_batch_size or 2 ** round(math.log2(max(usual, 1)))
     )
     steps = math.ceil(len(starts) / (batch_size * recipe.training.accumulate))
-    epochs = min(_BUDGET / targets, _within(_STEPS / steps, 20, 40))
+    epochs = min(
+        (_BUDGET if sequential else _UNORDERED_BUDGET) / targets, _within(_STEPS / steps, 20, 40)
+    )
     epochs = _within(100 / steps if earlier_batch_size else epochs, 3, 40)
     cached = recipe.training.cache_folder or any(t.cache_rows for t in recipe.tables.values())
     training = {
