@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from serrate import EmbeddingBagCollection
+from serrate.kernels.dispatch import processor_features
 from serrate.testing import Workload
 
 TRAIN = """
@@ -46,6 +47,26 @@ def test_a_processor_without_vector_units_compiles_once_and_gets_the_same_result
     assert "data saved" in first.stdout
     assert "data loaded" in second.stdout
     assert "saved" not in second.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in processor_features(), reason="needs AVX2")
+def test_a_processor_with_avx2_alone_gets_the_same_results(tmp_path):
+    """Its outputs are streamed, and its table is shared between threads."""
+    features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2,+popcnt"
+    variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
+    environment = os.environ | variables | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    quantized = """
+from serrate.kernels.reference.rows import decode_rows
+load = Workload(1, 1000, 48, 40_000, 2)
+(request,), plain = load.requests(1), PlainBags(load.configs())
+for bits in 8, 4:
+    small = serrate.quantize(serrate.EmbeddingBagCollection(load.configs()), bits)
+    rows = decode_rows(small.embedding_bags["t0"].weight, 48, bits)
+    plain.load_state_dict({"embedding_bags.t0.weight": rows})
+    assert_same_output(small(request), plain(request), atol=1e-6)
+"""
+    subprocess.run([sys.executable, "-c", TRAIN + quantized], env=environment, check=True)
 
 
 def test_threads_may_look_up_at_once():
