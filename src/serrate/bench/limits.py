@@ -9,16 +9,20 @@ from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from serrate.bench.timing import Step, measure
 from serrate.kernels import CACHE_LINE
+from serrate.kernels.cpu.formats import drain, stream
 from serrate.kernels.cpu.launcher import address, compiled, job_type, launch, thread_count
 from serrate.kernels.cpu.team import TEAM
+from serrate.kernels.cpu.vectors import zeros
 from serrate.kernels.intrinsics import pointer, prefetch, record
 from serrate.kernels.memory import ROW_TYPES, addresses, allocate
 
-_TOUCH = job_type("lines count ahead writes")
+_TOUCH = job_type("lines count ahead way")
+_READ, _REWRITE, _STREAM = range(3)
 _TRIES = 4
 
 
@@ -43,12 +47,13 @@ def least_seconds(
         within = np.array([*range(0, size, CACHE_LINE), size - 1])
         places = (start + own.sort().values.numpy()[:, None] * size + within).ravel()
         lines.append(places[np.diff(places // CACHE_LINE, prepend=0) != 0])
-    stream = allocate([streamed], torch.uint8, device).fill_(1)
-    in_stream = addresses(stream, of=ROW_TYPES)[0] + np.arange(0, streamed, CACHE_LINE)
+    spare = allocate([streamed + 2 * CACHE_LINE], torch.uint8, device).fill_(1)
+    first = addresses(spare, of=ROW_TYPES)[0] + CACHE_LINE & -CACHE_LINE
+    in_stream = first + np.arange(0, streamed, CACHE_LINE)
     in_rows = np.concatenate(lines)
     # The second pass runs backwards, to start with the rows that are still cached.
-    passes = [in_rows, in_rows[::-1].copy()] if rewrites else [in_rows]
-    return max(_sweep([in_stream]), _sweep(passes))
+    passes = [(in_rows, _READ), (in_rows[::-1].copy(), _REWRITE)][: 1 + rewrites]
+    return max(min(_sweep([(in_stream, way)]) for way in (_READ, _STREAM)), _sweep(passes))
 
 
 def serial_share(step: Step, calls: range) -> float:
@@ -90,14 +95,14 @@ def _fastest(step: Step, tries: int, device: str = "cpu") -> float:
     return min(measure(step, calls=tries, device=device).seconds)
 
 
-def _sweep(passes: Sequence[np.ndarray]) -> float:
-    """Seconds to read a byte at each address of the first list, and rewrite those of a second."""
+def _sweep(passes: Sequence[tuple[NDArray[np.int64], int]]) -> float:
+    """Seconds to touch the line at each address of these lists, in each list's way."""
     seconds = []
     for size, ahead in ((0, 64), (np.inf, 0), (np.inf, 24), (np.inf, 64), (np.inf, 256)):
         parts = 4 * thread_count(size)
         jobs = [
-            np.array([(compiled(_touch), parts, address(lines), len(lines), ahead, writes)], _TOUCH)
-            for writes, lines in enumerate(passes)
+            np.array([(compiled(_touch), parts, address(lines), len(lines), ahead, way)], _TOUCH)
+            for lines, way in passes
         ]
         seconds.append(_fastest(lambda _: [launch(job, size) for job in jobs], _TRIES))  # noqa: B023
     return min(seconds)
@@ -108,10 +113,14 @@ def _touch(address: int, part: int, scratch: int) -> int:
     lines, ahead, zero, total = pointer(job.lines, np.int64), job.ahead, job.count >> 62, 0
     start, end = job.count * part // job.parts, job.count * (part + 1) // job.parts
     for at in range(start, end):
+        if job.way == _STREAM:
+            stream(lines[at], zeros(16))
+            continue
         if ahead:
             prefetch(lines[min(at + ahead, end - 1)], 1)
         byte = pointer(lines[at], np.uint8)
         total += int(byte[0])
-        if job.writes:
+        if job.way == _REWRITE:
             byte[0] ^= zero  # The compiler cannot tell that this changes nothing.
+    drain()
     return total
