@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from serrate.distributed.comm.collectives import sum_over_ranks
-from serrate.embedding.gradient import RowGradient
+from serrate.embedding.gradient import RowGradient, sum_together
 from serrate.embedding.table import Table
 
 
@@ -16,6 +16,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """
     shards = {m.weight for m in model.modules() if isinstance(m, Table) and m.shard_sum}
     gradients = {p: p.grad for p in model.parameters() if p.grad is not None}
+    sum_together(gradients.values())
     squares = {parameter: _square(gradient) for parameter, gradient in gradients.items()}
     device = next((square.device for square in squares.values()), None)
     zero = torch.zeros((), device=device)

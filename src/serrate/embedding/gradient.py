@@ -6,6 +6,7 @@ another and to detach it into `.grad`, arrives in `__torch_dispatch__`.
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -175,9 +176,7 @@ class RowGradient(Tensor):
             (piece,) = self.pieces()
             return piece.request.ids, piece.gradient
         if not contents.summed:
-            sums = _sum_rows(self, self.pieces())
-            contents.pieces, contents.summed = [Piece.from_rows(*sums)], True
-            contents.versions = [version_of(contents.pieces[0].gradient)]
+            sum_together([self])
         return contents.pieces[0].request.ids, contents.pieces[0].gradient
 
     def accumulate(self, other: "RowGradient") -> None:
@@ -272,6 +271,23 @@ def as_row_gradient(
         wrapped = RowGradient.around(gradient, Contents([], [], None, dense=dense))
     wrapped.contents.shard_sum = shard_sum or wrapped.contents.shard_sum
     return wrapped
+
+
+@untraced
+def sum_together(gradients: Iterable[Tensor]) -> None:
+    """Do what `summed()` will need of each `RowGradient`, in one launch for each device."""
+    by_device = defaultdict(list)
+    for gradient in gradients:
+        if isinstance(gradient, RowGradient):
+            contents = gradient.contents
+            if contents.dense is None and not contents.summed:
+                target = _shape_only(gradient, gradient.pieces())
+                by_device[target.weight.device].append((contents, target))
+    for device, pairs in by_device.items():
+        found = backend_for(device).sum_rows([target for _, target in pairs])
+        for (contents, _), sums in zip(pairs, found, strict=True):
+            contents.pieces, contents.summed = [Piece.from_rows(*sums)], True
+            contents.versions = [version_of(contents.pieces[0].gradient)]
 
 
 def dense_gradient(weight: Tensor, pieces: Sequence[Piece]) -> Tensor:
