@@ -134,4 +134,4 @@ def sharded_tensors() -> tuple[Any, Callable[..., Any]]:
     to make such a tensor without the other ranks, from local shards and global metadata."""
     from torch.distributed._shard import sharded_tensor as module
 
-    return module, module.ShardedTensor._init_from_local_shards_and_global_metadata
+    return module, module.api.ShardedTensor._init_from_local_shards_and_global_metadata

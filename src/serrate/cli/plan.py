@@ -59,8 +59,8 @@ def plan(
     tables = [
         TableShape(name, rows, width, (bag,), 2 if half else 4) for name, rows, width, bag in sizes
     ]
-    giga = (memory, backing, memory_bandwidth, host_bandwidth, network_bandwidth)
-    cluster = Cluster(ranks, per_host, *(amount * 1e9 for amount in giga))
+    rates = memory_bandwidth * 1e9, host_bandwidth * 1e9, network_bandwidth * 1e9
+    cluster = Cluster(ranks, per_host, memory * 1e9, backing * 1e9, *rates)
     cluster = cluster.measured(comms) if comms else cluster
     sharding = {name: kind for name, _, kind in (text.rpartition("=") for text in shard or ())}
     if kind := sharding.pop("", None):  # A kind with no name is for all the other tables.

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
 from torch.optim import Optimizer
 
 from serrate import optim
@@ -43,7 +44,7 @@ def load_checkpoint(
         raise SerrateError(
             f"{folder} has no .metadata. Give a torch.distributed.checkpoint folder."
         )
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    entries = FileSystemReader(folder).read_metadata().state_dict_metadata
     saved = {name: entry for name, entry in entries.items() if hasattr(entry, "size")}
     state = model.state_dict()
     prefix = _prefix_of(state, saved, prefix)
@@ -73,7 +74,7 @@ def load_checkpoint(
                 f"{name} was saved with shape {tuple(saved[name].size)}, and here has"
                 f" {tuple(target.size())}. Build the model and optimizers that were saved."
             )
-    dcp.load(targets, checkpoint_id=folder, no_dist=not ranks.in_group())
+    load(targets, checkpoint_id=folder, no_dist=not ranks.in_group())
     model.load_state_dict(state)  # Copies nothing, but modules may act on being loaded.
     for optimizer, parameter, field, value, loaded, weight in late:
         if value.dim() == 1 and not hasattr(loaded, "local"):

@@ -26,7 +26,7 @@ def apply_optimizer_in_backward(
 ) -> None:
     """Step these parameters in each backward pass. Sharding makes it a table's fused optimizer."""
     for parameter in params:
-        optimizer = optimizer_class([parameter], **optimizer_kwargs)  # type: ignore[call-arg]
+        optimizer = optimizer_class([parameter], **optimizer_kwargs)
         if parameter.requires_grad and not hasattr(parameter, _OPTIMIZERS):
             parameter.register_post_accumulate_grad_hook(_step_alone)
         marks = {_OPTIMIZERS: optimizer, _CLASSES: optimizer_class, _KWARGS: optimizer_kwargs}

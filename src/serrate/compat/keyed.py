@@ -49,7 +49,7 @@ class KeyedOptimizer(Optimizer):
                 plain = [
                     n
                     for n, v in own.items()
-                    if not isinstance(v, ShardedTensor) and getattr(v, "ndim", 0)
+                    if not isinstance(v, ShardedTensor) and getattr(v, "ndim", 0) > 0
                 ]
                 own.update({name: state_as_shard(own[name], weight) for name in plain})
         if self.defaults.get("save_param_groups"):

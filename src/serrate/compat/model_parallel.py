@@ -100,7 +100,7 @@ class DistributedModelParallel(nn.Module):
                 table.row_sum = table.row_sum if fused[path].whole_rows else None
         self.fused_optimizer = FusedOptimizer(tables, self._devices)
         dense = {name: self.module.get_parameter(name) for name in marked}
-        made = [kind([dense[name]], **own) for name in marked for kind, own in marked[name]]  # type: ignore[call-arg]
+        made = [kind([dense[name]], **own) for name in marked for kind, own in marked[name]]
         self.dense_in_backward = AfterBackward(made, list(dense.values()))
         for path in self.plan.plan:
             self.module.get_submodule(path).register_forward_hook(_awaitable)
@@ -181,7 +181,8 @@ def _follow(
     plan: ShardingPlan, module: nn.Module, sharders: Any
 ) -> tuple[dict[str, str], dict[str, _Fusing], torch.dtype]:
     """What to ask of `shard` for each name, the fused tables by path, and the type of exchanges."""
-    collections, choices, fused, exchanges = claimed(module, sharders), {}, {}, set()
+    collections, fused, exchanges = claimed(module, sharders), {}, set()
+    choices: dict[str, str] = {}
     for path, tables in plan.plan.items():
         names = path in collections and {t.config.name for t in collections[path][0].tables()}
         if names != set(tables):
@@ -195,7 +196,8 @@ def _follow(
         if not isinstance(table, Table):
             continue
         name, owner = table.config.name, ".".join(path.split(".")[:-2])
-        own = plan.plan.get(owner, {}).get(name) or ParameterSharding("data_parallel", "dense")
+        planned = plan.plan[owner].get(name) if owner in plan.plan else None
+        own = planned or ParameterSharding("data_parallel", "dense")
         choice, held = own.sharding_type, own.ranks or []
         if own.compute_kernel not in KERNELS:
             raise SerrateError(

@@ -12,7 +12,8 @@ from serrate.compat.model_parallel import DistributedModelParallel
 from serrate.distributed import ranks
 from serrate.errors import SerrateError
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 class TrainPipeline(Generic[In, Out]):
@@ -45,6 +46,7 @@ class TrainPipeline(Generic[In, Out]):
         self._model, self._optimizer, self._device = model, optimizer, torch.device(device)
         self._loss = _SummedLoss(model, custom_model_fwd)
         self._run: Generator[tuple[Any, Out], None, None] | None = None
+        self._batches: Iterator[In] | None = None
         self.reset()
 
     def progress(self, dataloader_iter: Iterator[In]) -> Out:
@@ -64,7 +66,7 @@ class TrainPipeline(Generic[In, Out]):
         self._pause()
         options: Any = {"ahead": self.ahead, "device": self._device}
         self._loop = serrate.pipeline.TrainPipeline(self._loss, self._optimizer, **options)
-        self._batches: Iterator[In] | None = None
+        self._batches = None
 
     def _pause(self) -> None:
         if self._run:
@@ -98,6 +100,6 @@ class _SummedLoss(nn.Module):
 
     def forward(self, batch: Any) -> Any:
         result = self.model(batch) if self.call is None else self.call(batch)
-        if isinstance(result, tuple | list) and getattr(result[0], "ndim", 0):
+        if isinstance(result, tuple | list) and getattr(result[0], "ndim", 0) > 0:
             return result[0].sum(), *result[1:]
         return result

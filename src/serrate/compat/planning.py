@@ -101,7 +101,7 @@ class Topology:
         if self.compute_device == "cuda":
             card = torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory
             memory, backing, rate = self.hbm_cap or card or 32 << 30, memory, self.hbm_mem_bw
-        rates = (1000 * each for each in (rate, self.intra_host_bw, self.inter_host_bw))
+        rates = 1000 * rate, 1000 * self.intra_host_bw, 1000 * self.inter_host_bw
         per_host = self.local_world_size or self.world_size
         return Cluster(self.world_size, per_host, memory, backing, *rates)
 
@@ -143,7 +143,7 @@ class EmbeddingShardingPlanner:
 
     def plan(self, module: nn.Module, sharders: Any = None) -> ShardingPlan:
         collections, cluster = claimed(module, sharders), self._topology.cluster()
-        shapes, allowed = [], {}
+        shapes, allowed = [], dict[str, dict[str, str]]()
         for collection, sharder in collections.values():
             shapes += (own := self._shapes(collection))
             allowed |= {shape.name: self._kinds(shape.name, sharder) for shape in own}

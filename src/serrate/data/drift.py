@@ -73,7 +73,7 @@ class Numbers(NamedTuple):
         """Of the values below each point, and of those up to it."""
         known = self._known()
         below = np.searchsorted(known, points, "left"), np.searchsorted(known, points, "right")
-        return np.array(below) / max(len(known), 1)
+        return np.asarray(np.divide(below, max(len(known), 1)))
 
 
 class Categories(NamedTuple):
@@ -134,14 +134,14 @@ def observe(rows: Dataset) -> dict[str, Observed]:
     sample = rows.sample(SAMPLED_ROWS)[0]
     lengths = sample.lengths.reshape(-1, len(sample.dense))
     bags = np.split(sample.values, lengths.sum(axis=1).cumsum())
-    for feature in encoder.schema.of(Lookup):
-        at, texts = encoder.keys.index(feature.name), encoder.vocabularies.get(feature.table)
+    for lookup in encoder.schema.of(Lookup):
+        at, texts = encoder.keys.index(lookup.name), encoder.vocabularies.get(lookup.table)
         codes = np.append(bags[at], np.full(np.count_nonzero(lengths[at] == 0), MISSING))
-        found[feature.name] = Categories(codes, None, None)
+        found[lookup.name] = Categories(codes, None, None)
         if texts:
             size, buffers = len(texts.offsets) - 1, map(pa.py_buffer, (texts.offsets, texts.data))
             known = pa.LargeStringArray.from_buffers(size, *buffers)
-            found[feature.name] = Categories(codes, RESERVED + size, known)
+            found[lookup.name] = Categories(codes, RESERVED + size, known)
     return found
 
 
@@ -149,7 +149,7 @@ def compare(
     columns: Sequence[str], observed: Mapping[str, Observed], former: Profile | None
 ) -> tuple[Profile, dict[str, str]]:
     """The profile of data with these `columns`, and what has moved in each since the `former`."""
-    profiles, moved = {}, {}
+    profiles, moved = {}, dict[str, str]()
     before = former["profiles"] if former else {}
     for name, column in observed.items():
         profiles[name] = own = column.profile(old := before.get(name, {}))

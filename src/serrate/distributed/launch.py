@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 from torch.multiprocessing.spawn import start_processes
 
 from serrate.distributed import ranks
@@ -49,7 +50,7 @@ def process_group(device: str = "auto") -> Iterator[torch.device]:
                 torch.cuda.set_device(chosen)
         yield chosen
     else:
-        store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        store, rank, world = next(rendezvous("env://", timeout=TIMEOUT))
         store.set_timeout(TIMEOUT)
         with _joined(device, fresh_part_of(store, rank, world), rank, world) as chosen:
             yield chosen

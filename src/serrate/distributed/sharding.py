@@ -183,6 +183,7 @@ def _refuse_hooks(name: str, parameter: torch.Tensor) -> None:
     refuse_optimizer_in_backward(parameter)
     if not parameter.requires_grad:
         return
+    register: Any
     for register in (parameter.register_hook, parameter.register_post_accumulate_grad_hook):
         with register(lambda _: None) as handle:
             hooked = len(handle.hooks_dict_ref()) > 1

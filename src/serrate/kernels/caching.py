@@ -37,7 +37,8 @@ def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 def cached_cfunc(signature: Any, function: Callable[..., Any], *variant: object) -> Any:
     """`variant` must tell apart every closure made from the same text."""
     types = sigutils.normalize_signature(signature)
-    compiled = ccallback.CFunc(_named(function, *variant), types, {}, {"error_model": "numpy"})
+    named = _named(function, *variant)
+    compiled: Any = ccallback.CFunc(named, types, {}, {"error_model": "numpy"})
     compiled._cache = _Cache(function)
     compiled.compile()
     return compiled

@@ -124,12 +124,13 @@ class Debts(NamedTuple):
         """Lookups are numbered as they are first met."""
         pieces: list[int] = []
         numbers: dict[tuple[int, int], int] = {}
-        lookups, last = [], (None, None, 0)
+        lookups: list[Any] = []
+        last: tuple[object, object, int] = None, None, 0
         for target, own in enumerate(targets):
             for request, gradient, table in own:
                 if request is not last[0] or gradient is not last[1]:
                     number = numbers.setdefault((id(request), id(gradient)), len(numbers))
-                    last = request, gradient, number  # type: ignore[assignment]
+                    last = request, gradient, number
                     if number == len(lookups):
                         lookups.append((request, gradient))
                 pieces += target, last[2], table

@@ -163,9 +163,9 @@ class Objective(ABC):
         `rare` its counts of the values without a row, and `tables` are any `users` and `items`."""
         if recipe.data.weights:
             raise SerrateError("--weights is for a recommender. Give --weight a column of numbers.")
-        options = {"data": recipe.data, "features": recipe.features, "base": base, "rare": rare}
+        options: Any = {"data": recipe.data, "features": recipe.features, "base": base}
         whole, seed = bool(recipe.training.learn_held_out), recipe.training.seed
-        return data.prepare(train, valid, seed=seed, whole=whole, **options, **tables)
+        return data.prepare(train, valid, seed=seed, whole=whole, rare=rare, **options, **tables)
 
     def reopen(self, folder: Path) -> Prepared:
         """What `prepare` made, in each of the ranks."""

@@ -76,7 +76,7 @@ def _attend(
     vectors, offsets = unpack(query, key, value)
     q, k, v = vectors
     same = q.shape[1:] == k.shape[1:] and q.shape[1:-1] == v.shape[1:-1] and q.dim() == v.dim()
-    if not same or q.dim() not in (2, 3) or 0 in (*q.shape[1:], v.shape[-1]):
+    if not same or q.dim() not in (2, 3) or 0 in q.shape[1:] + v.shape[-1:]:
         raise SerrateError(
             "query and key must be [T, heads, D] and value [T, heads, E], or all without heads, but"
             f" they are {[tuple(each.shape) for each in vectors]}."

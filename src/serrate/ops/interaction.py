@@ -95,6 +95,6 @@ def _pair_positions(vectors: Tensor) -> Tensor:
     count = vectors.shape[1]
     if vectors.is_cuda:  # A copy from the host would wait for the card.
         rows, columns = torch.triu_indices(count, count, 1, device=vectors.device)
-        return rows * count + columns
+        return torch.add(columns, rows, alpha=count)
     positions = [i * count + j for i in range(count) for j in range(i + 1, count)]
     return torch.tensor(positions, dtype=torch.int64, device=vectors.device)

@@ -95,7 +95,7 @@ def jagged_split(x: Jagged, lengths: Tensor) -> tuple[Jagged, Jagged]:
 def jagged_concat(parts: Sequence[Jagged]) -> Jagged:
     """Row b is row b of each of the `parts`, one after another."""
     found = [(part[0][0], part[1]) for part in map(unpack, parts)]
-    kinds = [(offsets.shape[0], each.dtype, *each.shape[1:]) for each, offsets in found]
+    kinds = [(offsets.shape[0], each.dtype, each.shape[1:]) for each, offsets in found]
     weights = [each for each in map(_weights, parts) if each is not None]
     if not parts or any(kind != kinds[0] for kind in kinds) or len(weights) not in (0, len(parts)):
         raise SerrateError(

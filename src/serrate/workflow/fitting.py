@@ -205,7 +205,8 @@ def _finish(job: Job, prepared: Prepared, outcome: _Outcome) -> dict[str, Any]:
     )
     remove_drafts(run.path)
 
-    best, notes = (chooser := _chooser(task)) and chooser.best.step, [*summary.notes, *notes]
+    chooser = _chooser(task)
+    best, notes = chooser.best.step if chooser else None, [*summary.notes, *notes]
     results: dict[str, Any] = {"steps": task.step, "best_step": best}
     if job.start:
         results["moved"] = job.start.moved

@@ -159,5 +159,5 @@ def _plan(
     spec = describe_model(objective, recipe, encoder, earlier.model.spec if earlier else None)
     observed, former = objective.observe(prepared), earlier.profile if earlier else None
     profile, moved = compare(prepared.summary.header, observed, former)
-    start = earlier and Start(earlier.folder, not run.has_progress, moved)
+    start = Start(earlier.folder, not run.has_progress, moved) if earlier else None
     return Job(run, objective, recipe, spec, prepared.folder, test, start, device, seconds), profile

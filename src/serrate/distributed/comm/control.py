@@ -69,7 +69,7 @@ class ControlChannel:
         yield
         message = self._latest or self.send("a poll")
         message.wait()
-        poll.stopped, poll.meeting = message.received[:, 1:_HEAD].any(0).tolist()
+        poll.stopped, poll.meeting = (bool(votes.any()) for votes in message.received.T[1:_HEAD])
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:

@@ -128,7 +128,8 @@ def id_weight_gradient(tables: Sequence[Tensor], request: Request, gradient: Ten
 def _slots(kernel: Kernels, layout: Layout, tables: bytes) -> tuple[NDArray[np.int64], int, bool]:
     """Given the tables' forms, rows and addresses: a `SLOT` for each, the address of those, and
     whether neighbours' outputs meet within cache lines."""
-    words, kinds = [], np.frombuffer(tables, np.int64).reshape(3, -1).T.tolist()
+    words: list[int] = []
+    kinds = np.frombuffer(tables, np.int64).reshape(3, -1).T.tolist()
     for table, *fixed in layout.slots:
         (form, rows, place), width = kinds[table], layout.widths[table]
         form = layout.bits[table] or form

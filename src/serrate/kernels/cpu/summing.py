@@ -139,12 +139,12 @@ def sum_partition(address: int, part: int, scratch: int) -> int:
 
 
 @register_jitable
-def partitioned_bytes(table: Any) -> int:
+def partitioned_bytes(table: Any) -> Any:
     return 8 * padded(table.parts * (table.parts + 1)) + TERM_BYTES * padded(table.id_count)
 
 
 @register_jitable
-def _partitioned(table: Any) -> tuple[Any, Any, Any]:
+def _partitioned(table: Any) -> Any:
     return _terms(table.partitioned + 8 * padded(table.parts * (table.parts + 1)), table.id_count)
 
 
@@ -207,8 +207,8 @@ def _sum(table_at: int, count: int, scratch: int) -> None:
 
     # A cell holds a row's first term. A table with no more rows than cells needs no hash.
     factor = np.uint64(1 << 64 - bits) if limit <= last_cell + 1 else np.uint64(0x9E3779B97F4A7C15)
-    for cell in range(last_cell + 1):
-        cells[cell] = -1
+    for at in range(last_cell + 1):
+        cells[at] = -1
     for term in range(count):
         row = rows[term]
         if np.uint64(row) < np.uint64(limit):  # Ids outside the table are passed over.
@@ -224,7 +224,7 @@ def _sum(table_at: int, count: int, scratch: int) -> None:
     firsts, recurring, width = cells, 0, table.width
     for at in range(found if width and repeated else 0):
         firsts[recurring] = keys[at] & mask
-        recurring += np.int64(recurs[keys[at] & mask])
+        recurring += int(recurs[keys[at] & mask])
     size, sums = _sum_size(width), keys_at + 17 * room + (4 << bits) + 64
     spill = np.empty(recurring * size if recurring * size > SUM_BYTES else 0, np.uint8)
     sums = np.int64(spill.ctypes.data) if len(spill) else sums

@@ -72,8 +72,9 @@ def _park(parallel: Callable[..., None]) -> None:
 @cache
 def _openmp() -> Callable[..., None] | None:
     """What `#pragma omp parallel` calls in torch's library, on Linux."""
+    library = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
     try:
-        parallel = ctypes.CDLL(Path(torch.__file__).parent / "lib/libtorch_cpu.so").GOMP_parallel
+        parallel = ctypes.CDLL(str(library)).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint

@@ -51,7 +51,7 @@ def calibrate(
     for at, label in enumerate(spec.labels):
         outputs, labels = columns[at], columns[len(scale) + at]
         known = ~np.isnan(labels) & (weights > 0)
-        own = (each[known] for each in (outputs, labels, weights, blocks.astype(np.int64)))
+        own = outputs[known], labels[known], weights[known], blocks[known].astype(np.int64)
         slope, level = fit_line(label.kind, *own, kept[at])
         scale[at], shift[at] = slope * scale[at], slope * shift[at] + level
         if (slope, level) != (1, 0):
@@ -105,8 +105,8 @@ def fit_line(
 
 def _shrunk(estimate: float, errors: Floats, blocks: Any) -> float:
     """The positive-part James-Stein estimate."""
-    alone = errors @ errors
-    noise = alone + _DOUBT * max(np.sum(np.bincount(blocks, errors) ** 2) - alone, 0)
+    alone = float(errors @ errors)
+    noise = alone + _DOUBT * max(float(np.sum(np.bincount(blocks, errors) ** 2)) - alone, 0)
     return float(estimate - noise / estimate) if estimate**2 > noise else 0.0
 
 

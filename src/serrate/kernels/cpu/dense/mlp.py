@@ -53,6 +53,7 @@ def backward(
     found: list[Tensor | None] = [None] * len(wanted)
     chain: list[Step] = []
     rest: list[Step] = []
+    step: Step
     alive: list[Tensor] = []  # A job holds only addresses.
     given, rows, wide = gradient, gradient.shape[0], _left_to_torch(layers, bf16)
     block = 0 if any(wide) else _block_rows(rows)

@@ -68,7 +68,7 @@ def _with_bits(call: Softmax) -> tuple[Tensor | None, ...]:
     return *call[:5], torch.from_numpy(words)
 
 
-@cached_jit(nogil=True)  # type: ignore[untyped-decorator]
+@cached_jit(nogil=True)
 def _set_bits(spans: NDArray[np.int64], queries: int, items: int, words: NDArray[np.int64]) -> None:
     for item, start, end in spans:
         at, last = max(start, 0), min(end, queries) - 1
