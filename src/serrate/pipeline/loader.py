@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import record_function
 
+from serrate.kernels.cpu.team import work_alone
 from serrate.sparse.pytrees import clone, pin_memory, record_stream, to_device
 from serrate.torch_private import is_profiling
 
@@ -91,6 +92,7 @@ class Loader:
             earlier.join()
         if self._side.stream:  # A new thread starts on card 0, and would open a context there.
             torch.cuda.set_device(self._side.stream.device)
+        work_alone()
         while self._orders.get():
             with stage("load"), self._side.use():
                 self._loaded.put(self._load())

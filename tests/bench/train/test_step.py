@@ -1,5 +1,7 @@
 """The training races check what they compare. Nothing here asserts a speed."""
 
+import threading
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,6 +9,7 @@ import pytest
 
 from serrate import SerrateError
 from serrate.bench.peers.torch import learner
+from serrate.bench.train import busy, layers
 from serrate.bench.train.dlrm import Shape, serrate_learner
 from serrate.bench.train.quality import race_to_quality
 from serrate.bench.train.step import check_learners, race_steps
@@ -29,6 +32,35 @@ def test_a_peer_that_trains_differently_stops_the_race():
     with theirs as peer, pytest.raises(SerrateError, match="away from ours"):
         peer.optimizers[1].param_groups[0]["lr"] *= 1.2
         check_learners({"serrate": ours, "torch": peer})
+
+
+def test_layers_are_timed_only_if_their_gradients_agree(monkeypatch):
+    shapes = [(8, (6, 5, 4))]
+    found = [(row.case, row.contender) for row in layers.race_layers(shapes, 1).rows]
+    assert found == [("B=8, 6-5-4", "serrate"), ("B=8, 6-5-4", "torch")]
+    monkeypatch.setattr(layers.MLP, "__call__", lambda self, x: 1.1 * self.forward(x))
+    with pytest.raises(SerrateError, match="away from ours"):
+        layers.race_layers(shapes, 1)
+
+
+def test_the_busy_race_starts_its_two_trainings_together(monkeypatch):
+    epochs, both = [], threading.Barrier(2, timeout=60)
+
+    def run(*line, **_):
+        epochs.extend(word for word in line if word.startswith("--epochs"))
+        if len(epochs) > 2:
+            both.wait()
+
+    monkeypatch.setattr(busy, "run_module", run)
+    busy.race_together(1, rows=1000, epochs=3)
+    assert epochs == ["--epochs=1"] + ["--epochs=3"] * 3
+
+
+@pytest.mark.slow
+def test_the_busy_race_reports_two_trainings_as_a_multiple_of_one():
+    one, two = busy.race_together(1, rows=1000, epochs=1).rows
+    assert (one.contender, two.contender) == ("one", "two at once")
+    assert two.figures["times one's"] > 0
 
 
 def test_the_plain_deepfm_learns_from_categories_and_padded_lists(tmp_path):

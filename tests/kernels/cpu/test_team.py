@@ -3,6 +3,7 @@ import itertools
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -46,6 +47,24 @@ def test_kernels_run_on_the_threads_that_torch_has_started():
         torch.set_num_threads(threads)
     assert len(ids) == 2
     assert ids <= before
+
+
+@linux_only
+def test_a_thread_that_works_alone_starts_no_team_and_leaves_others_theirs():
+    def count_threads():
+        team.work_alone()
+        before = set(os.listdir("/proc/self/task"))
+        torch.ones(1 << 20).exp()
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(count_threads).result() == 0
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
 
 
 @linux_only

@@ -58,8 +58,8 @@ def test_a_batch_gives_what_each_history_does_alone_past_every_limit(ordered):
     random = np.random.default_rng(0)
     rows = [random.zipf(1.2, size) % 3000 for size in [2500, *random.integers(40, size=900)]]
     counts = Counts(rows_of(*rows), 3000, ordered, repeats=ordered)
-    alone = np.concatenate([nearness(counts, row) for row in rows[:6]])
-    np.testing.assert_array_equal(nearness(counts, *rows[:6]), alone)
+    alone = np.concatenate([nearness(counts, row) for row in rows[:70]])
+    np.testing.assert_array_equal(nearness(counts, *rows[:70]), alone)
 
 
 def test_negatives_are_drawn_as_often_as_their_correction_says():

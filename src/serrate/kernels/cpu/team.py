@@ -69,17 +69,30 @@ def _park(parallel: Callable[..., None]) -> None:
     sleep(_PARKED)
 
 
+def work_alone() -> None:
+    """Keep this thread's torch operators to itself: a second team would stop the first spinning."""
+    torch.get_num_threads()  # A thread's first call sets its number to the process's.
+    if set_threads := _in_torch("omp_set_num_threads", ctypes.c_int):
+        set_threads(1)
+
+
 @cache
 def _openmp() -> Callable[..., None] | None:
-    """What `#pragma omp parallel` calls in torch's library, on Linux."""
+    """What `#pragma omp parallel` calls."""
+    address, number = ctypes.c_void_p, ctypes.c_uint
+    return _in_torch("GOMP_parallel", address, address, number, number)
+
+
+@cache
+def _in_torch(name: str, *arguments: type) -> Callable[..., None] | None:
+    """A C function of torch's library, on Linux."""
     library = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
     try:
-        parallel = ctypes.CDLL(str(library)).GOMP_parallel
+        function = ctypes.CDLL(str(library))[name]
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    parallel.restype = None
-    return parallel
+    function.argtypes, function.restype = arguments, None
+    return function
 
 
 @cache

@@ -72,7 +72,8 @@ class Histories(Bundle):
                 own if isinstance(each, Tensor) else JaggedTensor(own, offsets=each.offsets())
                 for each, own in zip(parts, places.split(list(map(len, numbers))), strict=True)
             ]
-            history, targets, negatives, earlier = [*moved, None][:4]
+            history, targets, negatives = moved[:3]
+            earlier = None if earlier is None else moved[3]
             catalogue, log_q = catalogue.select_rows(used), None if log_q is None else log_q[used]
         items = catalogue.dense_features, catalogue.sparse_features
         return Histories(*items, history, targets, negatives, log_q, earlier=earlier, **rest)

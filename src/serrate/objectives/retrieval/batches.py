@@ -35,7 +35,8 @@ class Negatives:
     """`count` items for a whole batch, with chances in proportion to `shares`, but at most 1."""
 
     def __init__(self, shares: Floats, count: int) -> None:
-        chances, self._count = (shares > 0).astype(np.float64), min(count, np.count_nonzero(shares))
+        chances = (shares > 0).astype(np.float64)
+        self._count = min(count, int(chances.sum()))
         if self._count < chances.sum():
             ranked = np.sort(shares)[::-1]
             rest = ranked[::-1].cumsum()[::-1][: self._count]  # without the first 0, 1, ... items

@@ -1,5 +1,6 @@
 """What counting alone can tell: which items are popular, and which go together."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from serrate.objectives.retrieval.walks import SIGNALS, Graph, walk_in_any_order
 
 _HISTORY = 1000  # of a user's last events, which are read
 _NEAR_IN_ORDER, _NEAR = 100, 200  # items for each user
+_PART = 32  # users, whom one thread takes at a time
 _DAMPING = 0.3  # A neighbour's score is divided by this power of its popularity.
 _SEASONS = 300  # in the log's span of time
 
@@ -44,12 +46,22 @@ class Counts:
         history, graph = history.last(_HISTORY), self._graph
         ids = np.full((len(history), _NEAR_IN_ORDER if self.ordered else _NEAR), -1)
         signals = np.zeros((*ids.shape, SIGNALS), np.float32)
-        if len(history.items) and self.ordered:
-            now = history.times[history.offsets[1:] - 1]
-            now = np.where(np.isfinite(now), now, self._latest)
-            walk_in_order(graph, history.offsets, history.items, now, self.repeats, ids, signals)
+
+        def walk(start: int) -> None:
+            rows, offsets = slice(start, start + _PART), history.offsets[start : start + _PART + 1]
+            rest = self.repeats, ids[rows], signals[rows]
+            if self.ordered:
+                now = history.times[offsets[1:] - 1]
+                now = np.where(np.isfinite(now), now, self._latest)
+                walk_in_order(graph, offsets, history.items, now, *rest)
+            else:
+                walk_in_any_order(graph, offsets, history.items, *rest)
+
+        if len(history.items) and len(history) <= _PART:
+            walk(0)
         elif len(history.items):
-            walk_in_any_order(graph, history.offsets, history.items, self.repeats, ids, signals)
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(walk, range(0, len(history), _PART)))
         signals[..., 0] += signals[..., -1]
         return ids, torch.from_numpy(signals)
 

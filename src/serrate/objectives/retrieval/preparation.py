@@ -190,7 +190,8 @@ def _fit(
     size = max(map(len, ids.values()))
     ids = {n: pa.concat_arrays([t, pa.nulls(size - len(t), t.type)]) for n, t in ids.items()}
     ignored = [name for name in data.ignore if not find_column(name, columns)]
-    settings = {"time": None, "weight": None, "split_by": None, "holdout": 0, "label": []}
+    settings: dict[str, Any] = dict.fromkeys(["time", "weight", "split_by"])
+    settings |= {"holdout": 0, "label": []}
     settings |= {"user": user if user in ids else None, "ignore": ignored + [user] * (user in ids)}
     features = dict(recipe.features)
     own = features.pop(next((n for n in features if find_column(n, [item])), item), None)

@@ -5,17 +5,22 @@ first signal says how near an item is; the rest weigh the same walks in other wa
 learn from. With `repeats` the history's own items are near too, and have the last two signals.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 from numpy import float32 as single
 
 from serrate.data.features.vocabulary import Ints
 from serrate.data.values.columns import Floats, Singles
 from serrate.data.values.keys import Longs
 from serrate.kernels.caching import cached_jit
+from serrate.kernels.intrinsics import F32, I64, Builder, Value
 
 SIGNALS = 16
+_ROW = ir.VectorType(F32, SIGNALS)
 
 _SIGHTINGS = 400  # of one item's events, about as many as are followed
 _RECENT, _REACH = 20, 10  # with an order: a history's events, and those either side of a sighting
@@ -48,9 +53,10 @@ def _gap_weights() -> Singles:
 
 
 _GAPS = _gap_weights()
+_CLOSENESS = (abs(np.arange(-_REACH, _REACH + 1)).clip(1) ** -0.5).astype(single)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@_compiled
 def walk_in_order(
     graph: Graph, offsets: Longs, history: Longs, now: Floats, repeats: bool, ids: Longs,
     signals: Singles,
@@ -65,7 +71,7 @@ def walk_in_order(
             says[slots[own[age]]] = 0.8 ** min(age, 30)
         for age in range(min(len(own), _RECENT)):
             say, slow, last = single(_DECAY**age), single(_SLOW_DECAY**age), single(age == 0)
-            seen = _sightings(graph, own[age], int(_SIGHTINGS * max(say, 0.05)))
+            seen = _sightings(graph, own[age], int(_SIGHTINGS * max(float(say), 0.05)))
             each = single(1 / (len(seen) + 2))
             for at in seen:
                 first, end = graph.offsets[graph.users[at]], graph.offsets[graph.users[at] + 1]
@@ -74,7 +80,7 @@ def walk_in_order(
                 for other in range(first, end):
                     slot = slots[items[other]]
                     match = says[slot if slot < mine and other != at else 0]
-                    alike += match / np.sqrt(single(max(abs(other - at), 1)))
+                    alike += match * _CLOSENESS[_REACH + at - other]
                     led += match * _GAPS[_REACH + at - other, 4]
                 fresh = single(1 / (1 + abs(graph.times[at] - now[row]) / graph.season))
                 base, short, twice = say * each, single(8 / (end - first + 3)), alike * alike
@@ -92,12 +98,27 @@ def walk_in_order(
                             slot, count = count, _meet(items[other], slots, met, sums, count)
                         if slot >= mine or repeats:
                             gap += step
-                            for signal in range(SIGNALS):
-                                sums[slot, signal] += w[signal] * _GAPS[gap, signal]
+                            _add_product(sums, slot, w, _GAPS, gap)
         _choose(graph, own, repeats, slots, met[:count], sums, ids[row], signals[row])
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@intrinsic  # type: ignore[untyped-decorator]
+def _add_product(_: Any, sums: Value, slot: Value, w: Value, gaps: Value, gap: Value) -> Any:
+    """`sums[slot] += w * gaps[gap]` as one vector, which Numba would not make of it."""
+
+    def emit(context: Any, builder: Builder, signature: Any, args: list[Value]) -> None:
+        def row(array: int, at: Value) -> Value:
+            data = context.make_array(signature.args[array])(context, builder, args[array]).data
+            return builder.gep(builder.bitcast(data, _ROW.as_pointer()), [at])
+
+        rows = row(0, args[1]), row(2, I64(0)), row(3, args[4])
+        total, *factors = (builder.load(each, align=4) for each in rows)
+        builder.store(builder.fadd(total, builder.fmul(*factors)), rows[0], align=4)
+
+    return types.void(sums, types.int64, w, gaps, types.int64), emit
+
+
+@_compiled
 def walk_in_any_order(
     graph: Graph, offsets: Longs, history: Longs, repeats: bool, ids: Longs, signals: Singles
 ) -> None:
@@ -154,7 +175,7 @@ def walk_in_any_order(
         places[peers[1:known]] = 0
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@_compiled
 def _choose(
     graph: Graph, own: Longs, repeats: bool, slots: Ints, met: Ints, sums: Singles, ids: Longs,
     signals: Singles,
@@ -182,7 +203,7 @@ def _choose(
     return len(best)
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@_compiled
 def _highest(values: Singles, most: int) -> Longs:
     """The places of the highest values above 0, in no order."""
     places, heap = np.empty(most, np.int64), np.zeros(most, single)
@@ -199,7 +220,7 @@ def _highest(values: Singles, most: int) -> Longs:
     return places[heap > 0]
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@_compiled
 def _scratch(graph: Graph, offsets: Longs, reached: int) -> tuple[Ints, Ints, Singles]:
     """Each item's slot, or 0; the item in each slot; and its signals."""
     most = min(len(graph.damping), np.diff(offsets).max() + reached) + 1
@@ -207,7 +228,7 @@ def _scratch(graph: Graph, offsets: Longs, reached: int) -> tuple[Ints, Ints, Si
     return slots, np.empty(most, np.int32), np.empty((most, SIGNALS), single)
 
 
-@cached_jit(inline="always")  # type: ignore[untyped-decorator]
+@cached_jit(inline="always")
 def _meet(key: int, slots: Ints, met: Ints, sums: Singles, count: int) -> int:
     """Give a new key the next slot, with sums of 0. Returns how many are then taken."""
     if not slots[key]:
@@ -218,19 +239,19 @@ def _meet(key: int, slots: Ints, met: Ints, sums: Singles, count: int) -> int:
     return count
 
 
-@_compiled  # type: ignore[untyped-decorator]
+@_compiled
 def _meet_all(keys: Longs, slots: Ints, met: Ints, sums: Singles, count: int) -> int:
     for key in keys:
         count = _meet(key, slots, met, sums, count)
     return count
 
 
-@cached_jit(inline="always")  # type: ignore[untyped-decorator]
+@cached_jit(inline="always")
 def _count(graph: Graph, item: int) -> int:
     return int(graph.bounds[item + 1] - graph.bounds[item])
 
 
-@cached_jit(inline="always")  # type: ignore[untyped-decorator]
+@cached_jit(inline="always")
 def _sightings(graph: Graph, item: int, most: int) -> Longs:
     """At `most` so many of an item's events, evenly spread."""
     step = _count(graph, item) // most + 1
