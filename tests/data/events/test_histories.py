@@ -1,6 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from serrate.data import DataSettings, FeatureSettings, prepare
@@ -156,3 +157,19 @@ def test_the_times_are_read_in_the_form_that_a_recipe_gives(fit):
     features = {"ts": FeatureSettings(format="%d/%m/%Y")}
     context = fit(log, users=None, items=None, features=features).encoder.context
     assert [row["history.count"] for row in context.fill(log[:3])] == [0, 8, 4]
+
+
+@pytest.mark.parametrize(
+    ("other", "kind"),
+    [("int32", "int32"), ("int64", "int64"), ("double", "int64"), ("string", "string")],
+)
+def test_numbered_ids_stay_numbers_across_files_and_days(fit, other, kind, tmp_path):
+    for day, own in enumerate(["int32", other]):
+        ids = pa.array(np.arange(40) % 5 + 3 * day).cast(own)
+        events = {"user": ids, "item": ids, "ts": np.arange(40) + 40 * day, "clicked": [0, 1] * 20}
+        pq.write_table(pa.table(events), tmp_path / f"{day}.parquet")
+    alone = {"users": None, "items": None}
+    first = fit(tmp_path / "0.parquet", **alone).encoder
+    for prepared in fit(tmp_path, **alone), fit(tmp_path / "1.parquet", base=first, **alone):
+        histories = prepared.encoder.context.histories
+        assert histories.items.type == histories.timeline.ids.type == kind

@@ -69,12 +69,21 @@ class Ids:
         new = np.flatnonzero(codes < 0)
         codes[new] = len(self) + np.arange(len(new))
         texts = pa.concat_arrays([self.texts, other.texts.take(new)])
-        kind = self.type if self.type == other.type or not len(new) else "string"
+        kind = _common_type({self.type, other.type}) if len(new) else self.type
         return replace(self, texts=texts, type=kind), codes
 
     @cached_property
     def _index(self) -> Index:
         return Index([values_of_ids(self.texts).cells.texts()])
+
+
+def _common_type(types: set[str]) -> str:
+    """Numbers stay numbers, though one file has them in 32 bits, or as floats for its gaps."""
+    if len(types) == 1:
+        return min(types)
+    if types and all(name.startswith(("int", "uint", "double", "float")) for name in types):
+        return "uint64" if "uint64" in types else "int64"
+    return "string"
 
 
 class Numbering:
@@ -96,7 +105,7 @@ class Numbering:
 
     def ids(self) -> Ids:
         texts = pa.concat_arrays([pa.array([], pa.large_string()), *self._texts])
-        return Ids(texts, min(self._types) if len(self._types) == 1 else "string")
+        return Ids(texts, _common_type(self._types))
 
 
 class Sorted(NamedTuple):
