@@ -165,6 +165,13 @@ def test_shares_and_durations_are_numbers_and_what_is_left_is_pointed_out(fit):
         assert note in str(prepared.summary)
 
 
+def test_free_text_that_is_left_out_is_not_said_to_be_read(fit):
+    rows = [{"title": f"The film of {at}", "x": at / 7, "y": at % 2} for at in range(200)]
+    prepared = fit(rows, label="y")
+    assert roles(prepared)["title"] == "left out"
+    assert "'title' is left out. It looks like free text; --text" in str(prepared.summary)
+
+
 def test_what_only_resembles_dates_or_durations_is_not_read_as_such(fit):
     rows = [
         {

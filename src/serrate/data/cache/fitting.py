@@ -72,8 +72,10 @@ def _useful_features(plan: Plan, stage: Stage) -> Schema:
     schema = replace(stage.schema, features=kept)
     inputs = schema.inputs()
     for feature, fault in faults:  # A column is in use if any of its features is.
-        if feature.main_column() not in inputs:
-            plan.left_out[feature.main_column()] = fault
+        if (name := feature.main_column()) not in inputs:
+            plan.left_out[name] = fault
+            said = f"{name!r} is read as {feature.role}, but"
+            plan.notes[:] = (note.replace(said, f"{name!r} is left out. It") for note in plan.notes)
     if not inputs:
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in plan.left_out.items())
         raise SerrateError(

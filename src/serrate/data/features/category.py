@@ -58,7 +58,8 @@ class Category(IdFeature):
         if len(common) > 100 and share(common, r"\d+:[0-5]\d") >= MOST:
             return Guess(cls.role, "looks like times; as H:MM:SS they are read as numbers")
         if share(common, r"\S+ \S+ \S.*") > 0.2 and len(texts.unique()) > max(len(texts) / 2, 50):
-            return Guess(cls.role, 'looks like free text; separator = " " makes it a list')
+            fix = '--text encodes it, and separator = " " makes it a list'
+            return Guess(cls.role, f"looks like free text; {fix}")
         words = [text for text in common if not re.search(r"\d", text)]
         if len(common) > 100 and words and share(common, r"-?\d+[.,]\d+") > 0.5:
             return Guess(cls.role, f"looks like numbers; empty the cells such as {show(words[0])}")
