@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 from serrate import EmbeddingBagCollection, SerrateError
 from serrate.embedding.gradient import RowGradient
@@ -112,6 +112,33 @@ def swap_in_place(loop):
     loop.loss(2).backward(inputs=[loop.weight])
 
 
+def assign_state(loop):
+    state = {key: -value for key, value in loop.model.state_dict().items()}
+    loop.model.load_state_dict(state, assign=True)
+    loop.optimizer = type(loop.optimizer)(loop.model.parameters(), lr=0.1, eps=0.1)
+
+
+def copy_both(loop):
+    loop.optimizer, loop.model = copy.deepcopy((loop.optimizer, loop.model))
+
+
+def regroup(loop):
+    weight = loop.optimizer.param_groups[0]["params"].pop(1)
+    loop.optimizer.add_param_group({"params": [weight], "lr": 0.5})
+    loop.optimizer.param_groups.reverse()
+
+
+def swap_data(loop):
+    one, other, _ = loop.model.parameters()
+    one.data, other.data = other.data, one.data
+
+
+def prune_and_load(loop):
+    prune.l1_unstructured(loop.table, "weight", 0.3)
+    loop.model.load_state_dict({key: 2 * value for key, value in loop.model.state_dict().items()})
+    loop.seen.append(loop.loss().detach())
+
+
 CHANGES = {
     "data": lambda s: setattr(s.weight, "data", s.weight.data * 2),
     "set_": lambda s: s.weight.detach().set_(torch.ones(50, 4)),
@@ -130,7 +157,8 @@ CHANGES = {
     "penalty": lambda s: s.weight.square().sum().backward(),
     "state": replace_state, "optimizer": load_optimizer, "node": hook_the_node,
     "watched": watch_the_node, "kept": keep_the_gradient, "unread": keep_the_gradient_unread,
-    "lent": lend_the_gradient, "swapped": swap_gradients,
+    "lent": lend_the_gradient, "swapped": swap_gradients, "assign": assign_state,
+    "copied": copy_both, "regrouped": regroup, "swapped data": swap_data, "pruned": prune_and_load,
 }  # fmt: skip
 EARLY = {
     "frozen": lambda s: s.weight.requires_grad_(False),
@@ -173,6 +201,21 @@ def test_a_hook_on_the_lookups_node_is_handed_the_gradients():
     output.grad_fn.register_hook(lambda found, _: tuple(g if g is None else g * 0 for g in found))
     output.sum().backward()
     assert not loop.weight.grad.any()
+
+
+def test_a_pruned_table_is_derived_anew_in_a_compiled_graph_too():
+    loops = Loop(True), Loop(False)
+    loops[0].model.compile(backend="aot_eager", fullgraph=True)
+    for loop in loops:
+        prune.l1_unstructured(loop.table, "weight", 0.3)
+        loop.step(0), loop.step(0)
+    assert_same_weights(*(loop.model for loop in loops))
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
+def test_a_hook_on_a_table_warns_that_it_sees_no_lookup(register):
+    with pytest.warns(UserWarning, match="table 't1' .* Hook the collection"):
+        getattr(Loop(True).table, register)(print)
 
 
 def test_a_table_that_grows_trains_under_a_new_optimizer_and_refuses_the_old():

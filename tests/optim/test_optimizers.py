@@ -191,6 +191,14 @@ def test_a_frozen_table_is_unchanged_and_has_no_state():
     assert [parameter is trained for parameter in optimizer.state] == [True]
 
 
+def test_a_gradient_that_is_set_by_hand_is_stepped_as_by_torch():
+    masters = torch.ones(3), torch.ones(3)  # as mixed precision keeps, with no requires_grad
+    for master, kind in zip(masters, (Adam, torch.optim.Adam), strict=True):
+        master.grad = torch.arange(3.0)
+        kind([master], lr=0.1).step()
+    torch.testing.assert_close(*masters)
+
+
 def test_a_step_between_forward_and_backward_is_noticed_by_autograd():
     tables = zero_table()
     optimizer, penalty = SGD(tables.parameters()), next(tables.parameters()).square().sum()

@@ -61,6 +61,9 @@ def look_up(
             tables, layout, ids, offsets, id_weights, skipped
         )
         return eager
+    for table in tables:
+        if isinstance(table, Table) and "weight" in table.__dict__:  # It is derived, as by pruning.
+            table()
     weights = [t.weight for t in tables] if compiling else Table.tensors_named("weight", tables)
     inputs = weights if id_weights is None else [*weights, id_weights]
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)

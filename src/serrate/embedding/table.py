@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +30,7 @@ class Owner(Protocol):
 
 
 class Table(SelfConverting):
-    """A `[rows, width]` weight. Collections look up many tables at once, so it has no forward.
+    """A `[rows, width]` weight. Collections look up many tables at once, and call none of them.
 
     While a `serrate.optim` optimizer holds the weight, the table is `owned`, and backward leaves a
     `RowGradient` in `weight.grad`. Otherwise it leaves an ordinary tensor.
@@ -113,6 +114,17 @@ class Table(SelfConverting):
             self.weight.uniform_(config.get_weight_init_min(), config.get_weight_init_max())
         else:
             config.init_fn(self.weight)
+
+    def forward(self) -> None:
+        """Only runs the hooks in which torch's pruning and `weight_norm` derive `weight` anew."""
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        _warn_of_hook(self)
+        return super().register_forward_hook(*args, **kwargs)
+
+    def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        _warn_of_hook(self)
+        return super().register_full_backward_hook(*args, **kwargs)
 
     def claim(self, owner: Owner) -> None:
         """Defer gradients for as long as `owner` lives."""
@@ -232,6 +244,14 @@ class Table(SelfConverting):
         self.average: Average | None = None  # which each step first brings up to date
         self.plans: dict[int, Plan] = {}  # of the lookups that start with it, by number of tables
         _LIVE.add(self)
+
+
+def _warn_of_hook(table: Table) -> None:
+    warnings.warn(
+        f"a hook on table {table.config.name!r} sees none of its lookups, which its collection"
+        " makes. Hook the collection, or the table's weight.",
+        stacklevel=3,
+    )
 
 
 def _check_saved_weight(table: Table, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -208,7 +208,7 @@ class RowOptimizer(Optimizer):
         counts: dict[int, int] = {}  # A parameter that is listed twice takes two steps.
         for parameter in parameters:
             gradient = parameter.grad
-            if gradient is None or not parameter.requires_grad:
+            if gradient is None or (not parameter.requires_grad and parameter in self._tables):
                 continue
             state = self.state[parameter] or self.state_of(parameter)
             table, shape, device = self._tables.get(parameter), parameter.shape, parameter.device
