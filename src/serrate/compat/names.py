@@ -101,9 +101,9 @@ INSTEAD = {
 
 @cache
 def offered(path: str) -> dict[str, str]:
-    """The names in a module and in all below it, each with its home."""
-    below = [homes for module, homes in MODULES.items() if _within(module, path)]
-    return {name: home for homes in below for home in homes for name in homes[home].split()}
+    """The names in a module and in all below it, each with our module that holds it."""
+    below = [names for module, names in MODULES.items() if _within(module, path)]
+    return {name: ours for names in below for ours in names for name in names[ours].split()}
 
 
 def find(path: str, name: str) -> Any:
