@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from serrate.data.settings import Reading
 
 Ids = Iterable[Any] | None
+_WHOLE = str, bytes, Mapping
 
 
 class Recommender(ServedModel):
@@ -132,15 +133,28 @@ class Recommender(ServedModel):
         super()._move_to(scorer, update)
 
     def _ask(
-        self, route: Route, asked: dict[str, Any], k: int, only: Ids, exclude: Ids, *columns: Any
+        self,
+        route: Route,
+        asked: dict[str, Any],
+        k: int,
+        only: Ids,
+        exclude: Ids,
+        where: Any,
+        caps: Any,
     ) -> dict[str, Any]:
         asked |= {"k": k, "only": _listed(only), "exclude": _listed(exclude)}
-        asked |= zip(("where", "max_per"), columns, strict=True)
+        if isinstance(where, Mapping):
+            where = {name: _listed(values) for name, values in where.items()}
+        asked |= {"where": where, "max_per": caps}
         return route.reply(route.answer(self.runner, *route.parse(asked, MAX_HISTORY)))
 
 
 def _listed(ids: Any) -> Any:
-    """What is no collection of ids is left for the route to refuse."""
+    """A frame gives its rows. What is no collection of ids is left for the route to refuse."""
+    if hasattr(ids, "columns"):  # Iterating over it would give its columns, or their names.
+        names = ids.column_names if hasattr(ids, "column_names") else list(ids.columns)
+        rows = zip(*(_listed(ids[name]) for name in names), strict=True)
+        return [row[0] if len(row) == 1 else dict(zip(names, row, strict=True)) for row in rows]
     ids = ids.to_pylist() if hasattr(ids, "to_pylist") else ids  # Arrow's
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    return list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | Mapping) else ids
+    return list(ids) if isinstance(ids, Iterable) and not isinstance(ids, _WHOLE) else ids

@@ -82,6 +82,8 @@ def test_a_text_files_numbers_and_truths_match_however_they_are_written(shop, tm
         ({"open": True}, [101, 103]),
     ):
         assert sorted(model.recommend(where=where)["items"]) == items
+    with pytest.raises(SerrateError, match="holds numbers, not '<10'"):
+        model.recommend(where={"price": "<10"})
 
 
 def test_a_cap_searches_on_when_the_best_items_all_share_a_value(shop):
@@ -96,6 +98,35 @@ def test_a_history_stands_for_a_user_and_its_unknown_items_are_counted(shop):
     assert shop.model.recommend(history=events) == shop.model.recommend("003")
     answer = shop.model.recommend("003", history=[104, "none", 105, {"sku": 106}])
     assert answer["items"][0] == 107 and answer["unknown_items"] == 1
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "pandas", "polars"])
+def test_a_frame_stands_for_its_rows(shop, library):
+    frame = getattr(pytest.importorskip(library), "table" if library == "pyarrow" else "DataFrame")
+    ask, times = shop.model.recommend, ["2024-01-01", "2024-01-02"]
+    history = frame({"sku": [104, 105], "at": times})
+    assert ask(history=history) == ask(history=[(104, times[0]), (105, times[1])])
+    for name in "history", "only", "exclude":
+        assert ask(k=40, **{name: frame({"sku": [104, 105]})}) == ask(k=40, **{name: [104, 105]})
+    assert sorted(ask(where={"brand": frame({"b": ["b26"]})["b"]})["items"]) == [104, 105, 106, 107]
+    with pytest.raises(SerrateError, match="not a single value"):
+        ask(exclude=history)
+
+
+def test_a_user_whose_fresh_events_are_all_unknown_gets_a_list(shop, tmp_path):
+    fresh = pa.table({"shopper": ["bob", "ann"], "sku": [5, 110], "at": ["2024-01-01"] * 2})
+    recommend(shop.run, tmp_path / "top.parquet", history=fresh, k=1)
+    top = pq.read_table(tmp_path / "top.parquet").to_pydict()
+    (popular,), (own,) = (
+        shop.model.recommend(k=1, history=each)["items"] for each in ([], [(110, "2024-01-01")])
+    )
+    assert dict(zip(top["shopper"], top["sku"], strict=True)) == {"bob": popular, "ann": own}
+
+
+def test_users_to_remove_whom_the_model_lacks_are_counted(shop, tmp_path, caplog):
+    users = pa.table({"shopper": ["003", "3", "3"]})
+    export_model(shop.run, tmp_path / "less", without_users=users)
+    assert "does not hold 1 of the users to remove, such as '3'" in caplog.text
 
 
 @pytest.mark.parametrize("then", ["2001-01-01 00:00", "2023-11-15 01:13:20"])

@@ -185,8 +185,9 @@ class Columns:
                 number_of(t if t.lower() not in ("true", "false") else t.lower() == "true")
                 for t in texts
             ]
-        except BadCell as error:
-            raise Refusal(422, f"the column {name!r} holds numbers, but {error}.") from None
+        except BadCell:
+            fix = "Give a number or a list of them; for a range, add a column with --items"
+            raise Refusal(422, f"{name!r} holds numbers, not {show(values)}. {fix}.") from None
         return cells.holding(values_of_ids(pa.array(numbers, pa.float64())).keys)
 
     def _cells(self, name: str) -> Cells:

@@ -18,6 +18,7 @@ from serrate.data.schema import Schema
 from serrate.data.sources import Source, expand, find_jobs, open_sources, parse_all, unite
 from serrate.data.sources.reading import Reading
 from serrate.data.targets import Label
+from serrate.data.values.cells import show
 from serrate.data.values.chunks import Skipped, find_column, fold
 from serrate.data.values.columns import Floats, as_texts, is_list
 from serrate.errors import SerrateError
@@ -153,7 +154,10 @@ class Update:
             return encoder
         context, stored = context_of(encoder)
         known = stored.items.find(self.events.items.keys())[self.events.item_codes] >= 0
-        context = replace(context, histories=select_events(self.events, known, stored.items))
+        events = select_events(self.events, known, stored.items)
+        # A user whose items are all unknown is still answered.
+        events = replace(events, timeline=self.events.timeline.select(known))
+        context = replace(context, histories=events)
         return Encoder(encoder.schema, encoder.vocabularies, context)
 
     def _describe_unknown(self, encoder: Encoder) -> Iterator[str]:
@@ -222,26 +226,27 @@ def without(encoder: Encoder, users: Any) -> Encoder:
     if encoder.labels:
         raise SerrateError("a ranker has learnt a row for each user. Train it again without them.")
     context, events = context_of(encoder)
-    keys = values_of_ids(read_ids(context.keys["user"], users, Reading()).ids).keys
+    given = read_ids(context.keys["user"], users, Reading()).ids
+    keys = values_of_ids(given).keys
 
     def kept(timeline: Timeline) -> Any:
         return ~np.isin(timeline.ids.keys(), keys)[timeline.codes]
 
     rows, tables = kept(events.timeline), context.tables
-    found = not rows.all()
+    found = events.timeline.ids.find(keys) >= 0
     if table := tables.get("users"):
-        own = kept(table.timeline)
-        ids, found = (
-            replace(table.timeline.ids, texts=table.timeline.ids.texts.filter(own)),
-            found or not own.all(),
-        )
-        tables = tables | {
-            "users": _table(
-                ids, {n: c.filter(own) for n, c in table.columns.items()}, table.written
-            )
-        }
-    if not found:
+        own, ids = kept(table.timeline), table.timeline.ids
+        found |= ids.find(keys) >= 0
+        columns = {name: column.filter(own) for name, column in table.columns.items()}
+        ids = replace(ids, texts=ids.texts.filter(own))
+        tables = tables | {"users": _table(ids, columns, table.written)}
+    if not found.any():
         raise SerrateError("the model holds none of the users to remove. Check their ids.")
+    if absent := given.filter(~found).unique().to_pylist():
+        logging.getLogger("serrate").warning(
+            f"The model does not hold {len(absent):,} of the users to remove, such as"
+            f" {show(absent[0])}."
+        )
     context = replace(context, tables=tables, histories=select_events(events, rows, events.items))
     return Encoder(encoder.schema, encoder.vocabularies, context)
 
