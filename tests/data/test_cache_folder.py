@@ -38,7 +38,7 @@ def test_an_unreadable_input_is_not_blamed_on_the_cache():
         user = os.geteuid()
         os.seteuid(user or 65534)  # Root may read anything.
         try:
-            with pytest.raises(SerrateError, match=f"{log} cannot be read.*Permission denied"):
+            with pytest.raises(SerrateError, match=f"cannot read {log}: Permission denied"):
                 prepared(log, folder / "second")
         finally:
             os.seteuid(user)

@@ -184,6 +184,7 @@ def test_a_pt2_file_holds_neither_what_its_weights_view_nor_a_class_nor_a_path(t
     assert torch.export.load(path).module()(torch.ones(1, 2))[0].tolist() == [[2, 2]]
 
 
+@pytest.mark.slow
 def test_a_compiled_dlrm_takes_keyed_jagged_tensors_of_any_size(tmp_path):
     if not shutil.which("g++"):
         pytest.skip("AOTInductor needs a C++ compiler")

@@ -98,5 +98,5 @@ def test_kernels_go_to_the_next_folder_and_never_to_one_that_others_share(probed
     private.chmod(0o777)
     before = {file: file.stat().st_mtime_ns for file in private.rglob("*")}
     shown = "import serrate.probe as p; print(p.__file__); p.ahead()"
-    assert run(copied, shown + "; print(len(p.ahead.stats.cache_hits))") == ("0", False)
+    assert run(copied, shown + "; print(len(p.ahead.compiled.stats.cache_hits))") == ("0", False)
     assert before == {file: file.stat().st_mtime_ns for file in private.rglob("*")}

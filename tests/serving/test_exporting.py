@@ -127,7 +127,7 @@ def test_a_graph_that_runs_code_is_used_only_when_trusted(small_pt2, rows, tmp_p
     scores = Predictor.load(small_pt2, trust_code=True).predict(rows)
     folder = shutil.copytree(small_pt2, tmp_path / "copy")
     (folder / "model.pt2").write_text("never opened")
-    assert_allclose(Predictor.load(folder).predict(rows), scores, atol=1e-5)
+    assert_allclose(Predictor.load(folder, verify=False).predict(rows), scores, atol=1e-5)
     with pytest.raises(SerrateError, match=r"model\.pt2 is damaged"):
         Predictor.load(folder, trust_code=True)
 

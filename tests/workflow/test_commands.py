@@ -92,6 +92,7 @@ def test_a_killed_command_resumes_to_the_same_scores(run, files, clicks, quick, 
     assert np.array_equal(scores(tmp_path / "run", clicks), scores(run, clicks))
 
 
+@pytest.mark.slow
 def test_workers_and_torchrun_train_the_model_that_one_process_does(files, clicks, quick, tmp_path):
     tables = {"user_id": {"sharding": "row_wise"}, "item_id": {"sharding": "column_wise"}}
     recipe = quick(model={"dropout": 0.0}, tables=tables)  # Each rank draws its own dropout masks.

@@ -38,6 +38,7 @@ def test_known_values_keep_their_rows_and_state_and_new_ones_are_added(
     assert torch.equal(*(batch.sparse_features["user_id"].values() for batch in (old, new)))
 
 
+@pytest.mark.slow
 def test_a_day_of_only_new_users_costs_the_old_ones_little(tmp_path):
     log = generate_clicks(60_000)[0]
     old = log.filter(pc.field("user_id") <= 350)

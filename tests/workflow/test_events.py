@@ -63,11 +63,13 @@ def test_ids_alone_give_the_same_scores_everywhere(shop, tmp_path):
 
 
 def test_a_new_item_is_scored_from_its_row(shop):
-    folder, _, _ = shop
+    folder, tables, _ = shop
+    last = {row["user"]: row["item"] for row in tables["day1"].to_pylist()}
+    user = next(user for user, item in last.items() if item % 3)  # Only the item can make a click.
     items = [{"item": "new", "colour": "red"}, {"item": 0, "colour": "blue"}]
     stored, fresh = Predictor.load(folder / "run"), Predictor.load(folder / "run", items=items)
-    told = stored.predict([{"user": 1, **item} for item in items])
-    asked = [{"user": 1, "item": item["item"]} for item in items]
+    told = stored.predict([{"user": user, **item} for item in items])
+    asked = [{"user": user, "item": item["item"]} for item in items]
     assert fresh.predict(asked).tolist() == told.tolist() != stored.predict(asked).tolist()
     with pytest.raises(SerrateError, match="has no column 'colour'"):
         stored.use(items=[{"item": "new"}])

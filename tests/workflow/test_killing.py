@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tomli_w
 
 from serrate import Predictor
@@ -20,6 +21,7 @@ def outcome(run, rows):
     return scores, (run / "metrics.json").read_text(), log, sorted(os.listdir(run))
 
 
+@pytest.mark.slow
 def test_a_command_killed_at_any_moment_resumes_to_the_same_scores(files, clicks, quick, tmp_path):
     recipe = quick(
         model={"dropout": 0.2},

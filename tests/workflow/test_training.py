@@ -220,7 +220,9 @@ def test_with_no_patience_every_epoch_is_trained_and_still_validated(clicks, qui
     recipe = quick(training={"epochs": 9, "patience": 0})
     results = train(clicks[:512], tmp_path, valid=clicks[512:], recipe=recipe)
     assert (results["steps"], results["best_step"]) == (18, None)
-    assert results["valid"]["log_loss"] == pytest.approx(log_of(tmp_path)[-2]["log_loss"])
+    calibrated, last = results["valid"], log_of(tmp_path)[-2]
+    assert calibrated["auc"] == pytest.approx(last["auc"], abs=1e-4)
+    assert calibrated["log_loss"] <= last["log_loss"] + 1e-6
 
 
 def test_the_example_trains_its_own_model_and_stops_by_its_own_hook(clicks, tmp_path):

@@ -54,7 +54,7 @@ def night(tmp_path, monkeypatch):
         commands.kill()
 
 
-def test_a_week_with_a_corrupt_day_and_a_kill_serves_only_good_models(night, capfd):
+def test_a_week_with_a_corrupt_day_and_a_kill_serves_only_good_models(capfd, night):
     pytest.importorskip("fastapi")
     answers, done, asked = [], threading.Event(), generate_day(8, ROWS)[:20]
     request = {"rows": asked.drop_columns(["at", "clicked"]).to_pylist()}

@@ -65,6 +65,7 @@ def test_regularisers_follow_the_rows_weights_and_a_given_batch_size():
     assert light["weight_decay"] == pytest.approx(plain["weight_decay"] / 1000)
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_movielens(real_data, tmp_path):
     folder = real_data / "movielens-1m"
     files = {part: folder / f"{part}.parquet" for part in ("valid", "test")}

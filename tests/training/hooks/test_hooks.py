@@ -134,7 +134,7 @@ def test_a_recipe_names_built_in_hooks_and_a_users_own(line, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("wandb", {}, "no hook 'wandb'"),
+        ("pager", {}, "no hook 'pager'"),
         ("TimeLimit", {"minutes": 3}, r"options are \['seconds'\]"),
         ("TimeLimit", {"seconds": "1h"}, "'1h'. Use a number"),
         ("EarlyStopping", {"metric": "f1"}, "should rise or fall"),

@@ -72,8 +72,9 @@ def _park(parallel: Callable[..., None]) -> None:
 def work_alone() -> None:
     """Keep this thread's torch operators to itself: a second team would stop the first spinning."""
     torch.get_num_threads()  # A thread's first call sets its number to the process's.
-    if set_threads := _in_torch("omp_set_num_threads", ctypes.c_int):
-        set_threads(1)
+    for name in "omp_set_num_threads", "MKL_Set_Num_Threads_Local":
+        if set_threads := _in_torch(name, ctypes.c_int):
+            set_threads(1)
 
 
 @cache
