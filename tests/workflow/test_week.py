@@ -49,12 +49,12 @@ def night(tmp_path, monkeypatch):
     line += [f"days/{day}.parquet" for day in GOOD_DAYS] + [
         f"--{k}={v}" for k, v in COLUMNS.items()
     ]
-    with subprocess.Popen(line) as commands:
+    with open("said", "w") as said, subprocess.Popen(line, stderr=said) as commands:
         yield lambda day: subprocess.call(["sh", "-c", script, "nightly.sh", str(day)], timeout=900)
         commands.kill()
 
 
-def test_a_week_with_a_corrupt_day_and_a_kill_serves_only_good_models(capfd, night):
+def test_a_week_with_a_corrupt_day_and_a_kill_serves_only_good_models(night):
     pytest.importorskip("fastapi")
     answers, done, asked = [], threading.Event(), generate_day(8, ROWS)[:20]
     request = {"rows": asked.drop_columns(["at", "clicked"]).to_pylist()}
@@ -84,7 +84,7 @@ def test_a_week_with_a_corrupt_day_and_a_kill_serves_only_good_models(capfd, nig
         for each in loads:
             each.result()  # No request failed.
 
-    said = capfd.readouterr().err
+    said = Path("said").read_text()
     assert f"resuming from runs/{KILLED}/checkpoints/0002" in said
     assert said.count("has moved") == said.count("'clicked' has moved since runs/3") == 1
     models = {day: Predictor.load(f"runs/{day}") for day in GOOD_DAYS}

@@ -92,6 +92,15 @@ def test_what_is_held_out_is_learnt_in_the_end(shop, tmp_path):
     assert 999 in Recommender.load(tmp_path).recommend(history=[100, 101, 102], k=3)["items"]
 
 
+def test_a_log_of_baskets_holds_out_whole_ones(shop, tmp_path):
+    rows = [(user, 5 * day + n, day) for user in range(20) for day in range(3) for n in range(5)]
+    rows += [(20, n, 0) for n in range(5)]  # A single visit leaves nothing to predict it from.
+    events = pa.table(dict(zip("uit", zip(*rows, strict=True), strict=True)))
+    recipe = shop.small(training={"epochs": 1})
+    valid = train(events, tmp_path, user="u", item="i", time="t", recipe=recipe)["valid"]
+    assert (valid["rows"], valid["known_users"]) == (100, 20)
+
+
 def test_weights_say_which_events_count_and_how_much(shop, tmp_path, capfd):
     rows = [(None, 1, 0, 1.0)] * 3
     for user in range(120):

@@ -101,3 +101,14 @@ def test_a_fitted_blend_finds_what_one_weight_cannot_and_is_stored(tmp_path, cap
     model = Recommender.load(tmp_path)
     whole, some = (model.recommend(history=[5], k=30, only=only) for only in (None, [6, 20]))
     assert some["scores"] == [whole["scores"][whole["items"].index(i)] for i in some["items"]]
+
+
+def test_a_blend_that_learnt_the_validation_users_by_heart_does_not_flatter_them(tmp_path):
+    """Nothing foretells these items, so ten of the 50 that a user has not had find a fifth."""
+    items = np.random.default_rng(0).random((240, 60)).argsort(1)[:, :11]
+    users, times = np.indices(items.shape)
+    log = pa.table({"u": users.T.ravel(), "i": items.T.ravel(), "t": times.T.ravel()})
+    recipe = {"model": {"width": 8}, "training": {"epochs": 1}, "optimizer": IDLE}
+    given = {"user": "u", "item": "i", "time": "t", "recipe": recipe}
+    valid = train(log[:-240], tmp_path, valid=log[-240:], **given)["valid"]
+    assert valid["hit_rate@10"] == pytest.approx(0.2, abs=0.08)

@@ -1,6 +1,7 @@
 """What being near adds to an item's score, and how validation fits that."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,10 @@ from serrate.objectives.retrieval.walks import SIGNALS
 
 _WEIGHTS = 0.0, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 _RANGE = 20  # A signal under about one part in this of the best's counts for little.
-_INPUTS, _HIDDEN = 2 * SIGNALS + 3, 24
+_FOLDS, _INPUTS, _HIDDEN = 3, 2 * SIGNALS + 3, 24
 _RIVALS = 50  # of the model's own best items, against which the near ones are fitted
 _LEAST_USERS = 200  # Fewer would be learnt by heart.
-_STEPS, _BATCH, _RATE, _DECAY = 500, 96, 0.04, 100
+_STEPS, _BATCH, _RATE, _DECAY = 500, 64, 0.04, 100
 
 
 class Near(NamedTuple):
@@ -33,10 +34,15 @@ class Near(NamedTuple):
         """Each signal as a share of the user's highest."""
         return self.signals / self.signals.amax(1, keepdim=True).clamp(min=1e-30)
 
+    @property
+    def folds(self) -> Tensor:
+        """Each user's, by a hash of their near items."""
+        return (self.ids * 2654435761 % 1000003).sum(1) % _FOLDS
+
 
 class Blend(nn.Module):
     """A bonus for each near item: `weight * log(1 + 20 s)`, where `s` is its first signal's share;
-    or, once `fitted`, what a small network makes of all that is known of it.
+    or, once `fitted`, what some small networks make of all that is known of it, on average.
 
     No bonus is negative, so the best items are among the near ones and the model's own best.
     """
@@ -45,8 +51,9 @@ class Blend(nn.Module):
     fitted: Tensor
     usual: Tensor  # each signal's highest, for the median user
     moments: Tensor  # the inputs' means and spreads
-    hidden: Tensor  # with its bias in the last row
+    hidden: Tensor  # a network for each fold, with its bias in the last row
     out: Tensor
+    _crossed = False
 
     def __init__(self, weight: float) -> None:
         super().__init__()
@@ -54,8 +61,8 @@ class Blend(nn.Module):
         self.register_buffer("fitted", torch.tensor(0.0))
         self.register_buffer("usual", torch.ones(SIGNALS))
         self.register_buffer("moments", torch.ones(2, _INPUTS))
-        self.register_buffer("hidden", torch.zeros(_INPUTS + 1, _HIDDEN))
-        self.register_buffer("out", torch.zeros(_HIDDEN + 1))
+        self.register_buffer("hidden", torch.zeros(_FOLDS, _INPUTS + 1, _HIDDEN))
+        self.register_buffer("out", torch.zeros(_FOLDS, _HIDDEN + 1, 1))
 
     def __bool__(self) -> bool:
         return bool(self.weight or self.fitted)
@@ -63,12 +70,19 @@ class Blend(nn.Module):
     def __str__(self) -> str:
         return "by a network fitted on validation" if self.fitted else f"at {float(self.weight):g}"
 
+    def crossed(self) -> "Blend":
+        """For validation: each user gets only the network that was fitted without their fold."""
+        crossed = copy(self)
+        crossed._crossed = True
+        return crossed
+
     def forward(self, near: Near) -> Tensor:
         if not self.fitted:
             return float(self.weight) * (_RANGE * near.shares[..., 0]).log1p()
         mean, spread = self.moments.cpu()
         inputs = (_inputs(near, self.usual.cpu()) - mean) / spread
-        return _network(inputs, self.hidden.cpu(), self.out.cpu())
+        each = _networks(inputs.expand(_FOLDS, -1, -1, -1), self.hidden.cpu(), self.out.cpu())
+        return each[near.folds, torch.arange(len(inputs))] if self._crossed else each.mean(0)
 
 
 class Cases(Meter):
@@ -103,13 +117,13 @@ class Cases(Meter):
         """By NDCG@10. Of equals it is the `former`, or else the simplest."""
         *parts, rivals, wanted = map(torch.cat, zip(*self._parts, strict=True))
         near, blends = Near(*parts), [former, *map(Blend, _WEIGHTS)]
-        if len(wanted) >= _LEAST_USERS:
+        if len(wanted) >= _LEAST_USERS and len(near.folds.unique()) > 1:
             blends.append(_fit(near, rivals, wanted))
         gains = 1 / torch.arange(2, 12).log2()
         ideal = gains.cumsum(0)[wanted.sum(1).clamp(max=10) - 1]
 
         def quality(blend: Blend) -> float:
-            listed = torch.cat([near.scores + blend(near), rivals], 1).topk(10).indices
+            listed = torch.cat([near.scores + blend.crossed()(near), rivals], 1).topk(10).indices
             return float((wanted.gather(1, listed) * gains / ideal[:, None]).sum())
 
         return max(blends, key=quality)
@@ -122,8 +136,9 @@ def _inputs(near: Near, usual: Tensor) -> Tensor:
     return torch.cat([torch.cat(scaled, 2).log1p_(), behind[..., None]], 2)
 
 
-def _network(inputs: Tensor, hidden: Tensor, out: Tensor) -> Tensor:
-    return F.softplus(F.linear(inputs, hidden[:-1].T, hidden[-1]).relu() @ out[:-1] + out[-1])
+def _networks(inputs_FBNI: Tensor, hidden: Tensor, out: Tensor) -> Tensor:
+    units = hidden[:, -1:].baddbmm(inputs_FBNI.flatten(1, 2), hidden[:, :-1]).relu_()
+    return F.softplus(out[:, -1:].baddbmm(units, out[:, :-1])).view(inputs_FBNI.shape[:3])
 
 
 @torch.enable_grad()
@@ -136,16 +151,18 @@ def _fit(near: Near, rivals: Tensor, wanted: Tensor) -> Blend:
     blend.moments = torch.stack([mean, spread.clamp(min=0.1)])
     inputs = inputs.sub_(mean).div_(blend.moments[1])
     hidden, out = (0.1 * torch.randn(b.shape, generator=random) for b in (blend.hidden, blend.out))
-    out[-1], sharpness = 2, torch.zeros(())
+    out[:, -1], sharpness = 2, torch.zeros(())
     learnt: Iterable[Tensor] = [each.requires_grad_() for each in (hidden, out, sharpness)]
     optimizer = torch.optim.AdamW(learnt, weight_decay=_DECAY / len(wanted))
     scores = torch.cat([near.scores, rivals], 1).clamp(min=-1e4)
     shares = wanted / wanted.sum(1, keepdim=True)
-    for step in range(_STEPS):
-        rows = torch.randint(len(wanted), (_BATCH,), generator=random)
-        bonus = F.pad(_network(inputs[rows], hidden, out), (0, rivals.shape[1]))
+    others = (near.folds != torch.arange(_FOLDS)[:, None]).float()
+    drawn = others.multinomial(_STEPS * _BATCH, replacement=True, generator=random)
+    for step, rows in enumerate(drawn.split(_BATCH, 1)):
+        bonus = F.pad(_networks(inputs[rows], hidden, out), (0, rivals.shape[1]))
+        logits = (scores[rows] + bonus) * sharpness.exp()
         optimizer.zero_grad()
-        F.cross_entropy((scores[rows] + bonus) * sharpness.exp(), shares[rows]).backward()
+        F.cross_entropy(logits.flatten(0, 1), shares[rows].flatten(0, 1)).backward()
         optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
         optimizer.step()
     blend.hidden, blend.out, blend.fitted = hidden.detach(), out.detach(), torch.tensor(1.0)

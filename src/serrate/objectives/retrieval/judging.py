@@ -96,7 +96,7 @@ class WithLists(WithSoftmaxLoss):
         wanted = torch.from_numpy(batch.targets.items).to(device)
         loss = softmax_loss(queries[rows], keys, wanted, negatives=drawn)
         search = Search(queries, keys, batch.history, counts, spec.repeats)
-        return loss, Answer(batch, search, spec.blend_of(model))
+        return loss, Answer(batch, search, spec.blend_of(model).crossed())
 
 
 class Comparison(Meter):

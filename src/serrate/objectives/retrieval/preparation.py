@@ -30,6 +30,7 @@ from serrate.storage import atomic, read_record, write_record
 
 _VERSION = 1
 _HELD_USERS = 10_000  # More would slow each epoch, and tell no more.
+_BASKET = 4  # A user's events of one moment are a basket, in a log where they average so many.
 _FOR_RANKERS: dict[str, Any] = {
     "data": {"positive", "task", "loss", "group", "history_length", "history_labels"},
     "model": {"numeric_bins"},
@@ -137,7 +138,7 @@ def prepare_events(
 
 
 def _hold_out(events: Histories, earlier: int, data: DataSettings, seed: int) -> Mask:
-    """Of some users, the last event or, with no times, a share of them; or all after a moment."""
+    """Some users' last events, or with no times a share of them; or all after a moment."""
     random, order, rows = (
         np.random.default_rng(seed),
         events.timeline.sorted.rows,
@@ -151,16 +152,27 @@ def _hold_out(events: Histories, earlier: int, data: DataSettings, seed: int) ->
             raise SerrateError("a recommender's --split-by must be the column of --time.")
         held &= rows.times > np.quantile(rows.times[held], 1 - data.holdout)
     else:
-        users = random.permutation(np.unique(rows.rows[held & (rows.lengths > 2)[rows.rows]]))
+        last = _last_visits(rows) if data.time else rows.ages == 0
+        others = rows.lengths - np.bincount(rows.rows[last], minlength=len(rows))
+        users = random.permutation(np.unique(rows.rows[held & (others > 1)[rows.rows]]))
         held &= np.isin(rows.rows, users[:_HELD_USERS])
         if data.time:
-            held &= rows.ages == 0
+            held &= last
         else:
             draws = np.lexsort((random.random(len(order)), rows.rows)) - rows.offsets[rows.rows]
             held &= draws < np.ceil(data.holdout * rows.lengths)[rows.rows]
     unsorted = np.empty_like(held)
     unsorted[order] = held
     return unsorted
+
+
+def _last_visits(rows: Sequences) -> Mask:
+    """Each user's last event; or their last basket, since to finish one is not to foresee one."""
+    ends = (rows.ages == 0) | (rows.times != np.roll(rows.times, -1))
+    returning = np.count_nonzero(np.bincount(rows.rows[ends]) > 1)
+    if len(ends) < _BASKET * np.count_nonzero(ends) or not returning:
+        return np.equal(rows.ages, 0)
+    return np.equal(rows.times, rows.times[rows.offsets[rows.rows + 1] - 1])
 
 
 def _fit(
