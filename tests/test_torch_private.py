@@ -18,7 +18,7 @@ from serrate import torch_private
 FILE = Path(torch_private.__file__)
 
 
-def test_there_are_fifteen_at_most():
+def test_it_offers_fifteen_helpers_at_most():
     body = ast.parse(FILE.read_text("utf-8")).body
     defined = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     defined += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]

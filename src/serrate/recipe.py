@@ -192,9 +192,9 @@ def _describe(fault: Mapping[str, Any]) -> str:
         return f"{path} is {fault['input']!r}, but {rule}."
     *parents, key = fault["loc"]
     own = _section_at(parents).model_fields
-    homes = [name for name in Recipe.model_fields if key in _section_at([name]).model_fields]
-    if homes and not difflib.get_close_matches(key, own, cutoff=0.9):
-        return f"{path} is not a known key. Did you mean {key!r} under [{homes[0]}]?"
+    sections = [name for name in Recipe.model_fields if key in _section_at([name]).model_fields]
+    if sections and not difflib.get_close_matches(key, own, cutoff=0.9):
+        return f"{path} is not a known key. Did you mean {key!r} under [{sections[0]}]?"
     return f"{path} is not a known key. {suggest(key, own)}"
 
 

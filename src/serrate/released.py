@@ -23,7 +23,7 @@ MOVED = {
     "data.integers": "data.features.integers",
     "data.keys": "data.values.keys",
     "data.labels": "data.targets",
-    "data.margins": "data.sources.margins",
+    "data.margins": "data.sources.totals",
     "data.plain_text": "data.sources.plain_text data.values.plain_numbers",
     "data.records": "data.parsing data.features.feature",
     "data.roles": "data.features.plan data.planning",
@@ -106,6 +106,8 @@ MOVED = {
     "workflow.report_charts": "workflow.report.charts",
 }
 RENAMED = {
+    "data.margins.find_margins": "data.sources.totals.find_units_and_totals",
+    "data.margins.may_have_margins": "data.sources.totals.may_have_units_or_totals",
     "distributed.collections.Holding": "distributed.tables.collections.HeldShard",
     "distributed.exchange.Notes": "distributed.comm.control.ControlChannel",
     "distributed.routing.Output": "distributed.tables.bucketize.ShardedFeature",

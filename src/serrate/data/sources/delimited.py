@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from serrate.data.sources.dialect import STAND_IN, Sniffer
 from serrate.data.sources.files import File
-from serrate.data.sources.margins import find_margins, may_have_margins
+from serrate.data.sources.totals import find_units_and_totals, may_have_units_or_totals
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs
 from serrate.data.sources.textfiles import (
@@ -68,7 +68,7 @@ class Delimited:
             data = block.data.replace(dialect.separator.encode(), STAND_IN.encode())
             block = block._replace(data=data)
         data = block.data
-        if not (affords(len(data)) or self._is_quoted(data) or may_have_margins(data)):
+        if not (affords(len(data)) or self._is_quoted(data) or may_have_units_or_totals(data)):
             from serrate.data.sources.plain_text import split_plain  # It loads Numba.
 
             if split := split_plain(block, len(dialect.names), self._delimiter):
@@ -86,7 +86,7 @@ class Delimited:
         filled = np.flatnonzero(kept)
         cells = cells if kept.all() else [column.take(filled) for column in cells]
         below_header = dialect.header and block.first == dialect.skip + 1
-        for at, kind in find_margins(cells, dialect.notation, below_header):
+        for at, kind in find_units_and_totals(cells, dialect.notation, below_header):
             fault = f"{place} {lines[filled[at]]}: this is a row of {kind}, not of data."
             if not self._reading.skip_bad_rows:
                 raise SerrateError(f"{fault} Delete it, {SKIP_HINT}.")

@@ -17,15 +17,15 @@ _TOTAL = r"(grand |sub)?totals?|totale|sum|summe|gesamt(summe|ergebnis)?"
 _EDGE_BYTES = 1 << 14
 
 
-def may_have_margins(data: bytearray) -> bool:
-    """A quick test of the first and last lines, which spares most blocks `find_margins`."""
+def may_have_units_or_totals(data: bytearray) -> bool:
+    """A quick test of the first and last lines, which spares most blocks the full one."""
     if re.match(rb"[^\w\r\n]*[\r\n]", data):
         return True
     last = data[-_EDGE_BYTES:].rstrip(b" \t\r\n,;|").splitlines()[-1:]
     return any(re.match(rf"\W*({_TOTAL})\b".encode(), line, re.IGNORECASE) for line in last)
 
 
-def find_margins(
+def find_units_and_totals(
     columns: Sequence[pa.Array], notation: Notation, below_header: bool
 ) -> Iterator[tuple[int, str]]:
     """The position of each such row in a block without blank rows, and what it holds."""
