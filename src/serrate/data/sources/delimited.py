@@ -11,7 +11,6 @@ from pyarrow import csv
 
 from serrate.data.sources.dialect import STAND_IN, Sniffer
 from serrate.data.sources.files import File
-from serrate.data.sources.totals import find_units_and_totals, may_have_units_or_totals
 from serrate.data.sources.reading import Reading
 from serrate.data.sources.source import Jobs
 from serrate.data.sources.textfiles import (
@@ -21,6 +20,7 @@ from serrate.data.sources.textfiles import (
     end_of_lines,
     read_blocks,
 )
+from serrate.data.sources.totals import find_units_and_totals, may_have_units_or_totals
 from serrate.data.values.cells import show
 from serrate.data.values.chunks import SKIP_HINT, Chunk, Skipped
 from serrate.data.values.compiling import affords, kernel
