@@ -17,6 +17,10 @@ def pytest_collection_finish():
     gc.freeze()  # Else each full collection walks all that torch and the tests have imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real data sets, which may not be redistributed."""
