@@ -397,7 +397,8 @@ def check(seeds, backend_of=lambda seed: None):
 
 
 def test_eager_programs():
-    check(range(80))
+    """In the last three, tables on one memory have taken unequal numbers of steps."""
+    check([*range(80), 101810, 101928, 102331])
 
 
 def test_compiled_programs():

@@ -30,9 +30,9 @@ _load_state_dict = unwrap(Optimizer.load_state_dict)
 
 
 class _Plan(NamedTuple):
-    """One group's step. Parameters that share a device and a step count share a launch."""
+    """One group's step. Parameters that share a device, a step count and a turn share a launch."""
 
-    tables: dict[tuple[torch.device, int], list[tuple[Table, Target]]]
+    tables: dict[tuple[torch.device, int, int], list[tuple[Table, Target]]]
     dense: dict[tuple[torch.device, int], list[Dense]]
     changed: list[tuple[Tensor, dict[str, Any]]]  # each parameter, with its state
 
@@ -172,7 +172,7 @@ class RowOptimizer(Optimizer):
             for group, kept, (tables, dense, changed) in plans:
                 if kept:
                     kept.run(_settings(group, kept.step))
-                for (device, step), pairs in tables.items():
+                for (device, step, _), pairs in tables.items():
                     _step_tables(device, pairs, self.rule, _settings(group, step))
                 for (device, step), entries in dense.items():
                     rule = RULES[self.rule].dense
@@ -189,11 +189,11 @@ class RowOptimizer(Optimizer):
         kept = self._kept.get(number)
         if kept and (ready := kept.prepare(parameters, self.state, whole_rows)):
             return ready, self._plan(kept.others) if kept.others else _NOTHING
-        plan = self._plan(parameters)
+        own = [p for p in parameters if p in self._tables and not self._tables[p].cache]
+        plan = self._plan(parameters, shared := overlap(own))
         pairs = max(plan.tables.values(), key=len, default=[])
         pairs = [pair for pair in pairs if KeptStep.suits(*pair, whole_rows)]
-        every = [t.weight for own in plan.tables.values() for table, t in own if not table.cache]
-        if not pairs or overlap(every):
+        if not pairs or shared:
             self._kept.pop(number, None)
             return None, plan
         names = [name for name, _ in self._moments(True)]
@@ -201,7 +201,7 @@ class RowOptimizer(Optimizer):
         ready = kept.prepare(parameters, self.state, whole_rows)
         return (ready, self._plan(kept.others)) if ready else (None, plan)
 
-    def _plan(self, parameters: Sequence[Tensor]) -> _Plan:
+    def _plan(self, parameters: Sequence[Tensor], in_turns: bool = False) -> _Plan:
         """Check these parameters' step. Kernels trust the shapes to agree."""
         tables, dense, changed = plan = _Plan(defaultdict(list), defaultdict(list), [])
         of_tables, of_others = self._moments(True), self._moments(False)
@@ -237,7 +237,7 @@ class RowOptimizer(Optimizer):
                 gradient = parameter.grad = as_row_gradient(gradient, table.shard_sum)
             seed = (state.get("seed", table.seed) << 31) + step
             target = Target(weight, gradient.pieces(), first, second, seed, None, table.average)
-            tables[runs_on, step].append((table, target))
+            tables[runs_on, step, in_turns * len(changed)].append((table, target))
         return plan
 
     @classmethod
