@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from serrate import Recommender, SerrateError
 from serrate.objectives.retrieval import approximate
@@ -80,3 +81,18 @@ def test_a_damaged_index_is_refused_by_name(folder, tmp_path):
     file.write_bytes(file.read_bytes()[:-1] + b"\x07")
     with pytest.raises(SerrateError, match=r"index\.safetensors is damaged"):
         Recommender.load(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("scale", [0.002, 1, 50])
+def test_keys_of_any_scale_are_indexed_as_well(scale):
+    """Plain dot products have keys that are far from length 1."""
+    random = torch.Generator().manual_seed(0)
+    keys, queries = (scale * torch.randn(n, 16, generator=random) for n in (20_000, 30))
+    best = (queries @ keys.T).topk(10).indices
+
+    def recall(index):
+        found = [index.search(query[None], keys, 10, np.empty(0, int), None) for query in queries]
+        hits = [np.isin(row, f.ids) if f else [0] * 10 for row, f in zip(best, found, strict=True)]
+        return np.mean(hits)
+
+    assert approximate.Approximate.build(keys, recall).depth == 20

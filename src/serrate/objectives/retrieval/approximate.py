@@ -50,8 +50,11 @@ class Approximate:
         )
         index.cp.niter, index.pq.cp.niter = 5, 8
         sample = np.random.default_rng(0).permutation(len(keys))[: max(_SAMPLE * cells, 1024)]
-        index.train(keys.numpy()[sample])
-        index.add(keys.numpy())
+        # The centroids have length 1. Keys of another scale would drown in their residuals.
+        scale = float(keys[sample].norm(dim=1).mean()) or 1.0
+        index.train(keys.numpy()[sample] / scale)
+        for part in keys.split(1 << 16):
+            index.add(part.numpy() / scale)
         tries = (cls(index, *effort) for effort in _efforts(cells))
         return next((each for each in tries if recall_of(each) >= RECALL), None)
 
