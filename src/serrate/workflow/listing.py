@@ -13,9 +13,9 @@ from rich.progress import track
 
 from serrate.data.scores import write_scores
 from serrate.data.sources import expand
-from serrate.objectives.retrieval.filters import Filters, find
 from serrate.objectives.retrieval.index import Index, as_written
 from serrate.objectives.retrieval.judging import USERS_AT_ONCE
+from serrate.objectives.retrieval.lists.filters import Filters, find
 from serrate.objectives.retrieval.reading import Asked, read_ids
 from serrate.ops.search import TopK
 from serrate.serving.recommender import Recommender

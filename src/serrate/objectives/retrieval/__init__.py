@@ -27,9 +27,9 @@ from serrate.objectives.base import (
     Objective,
     Score,
 )
-from serrate.objectives.retrieval.blend import Cases
 from serrate.objectives.retrieval.index import Index, export_index
 from serrate.objectives.retrieval.judging import MAIN, Answer, Comparison, Trial
+from serrate.objectives.retrieval.lists.blend import Cases
 from serrate.objectives.retrieval.routes import RECOMMEND, SIMILAR
 from serrate.objectives.retrieval.sequences import user_features
 from serrate.objectives.retrieval.spec import MODELS, RetrieverSpec

@@ -13,7 +13,7 @@ from serrate.data.values.columns import Floats
 from serrate.data.values.keys import Longs
 from serrate.models import Histories
 from serrate.objectives.retrieval.judging import USERS_AT_ONCE, Split, Trial
-from serrate.objectives.retrieval.neighbours import Counts
+from serrate.objectives.retrieval.lists.neighbours import Counts
 from serrate.objectives.retrieval.preparation import PreparedEvents
 from serrate.objectives.retrieval.reading import has_features
 from serrate.objectives.retrieval.sequences import (

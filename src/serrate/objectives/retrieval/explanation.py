@@ -24,10 +24,10 @@ from serrate.objectives.explanation import (
     columns_of,
     ranked,
 )
-from serrate.objectives.retrieval.filters import find
 from serrate.objectives.retrieval.index import Index, as_written
+from serrate.objectives.retrieval.lists.filters import find
+from serrate.objectives.retrieval.lists.search import queries_of
 from serrate.objectives.retrieval.reading import read_ids
-from serrate.objectives.retrieval.search import queries_of
 from serrate.objectives.retrieval.sequences import describe_ids, describe_users, user_features
 from serrate.objectives.routes import Runner
 from serrate.sparse import Batch

@@ -19,12 +19,12 @@ from serrate.data.encoder import Encoder
 from serrate.data.events.timeline import Ids, values_of_ids
 from serrate.data.values.cells import show
 from serrate.data.values.columns import Floats
-from serrate.objectives.retrieval import approximate
-from serrate.objectives.retrieval.approximate import EXTRA, Approximate, K
-from serrate.objectives.retrieval.filters import Columns, Filters, checked_count, find
-from serrate.objectives.retrieval.neighbours import Counts
-from serrate.objectives.retrieval.reranking import CANDIDATES, Reranker
-from serrate.objectives.retrieval.search import Search, queries_of
+from serrate.objectives.retrieval.lists import approximate
+from serrate.objectives.retrieval.lists.approximate import EXTRA, Approximate, K
+from serrate.objectives.retrieval.lists.filters import Columns, Filters, checked_count, find
+from serrate.objectives.retrieval.lists.neighbours import Counts
+from serrate.objectives.retrieval.lists.reranking import CANDIDATES, Reranker
+from serrate.objectives.retrieval.lists.search import Search, queries_of
 from serrate.objectives.retrieval.sequences import (
     Sequences,
     context_of,

@@ -17,9 +17,9 @@ from serrate.data.values.keys import Longs
 from serrate.metrics import Meter, RetrievalMetrics, Retrieved
 from serrate.models import WithSoftmaxLoss
 from serrate.objectives.base import Listing
-from serrate.objectives.retrieval.blend import Blend
-from serrate.objectives.retrieval.neighbours import Counts
-from serrate.objectives.retrieval.search import Search, queries_of
+from serrate.objectives.retrieval.lists.blend import Blend
+from serrate.objectives.retrieval.lists.neighbours import Counts
+from serrate.objectives.retrieval.lists.search import Search, queries_of
 from serrate.objectives.retrieval.sequences import Mask, Sequences, context_of, describe_users
 from serrate.ops import softmax_loss
 from serrate.sparse import Batch

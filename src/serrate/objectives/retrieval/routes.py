@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from serrate.data.encoder import Encoder
 from serrate.data.values.cells import BadCell, show
-from serrate.objectives.retrieval.filters import MAX_K, Filters, find, texts_of
 from serrate.objectives.retrieval.index import Index
+from serrate.objectives.retrieval.lists.filters import MAX_K, Filters, find, texts_of
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
 from serrate.objectives.unknown import count_unknown

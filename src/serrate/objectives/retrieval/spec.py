@@ -11,8 +11,8 @@ from serrate.embedding import EmbeddingBagCollection
 from serrate.errors import SerrateError
 from serrate.models import HSTU, SASRec, Tower, TwoTower
 from serrate.models.base import Device, Spec, find_model
-from serrate.objectives.retrieval.blend import Blend
 from serrate.objectives.retrieval.judging import WithLists
+from serrate.objectives.retrieval.lists.blend import Blend
 from serrate.sparse import KeyedJaggedTensor
 
 MODELS: dict[str, Callable[..., nn.Module]] = {

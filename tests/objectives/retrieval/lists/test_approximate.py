@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from serrate import Recommender, SerrateError
-from serrate.objectives.retrieval import approximate
+from serrate.objectives.retrieval.lists import approximate
 from serrate.serving.exporting import export_model
 from serrate.workflow import recommend, train
 

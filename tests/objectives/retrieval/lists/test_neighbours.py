@@ -5,7 +5,7 @@ import torch
 
 from serrate import Recommender
 from serrate.objectives.retrieval.batches import Negatives
-from serrate.objectives.retrieval.neighbours import Counts
+from serrate.objectives.retrieval.lists.neighbours import Counts
 from serrate.objectives.retrieval.sequences import Sequences
 from serrate.serving.exporting import export_model
 from serrate.workflow import evaluate, train

@@ -19,8 +19,8 @@ from serrate.data.values.cells import BadCell, number_of, show, text_of
 from serrate.data.values.chunks import find_column
 from serrate.data.values.columns import is_list, is_text
 from serrate.data.values.keys import Keys, Longs
-from serrate.objectives.retrieval.blend import Blend
-from serrate.objectives.retrieval.search import Search
+from serrate.objectives.retrieval.lists.blend import Blend
+from serrate.objectives.retrieval.lists.search import Search
 from serrate.objectives.retrieval.sequences import Mask
 from serrate.objectives.routes import Refusal
 from serrate.ops.search import TopK

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from serrate.data.values.columns import Floats
-from serrate.objectives.retrieval.approximate import Approximate
-from serrate.objectives.retrieval.blend import Blend, Near
-from serrate.objectives.retrieval.neighbours import Counts
+from serrate.objectives.retrieval.lists.approximate import Approximate
+from serrate.objectives.retrieval.lists.blend import Blend, Near
+from serrate.objectives.retrieval.lists.neighbours import Counts
 from serrate.objectives.retrieval.sequences import Sequences, among
 from serrate.ops.search import TopK, top_k
 from serrate.sparse import Batch, JaggedTensor

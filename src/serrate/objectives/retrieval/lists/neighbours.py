@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 from serrate.data.values.keys import Longs
+from serrate.objectives.retrieval.lists.walks import (
+    SIGNALS,
+    Graph,
+    walk_in_any_order,
+    walk_in_order,
+)
 from serrate.objectives.retrieval.sequences import Sequences
-from serrate.objectives.retrieval.walks import SIGNALS, Graph, walk_in_any_order, walk_in_order
 
 _HISTORY = 1000  # of a user's last events, which are read
 _NEAR_IN_ORDER, _NEAR = 100, 200  # items for each user

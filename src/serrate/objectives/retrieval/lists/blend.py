@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from serrate.metrics import Meter
+from serrate.objectives.retrieval.lists.walks import SIGNALS
 from serrate.objectives.retrieval.sequences import among
-from serrate.objectives.retrieval.walks import SIGNALS
 
 _WEIGHTS = 0.0, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 16.0
 _RANGE = 20  # A signal under about one part in this of the best's counts for little.
