@@ -34,7 +34,7 @@ STREAMS = {
     "scanner": lambda table: ds.Scanner.from_batches(once(table)),
     "polars": pl.from_arrow,
     "lazy polars": lambda table: pl.from_arrow(table).lazy(),
-    "duckdb": lambda table: duckdb.connect().from_arrow(table),
+    "duckdb": duckdb.from_arrow,
 }
 
 

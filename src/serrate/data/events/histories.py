@@ -76,7 +76,8 @@ class Histories:
         kept = self.timeline.times < later.timeline.times.min(initial=np.inf)
         if len(doubtful := np.flatnonzero(~kept)):
             overlapping = np.flatnonzero(later.timeline.times <= self.latest)
-            kept[doubtful] = ~np.isin(self._digests(doubtful), later._digests(overlapping))
+            ours, theirs = self._digests(doubtful), later._digests(overlapping)
+            kept[doubtful] = ~np.isin(ours, theirs, kind="sort")
         items, codes = self.items.including(later.items)
         return type(self)(
             self.timeline.select(kept).followed_by(later.timeline),

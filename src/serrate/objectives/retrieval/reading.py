@@ -230,7 +230,7 @@ def without(encoder: Encoder, users: Any) -> Encoder:
     keys = values_of_ids(given).keys
 
     def kept(timeline: Timeline) -> Any:
-        return ~np.isin(timeline.ids.keys(), keys)[timeline.codes]
+        return ~np.isin(timeline.ids.keys(), keys, kind="sort")[timeline.codes]
 
     rows, tables = kept(events.timeline), context.tables
     found = events.timeline.ids.find(keys) >= 0
