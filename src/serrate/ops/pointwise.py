@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from serrate.kernels.dispatch import runs_on_kernels
+from serrate.kernels.dispatch import repays_a_launch, runs_on_kernels
 from serrate.kernels.reference.pointwise import Norm, NormedLayer, norm, normed_layer
 
 
@@ -51,8 +51,11 @@ def _layer(call: NormedLayer) -> tuple[Tensor, ...]:
     (rows, width), columns = call.x.shape, call.weight.shape[0]
     shapes = (rows, width), (rows, width), (columns, width), (columns,), (rows, columns)
     given = [(t, shape) for t, shape in zip(call[:5], shapes, strict=True) if t is not None]
+    # With no backward pass to spare, torch is quicker on as little as one user's events.
+    only_scores = not (torch.is_grad_enabled() or call.how.dropout or torch.compiler.is_compiling())
     if (
-        not runs_on_kernels(columns, *(tensor for tensor, _ in given))
+        (only_scores and not repays_a_launch(rows * width * columns))
+        or not runs_on_kernels(columns, *(tensor for tensor, _ in given))
         or any(tensor.shape != shape or tensor.dtype != torch.float32 for tensor, shape in given)
         or columns % (call.chunks or 1)
     ):

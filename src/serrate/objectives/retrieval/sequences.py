@@ -71,7 +71,7 @@ class Sequences:
 
     def take(self, rows: Longs) -> Self:
         """A negative row gives an empty one."""
-        return self.cut(self.offsets[rows.clip(0)], self.offsets[(rows + 1).clip(0)])
+        return self.cut(self.offsets[np.maximum(rows, 0)], self.offsets[np.maximum(rows + 1, 0)])
 
     def last(self, count: int) -> Self:
         return self.cut(np.maximum(self.offsets[:-1], self.offsets[1:] - count), self.offsets[1:])
