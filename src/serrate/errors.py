@@ -7,6 +7,7 @@ _FIXES: dict[int | None, str] = {
     errno.ENOSPC: "Free some space, or use another disk",
     errno.EDQUOT: "Free some of your quota, or use another disk",
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk",
+    errno.ENOMEM: "Free some memory, or raise this process's limit on it",
     errno.EACCES: "Change its permissions, or those of its folder",
     errno.EROFS: "Choose a folder that can be written to",
     errno.ENOENT: "Check the path",

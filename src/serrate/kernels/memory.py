@@ -253,6 +253,11 @@ def keep_freed_blocks() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device=_CPU)
 
 
+def drop_free_blocks() -> None:
+    """Give back what `new_floats` keeps for its next calls."""
+    _free.clear()
+
+
 def new_integers(count: int, dtype: torch.dtype) -> Tensor:
     """As `new_floats`, for a list of int32 or int64."""
     floats = count * dtype.itemsize // 4

@@ -50,7 +50,7 @@ def _race_limited(report: Report, rounds: int) -> Report:
     race.run(RowCache(rows))
     gc.collect()
     # The rival and the requests are the benchmark's own, and come on top of the limit.
-    ceiling = limit + race.own_bytes
+    ceiling = memory_held("VmData") + ALLOWANCE
     resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
     race.run(RowCache(rows, gettempdir()))
     return report
@@ -68,7 +68,6 @@ class CacheRace:
         requests = workload.requests(3 * self.third)
         self.traffic = Traffic.of(str(workload), workload.configs(), requests)
         self.rival = serrate_tables(self.traffic, OPTIMIZER)
-        self.own_bytes = self.rival.weights[0].nbytes + sum(r.size_in_bytes() for r in requests)
         # From the first race alone: Linux writing a file back slows the rival down as well.
         self.baseline: Timing | None = None
 
