@@ -223,7 +223,9 @@ class Program:
         """What may happen between a forward pass and its backward pass."""
         if self.chance(0.1):
             self.optimizer = None
-        if self.chance(0.1) and not self.backend:  # A graph chooses what it saves.
+        # For the ids' weights, nn.EmbeddingBag saves the table. BagOfRows saves the rows that it
+        # read, and a graph what it chooses.
+        if self.chance(0.1) and not self.backend and not (self.higher and self.weighted):
             self.model.weights()[-1].detach().mul_(0.9)
 
     def differentiate(self):
