@@ -296,13 +296,17 @@ class Program:
             return
         weight, other = self.random.choice(weights), torch.empty(0)
 
+        def clip_values():
+            nn.utils.clip_grad_value_(weights, 0.5)
+            weights[0].grad.mul_(0.9)  # A sum of exactly 0 would hide a row from PlainOptimizer.
+
         def edit_elsewhere():
             other.data = weight.grad
             other.mul_(0.5)
 
         edits = [
             lambda: self.see(nn.utils.clip_grad_norm_(weights, 1.0)),
-            lambda: nn.utils.clip_grad_value_(weights, 0.5),
+            clip_values,
             lambda: weight.grad.data.div_(3),
             lambda: weight.grad[1].add_(0.5),
             lambda: weight.grad.add_(weights[0].grad),
