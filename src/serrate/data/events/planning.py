@@ -14,7 +14,7 @@ from serrate.data.events.context import SIDES, Clock, Context
 from serrate.data.events.histories import Histories
 from serrate.data.events.reading import RawTable, joined, open_table, read_histories, read_rows
 from serrate.data.events.tables import vectors_at
-from serrate.data.events.timeline import Numbering, Timeline, values_of_ids
+from serrate.data.events.timeline import Numbering, State, Timeline, values_of_ids
 from serrate.data.features.category import Category
 from serrate.data.features.feature import ArrayFeature, Observed
 from serrate.data.features.history import History
@@ -218,6 +218,10 @@ class _StandIn(ArrayFeature):
     def fit(self, observed: Observed, plan: Plan) -> None:
         rows = observed.sample[:: len(observed.sample) * self.vector.width // _SAMPLED_NUMBERS + 1]
         self.vector.fit(replace(observed, sample=vectors_at(self.column, rows[:, 0])), plan)
+
+    def state(self) -> tuple[dict[str, Any], State]:
+        """Without the column, which may be larger than memory."""
+        return {"stands for": self.vector.state()[0]}, {}
 
 
 def _for_staging(context: Context, schema: Schema, events: Sequence[Source]) -> Context:
