@@ -9,13 +9,11 @@ from serrate.data.arrays import Arrays
 from serrate.data.encoder import Encoder
 from serrate.data.features.feature import JSON_SCALAR
 from serrate.objectives.ranking.sharing import encode_shared
-from serrate.objectives.routes import Record, Refusal, Route, Runner, Schema
+from serrate.objectives.routes import CHUNK_ROWS, Record, Refusal, Route, Runner, Schema
 from serrate.objectives.unknown import TALLY
 from serrate.sparse import Batch
 
 Scores = NDArray[np.float32]
-
-WARM_ROWS = 256  # enough to reach the kernels that only large batches use
 
 
 def scores_of(model: Runner, rows: Arrays | Batch) -> Scores:
@@ -87,7 +85,8 @@ class Predict(Route):
 
     def warm_up(self, model: Runner) -> None:
         model.answers(model.encoder.encode_arrays([dict.fromkeys(model.encoder.inputs)]))
-        self.answer(model, [{}] * WARM_ROWS, dict.fromkeys(model.encoder.inputs))
+        # A narrow layer reaches its kernels only in the largest batches.
+        self.answer(model, [{}] * CHUNK_ROWS, dict.fromkeys(model.encoder.inputs))
 
 
 PREDICT = Predict()
