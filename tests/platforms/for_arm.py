@@ -100,7 +100,7 @@ def others():
             if next(iter(kinds), None) == "address" and list(kinds.values()) == [int] * 4:
                 launcher.compiled(function)
     rows, floats, integers = "f4[:, ::1]", "f8[::1]", "i8[::1]"
-    averaging.catch_up.compile(f"({rows}, {integers}, {rows}, {floats}, {integers}, f8)")
+    averaging.catch_up.compile(f"({rows}, {rows}, {floats}, {integers}, f8)")
     interpreter.interpret.compile(f"(i8[:, ::1], {rows}, {integers}, {integers}, f4[::1], {rows})")
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -88,4 +89,6 @@ def test_a_mistake_in_the_first_trial_leaves_no_folder(files, quick, tmp_path):
 def test_a_continued_run_is_tuned_on_several_workers(run, files, tmp_path):
     tune(files / "test.csv", tmp_path, trials=2, start_from=run, workers=2)
     assert all(key.startswith("optimizer") for key in trials_of(tmp_path)[1]["settings"])
-    assert Predictor.load(tmp_path).spec == Predictor.load(run).spec
+    tuned, first = (Predictor.load(folder).spec for folder in (tmp_path, run))
+    assert replace(tuned, tables=[]) == replace(first, tables=[])  # Those gain rows for new ids.
+    assert [table.width for table in tuned.tables] == [table.width for table in first.tables]
