@@ -1,6 +1,8 @@
 """Memory for kernels: allocating it, and the one gate through which its address reaches them."""
 
+import ctypes
 import math
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -256,6 +258,12 @@ def keep_freed_blocks() -> None:
 def drop_free_blocks() -> None:
     """Give back what `new_floats` keeps for its next calls."""
     _free.clear()
+
+
+def trim_heap() -> None:
+    """Have glibc give back the pages of what has been freed."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def new_integers(count: int, dtype: torch.dtype) -> Tensor:

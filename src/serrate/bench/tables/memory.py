@@ -1,6 +1,5 @@
 """The peak memory of building, training and loading tables, beside what they must hold."""
 
-import ctypes
 import gc
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from serrate.bench.report import OURS, Report
 from serrate.bench.tables.cases import Traffic
 from serrate.bench.tables.contender import Contender, peer_tables, serrate_tables
 from serrate.checkpoint.state import load_state, save_state
-from serrate.kernels.memory import drop_free_blocks
+from serrate.kernels.memory import drop_free_blocks, trim_heap
 from serrate.testing import Workload
 
 WORKLOAD = Workload(4, 1_000_000, 64, 2048, 10, alpha=1.05)
@@ -74,8 +73,7 @@ def watch_memory(device: torch.device) -> Callable[[], int]:
         return lambda: torch.cuda.max_memory_allocated(device) - allocated
     # Freed memory that is still resident would serve new blocks unseen.
     drop_free_blocks()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     resident = memory_held("VmHWM")
     return lambda: memory_held("VmHWM") - resident

@@ -1,10 +1,8 @@
 """Which model a server answers with: the one that it was given, or the newest whole version."""
 
-import ctypes
 import gc
 import logging
 import re
-import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from serrate.errors import SerrateError
+from serrate.kernels.memory import trim_heap
 from serrate.serving.folder import IN_RUN, MANIFEST
 from serrate.serving.http.watching import DeltaWatcher, FileWatcher
 from serrate.serving.pinning import shared
@@ -40,8 +39,7 @@ class Version(NamedTuple):
         for route in model.objective.routes:
             route.warm_up(model.runner)
         model.encoder.move_to(shared)
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # glibc would keep what loading has used and freed.
+        trim_heap()  # of what loading has used and freed
         return cls(model, watcher, number)
 
     def __str__(self) -> str:
