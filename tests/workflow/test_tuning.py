@@ -90,5 +90,6 @@ def test_a_continued_run_is_tuned_on_several_workers(run, files, tmp_path):
     tune(files / "test.csv", tmp_path, trials=2, start_from=run, workers=2)
     assert all(key.startswith("optimizer") for key in trials_of(tmp_path)[1]["settings"])
     tuned, first = (Predictor.load(folder).spec for folder in (tmp_path, run))
-    assert replace(tuned, tables=[]) == replace(first, tables=[])  # Those gain rows for new ids.
-    assert [table.width for table in tuned.tables] == [table.width for table in first.tables]
+    pairs = list(zip(tuned.tables, first.tables, strict=True))
+    assert all(new.rows >= old.rows for new, old in pairs)  # New ids gain rows.
+    assert replace(tuned, tables=[replace(new, rows=old.rows) for new, old in pairs]) == first
